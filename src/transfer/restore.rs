@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Crew, HostEnd, Lane, Shape, batch_len, crossings, stored_bytes, tasks};
 use crate::backend::Work;
-use crate::backup::{Record, Store};
+use crate::backup::{Ram, Record, Store};
 use crate::codec::Encoding;
 use crate::device::{Device, Marker};
 use crate::error::Result;
@@ -43,20 +43,7 @@ impl Crew {
         });
         let device = self.device.clone();
         match direct {
-            // The host has nothing to do but queue the work, far ahead of the device.
-            Some(ram) if !device.traits.is_host => {
-                let members: Vec<_> = self.members().collect();
-                let mut previous: Option<Marker> = None;
-                for (batch, (lane, staging)) in batches.zip(members.iter().cycle()) {
-                    // Left to itself the copy engine favours some lanes, and the last one would
-                    // finish alone, with the link idle during each of its kernels.
-                    previous.map_or(Ok(()), |copied| lane.queue.wait_for(&copied))?;
-                    let batch = batch?;
-                    copy_in(lane, *staging, HostEnd::Store(ram), batch)?;
-                    previous = Some(lane.queue.mark()?);
-                    unpack(lane, staging.unwrap_or_default(), batch)?;
-                }
-            }
+            Some(ram) if !device.traits.is_host => self.queue_ahead(ram, batches)?,
             _ => parallel::drain(self.members(), batches, |(lane, staging), batch| {
                 if let Some(ram) = direct {
                     copy_in(lane, *staging, HostEnd::Store(ram), batch)?;
@@ -72,6 +59,29 @@ impl Crew {
             })?,
         }
         Ok(stored_bytes(records))
+    }
+
+    /// The host has nothing to do but queue the work, far ahead of the device.
+    ///
+    /// The first lane has all the copies, and the others unpack. Copies on several lanes would
+    /// finish out of order, and the link idles whenever one lane has to hand it to the next.
+    fn queue_ahead<'a>(
+        &mut self,
+        ram: &Ram,
+        batches: impl Iterator<Item = Result<&'a [&'a Record]>>,
+    ) -> Result<()> {
+        let mut slots: Vec<(_, Option<Marker>)> = self.members().map(|it| (it.1, None)).collect();
+        let (link, mut others) = (&self.lanes[0], self.lanes[1..].iter().cycle());
+        for (batch, turn) in batches.zip((0..slots.len()).cycle()) {
+            let (batch, unpacker) = (batch?, others.next().unwrap_or(link));
+            let (slot, emptied) = &mut slots[turn];
+            emptied.iter().try_for_each(|emptied| link.queue.wait_for(emptied))?;
+            copy_in(link, *slot, HostEnd::Store(ram), batch)?;
+            unpacker.queue.wait_for(&link.queue.mark()?)?;
+            unpack(unpacker, slot.unwrap_or_default(), batch)?;
+            *emptied = Some(unpacker.queue.mark()?);
+        }
+        Ok(())
     }
 }
 
