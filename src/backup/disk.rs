@@ -11,11 +11,14 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::error::{Error, Result};
 use crate::settings::{self, Settings};
-use crate::system::headroom;
+use crate::system::{chores, headroom};
 use crate::units::{Address, Bytes, Span};
 
 /// What direct I/O needs of offsets, lengths and buffers.
 pub(super) const GRANULE: Bytes = Bytes::kib(4);
+
+/// From this size, a file is emptied in the background.
+const LARGE: Bytes = Bytes::mib(64);
 
 pub(crate) struct Disk {
     /// The most RAM that a transfer should use.
@@ -39,6 +42,10 @@ impl Disk {
 
     /// Claims the space first, which finds a full disk early and lets writers run side by side.
     pub(super) fn grow(&mut self, len: Bytes) -> Result<Span> {
+        chores::outwait(|| self.claim(len))
+    }
+
+    fn claim(&mut self, len: Bytes) -> Result<Span> {
         let place = Span::new(self.end, len);
         // Passing this limit would kill the process with SIGXFSZ.
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| place.end.0 as u64 > limit) {
@@ -97,8 +104,24 @@ impl Disk {
 }
 
 impl Drop for Disk {
-    /// A forked child may still have the file open.
+    /// A file system can take 300 ms to free each GiB, which a resume need not wait for.
     fn drop(&mut self) {
-        let _ = self.file.set_len(0);
+        match self.file.try_clone() {
+            Ok(file) if self.end - Address(0) >= LARGE => chores::dispose_of(Spent(file)),
+            _ => empty(&self.file),
+        }
     }
+}
+
+struct Spent(File);
+
+impl Drop for Spent {
+    fn drop(&mut self) {
+        empty(&self.0);
+    }
+}
+
+/// Closing is not enough: a forked child may still have the file open.
+fn empty(file: &File) {
+    let _ = file.set_len(0);
 }

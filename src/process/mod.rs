@@ -17,6 +17,7 @@ use crate::backend::DeviceId;
 use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::settings::Launch;
+use crate::system::chores;
 
 /// The framework whose tensors the core serves. It is called with no lock held.
 pub(crate) trait Host: Send + Sync {
@@ -111,6 +112,7 @@ fn start() -> &'static Process {
 extern "C" fn in_child() {
     CURRENT.store(ptr::null_mut(), Relaxed);
     regions::disown();
+    chores::disown();
     regions::expect_everywhere(matches!(LAUNCH.get(), Some(Ok(launch)) if launch.captures_all));
 }
 

@@ -1,5 +1,6 @@
 //! What the core needs from the operating system.
 
+pub(crate) mod chores;
 pub(crate) mod headroom;
 pub(crate) mod pages;
 pub(crate) mod parallel;

@@ -1,4 +1,4 @@
-//! Fork-join over scoped threads. No thread outlives a call, so `fork` finds none to lose.
+//! Fork-join over scoped threads. None outlives its call, so `fork` finds no pool to lose.
 
 use std::num::NonZero;
 use std::sync::LazyLock;
