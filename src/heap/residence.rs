@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::policy::BackupKind;
 use crate::settings::Settings;
 use crate::span_set::SpanSet;
-use crate::switch::{Options, Queued, Supply};
+use crate::switch::{Early, Options, Queued, Supply};
 use crate::transfer::{self, Crew};
 use crate::units::{Address, Bytes, Span};
 
@@ -47,9 +47,12 @@ impl Arena {
         self.paused_pages = self.live_pages().iter().map(Span::len).sum();
     }
 
-    /// Brings the backup up to date, and returns the bytes copied. `early` gets each extent as
-    /// soon as the backup has all of it.
-    pub fn save(&mut self, options: &Options, early: Option<&Supply>) -> Result<Bytes> {
+    pub fn saves_anything(&self) -> bool {
+        !self.discards() || !self.kept.is_empty()
+    }
+
+    /// Brings the backup up to date, and returns the bytes copied.
+    pub fn save(&mut self, options: &Options, early: Early<'_>) -> Result<Bytes> {
         if self.is_mapped() {
             return self.migrate_out();
         }
@@ -70,13 +73,21 @@ impl Arena {
         let is_elsewhere = |chunk: Span| !self.extents.holds(chunk.start);
         let save = transfer::Save::prepare(&self.device, backup, &chunks, is_elsewhere, options)?;
 
-        let early = early.filter(|_| policy.backup != BackupKind::None);
+        let supply = match early {
+            _ if policy.backup == BackupKind::None => return save.run(|_| ()),
+            Early::Give(supply) => Some(supply),
+            Early::Release if save.has_all_it_needs() => None,
+            _ => return save.run(|_| ()),
+        };
         let extents = Mutex::new(&mut self.extents);
         save.run(|saved_below| {
-            let Some(supply) = early else { return Ok(()) };
             let is_saved = |extent: &Extent| extent.span().end <= saved_below;
             let below = Span::between(Address(0), saved_below);
-            extents.lock().remove(below, is_saved, |extent| supply.give(extent.memory))
+            // What fails to unmap is left for `vacate`, which reports it.
+            let _ = extents.lock().remove(below, is_saved, |extent| match supply {
+                Some(supply) => supply.give(extent.memory),
+                None => drop(extent),
+            });
         })
     }
 

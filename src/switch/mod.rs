@@ -10,7 +10,7 @@ use std::time::Duration;
 
 pub use self::pending::Pending;
 use self::side::Side;
-pub(crate) use self::supply::Supply;
+pub(crate) use self::supply::{Early, Supply};
 pub(crate) use self::turns::{Turn, Turns};
 use crate::device::{self, Device, Marker};
 use crate::error::Result;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Options, Queued, Supply};
+use super::{Early, Options, Queued, Supply};
 use crate::backend::DeviceId;
 use crate::device::Device;
 use crate::error::{Result, contain_panic};
@@ -54,12 +54,23 @@ impl<'a> Side<'a> {
         })
     }
 
-    /// Saves, and gives all memory to `supply`: if `early`, each extent as soon as it is saved.
+    /// Saves, and gives memory to `supply`: in a swap, each extent as soon as it is saved.
     /// What is discarded goes last, so that a failure to save loses nothing.
-    pub fn leave(&mut self, options: &Options, supply: &Supply, early: bool) -> Result<Departure> {
+    pub fn leave(
+        &mut self,
+        options: &Options,
+        supply: &Supply,
+        is_swap: bool,
+    ) -> Result<Departure> {
         let departure = contain_panic(|| {
             self.arenas.iter_mut().for_each(|arena| arena.close(options));
-            let saves = self.arenas.iter_mut().map(|it| it.save(options, early.then_some(supply)));
+            let last = self.arenas.iter().rposition(|arena| arena.saves_anything());
+            let early = |index| match is_swap {
+                true => Early::Give(supply),
+                false if Some(index) == last => Early::Release,
+                false => Early::Keep,
+            };
+            let saves = (0..).zip(&mut self.arenas).map(|(n, it)| it.save(options, early(n)));
             let copied = saves.sum::<Result<_>>()?;
             self.set_paused(true);
             let vacated = self.arenas.iter_mut().map(|arena| arena.vacate(supply));

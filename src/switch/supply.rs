@@ -25,6 +25,18 @@ struct Stock {
     givers: Givers,
 }
 
+/// What becomes of an extent that is saved, while the rest of its heap is still being copied.
+#[derive(Clone, Copy)]
+pub(crate) enum Early<'a> {
+    Keep,
+    Give(&'a Supply),
+    /// Unless the save could still run short of something, and so have to take it back.
+    ///
+    /// The driver wipes what is released, at 2 ms a GiB, and copies *to* the device wait for that.
+    /// During a save they have nothing to do; after it, they may be the next resume's.
+    Release,
+}
+
 /// What no one takes is released when this is dropped.
 pub(crate) struct Supply {
     stock: Mutex<Stock>,

@@ -20,6 +20,10 @@ impl Lane {
         Ok(Self { queue: Queue::new(&device.backend)?, slot: None })
     }
 
+    pub(super) fn has_slot(&self) -> bool {
+        self.slot.is_some()
+    }
+
     pub(super) fn slot(&mut self, device: &Device) -> Result<&mut [u8]> {
         let slot = if let Some(slot) = self.slot.take() {
             slot

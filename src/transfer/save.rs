@@ -53,8 +53,14 @@ impl<'a> Save<'a> {
         Ok(Self { crew, backup })
     }
 
+    /// Whether only a fault of the device can make [`Self::run`] fail.
+    pub fn has_all_it_needs(&self) -> bool {
+        let store = self.backup.store();
+        store.direct().is_some() || (!store.is_disk() && self.crew.lanes.iter().all(Lane::has_slot))
+    }
+
     /// Copies, and returns how much. `progress` hears of addresses below which all is saved.
-    pub fn run(mut self, progress: impl Fn(Address) -> Result<()> + Sync) -> Result<Bytes> {
+    pub fn run(mut self, progress: impl Fn(Address) + Sync) -> Result<Bytes> {
         let (store, mut records) = self.backup.unsealed();
         let copied = stored_bytes(&records);
         let (mut rest, slot) = (&mut records[..], self.crew.slot_for(store.direct()));
@@ -65,15 +71,16 @@ impl<'a> Save<'a> {
         let unfinished = Mutex::new(unfinished);
         let report = || {
             let lowest = unfinished.lock().first().copied();
-            progress(lowest.unwrap_or(Span::ALL.end))
+            progress(lowest.unwrap_or(Span::ALL.end));
         };
-        report()?;
+        report();
         let device = self.crew.device.clone();
         let members = self.crew.members().take(batches.len());
         parallel::drain(members, batches.into_iter().map(Ok), |(lane, staging), batch| {
             save_batch(&device, lane, *staging, store, batch)?;
             unfinished.lock().remove(&batch[0].chunk.start);
-            report()
+            report();
+            Ok(())
         })?;
         self.crew.dismiss().map(|()| copied)
     }

@@ -3,7 +3,7 @@
 use tms::backend::{PAGE, Work};
 use tms::{Bytes, Error, Span, Usage};
 
-use crate::rig::{BACKED, Block, Contents, DISCARD, HOST, MAPPED, RETAINED, Rig};
+use crate::rig::{BACKED, Block, Contents, DISCARD, HOST, MAPPED, RETAINED, RETAINED_DISK, Rig};
 
 on_both_backends!(
     every_kind_of_backup_restores_every_kind_of_contents,
@@ -14,6 +14,7 @@ on_both_backends!(
     blocks_freed_while_paused_are_not_resumed,
     resume_without_room_leaves_the_tag_paused,
     a_full_device_pauses_and_resumes,
+    memory_goes_during_a_save_that_cannot_run_short,
     a_capture_refuses_a_pause,
     kept_blocks_survive_and_a_guard_poisons_the_rest,
     a_mapped_backup_stays_usable,
@@ -132,6 +133,26 @@ fn a_full_device_pauses_and_resumes(rig: &Rig) {
             rig.check([&block]);
             rig.core.pause(&[]).unwrap();
         }
+    }
+}
+
+fn memory_goes_during_a_save_that_cannot_run_short(rig: &Rig) {
+    let len = Bytes::mib(16);
+    for (policy, later, gone) in
+        [(RETAINED, DISCARD, 1), (RETAINED, RETAINED_DISK, 0), (RETAINED_DISK, DISCARD, 0)]
+    {
+        let rig = rig.fresh();
+        rig.core.configure(|settings| settings.packing = Some(tms::Packing::Off));
+        let mut blocks = [("a", policy), ("a", policy), ("b", later)]
+            .map(|(tag, policy)| rig.block(tag, policy, len, Contents::Noise));
+        rig.core.pause(&[]).unwrap();
+        rig.core.resume(&[]).unwrap();
+        blocks[1].expected[0] ^= 1;
+        rig.write(&blocks[1]);
+        rig.core.pause(&["a", "b"]).unwrap();
+        assert_eq!(rig.probe.state().used_at_last_submit.0 / len.0, 3 - gone);
+        rig.core.resume(&[]).unwrap();
+        rig.check(&blocks[..2]);
     }
 }
 

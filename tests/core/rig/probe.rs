@@ -25,6 +25,7 @@ pub struct State {
     pub capacity: Option<Bytes>,
     pub used: Bytes,
     pub peak: Bytes,
+    pub used_at_last_submit: Bytes,
     pub calls: usize,
     pub creations: usize,
     /// The values of `calls` at which to fail.
@@ -156,6 +157,8 @@ impl Backend for Probe {
 
     unsafe fn submit(&self, stream: Stream, work: Work<'_>) -> Result<()> {
         self.attempt("submit")?;
+        let used = self.state().used;
+        self.state().used_at_last_submit = used;
         // SAFETY: passed on.
         unsafe { self.inner.submit(stream, work) }
     }
