@@ -22,6 +22,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from report import table
 
 GIB = 1 << 30
+CAP = 10.6 * GIB
 STEPS, WARM_UP = 30, 2
 
 
@@ -45,7 +46,7 @@ def streams() -> Iterator[float]:
     yield 0
 
 
-def lora() -> Iterator[float]:
+def lora(longest_comes_late: bool = False) -> Iterator[float]:
     """An 8-layer Llama-7B-shaped model in bf16, checkpointed, at batch 8 and lengths to 2,048."""
     torch.set_default_dtype(torch.bfloat16)
     with torch.device("cuda"):
@@ -55,7 +56,8 @@ def lora() -> Iterator[float]:
     tuned = peft.get_peft_model(model, peft.LoraConfig(r=16)).train()
     optimizer = torch.optim.AdamW([p for p in tuned.parameters() if p.requires_grad], 1e-4)
     lengths = [random.randint(256, 2048) for _ in range(STEPS)]
-    lengths[STEPS // 2] = 2048
+    if longest_comes_late:
+        lengths[STEPS // 2] = 2048
     for length in lengths:
         tokens = torch.randint(32000, (8, length), device="cuda")
         loss = tuned(input_ids=tokens, labels=tokens).loss
@@ -82,7 +84,11 @@ def experts() -> Iterator[float]:
 
 
 WORKLOADS: dict[str, Callable[[], Iterator[float]]] = {
-    workload.__name__: workload for workload in (holes, streams, lora, experts)
+    "holes": holes,
+    "streams": streams,
+    "lora": lora,
+    "lora-late": lambda: lora(longest_comes_late=True),
+    "experts": experts,
 }
 
 
@@ -150,8 +156,7 @@ def rows(workloads: list[str], traces: Path | None) -> Iterator[list[str]]:
         yield [f"{workload}, torch", *cells(reference, reference)]
         runs: list[tuple[str, float | None]] = [("expandable", None), ("tms", None)]
         if workload == "lora":
-            cap = reference.live + 0.13 * GIB
-            runs += [("torch", cap), ("expandable", cap), ("tms", cap)]
+            runs += [(allocator, CAP) for allocator in ("torch", "expandable", "tms")]
         for allocator, limit in runs:
             label = f"{workload} under {limit / GIB:.2f} GiB" if limit else workload
             run = in_own_process(workload, allocator, limit, traces)

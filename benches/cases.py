@@ -6,7 +6,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -37,7 +37,7 @@ def drop_page_cache() -> None:
     directory = Path(os.environ["TMS_DISK_BACKUP_DIR"])
     opened = [fd for fd in Path("/proc/self/fd").iterdir() if directory in fd.resolve().parents]
     for path in [*opened, *directory.iterdir()]:
-        with path.open("rb") as file:
+        with suppress(FileNotFoundError), path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -49,6 +49,8 @@ def verify(tool: Tool, tag: str, expected: list[int]) -> None:
 
 def cycle(tool: Tool, pause: str, resume: str) -> None:
     expected = shapes.checksum(tool.models["a"])
+    if tool.backup == "disk":
+        time.sleep(1)  # For the file system to free the last backup.
     free, resident = torch.cuda.mem_get_info()[0], rss()
     with timed(pause):
         tool.pause("a")
@@ -76,9 +78,9 @@ def switch(
         shapes.fill(tool.models["a"], noise)
         cycle(tool, "pause", "resume")
         if retain and not noise:
-            cycle(tool, "pause, unchanged", "resume")
+            cycle(tool, "pause, unchanged", "resume, unchanged")
             shapes.fill(tool.models["a"][4::100])
-            cycle(tool, "pause, 1% changed", "resume")
+            cycle(tool, "pause, 1% changed", "resume, 1% changed")
 
 
 def swap(name: str) -> None:
@@ -146,7 +148,7 @@ def pin(way: str) -> None:
     """The first call on 3 GiB, and then a copy to the GPU."""
     import tms
 
-    tensor = torch.empty(3 << 28, dtype=torch.int32).random_()
+    tensor = torch.arange(3 << 28, dtype=torch.int32)
     if way == "shared in place":
         tensor.share_memory_()
     on_card, resident = torch.empty_like(tensor, device="cuda"), rss()
@@ -159,7 +161,7 @@ def pin(way: str) -> None:
         for _ in range(3):
             with timed("copy"):
                 on_card.copy_(source, non_blocking=True)
-    if not torch.equal(on_card.cpu(), tensor):
+    if not torch.equal(on_card, tensor.cuda()):
         sys.exit("the copied bytes differ")
 
 

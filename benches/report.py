@@ -30,6 +30,7 @@ ROWS = [
     Row("retained: pause, 1% changed", "retained", ["pause, 1% changed"], 8),
     Row("retained: pause, unchanged", "retained", ["pause, unchanged"], 12, charted=True),
     Row("retained: resume", "retained", ["resume"], 1.3, charted=True),
+    Row("retained: resume, straight after an unchanged pause", "retained", ["resume, unchanged"]),
     Row("swap, unchanged", "swap", ["unchanged"], 2.6, charted=True),
     Row("swap, outgoing changed", "swap", ["changed"], 2, charted=True),
     Row("discard: first pause + resume", "discard", ["first pause", "first resume"]),

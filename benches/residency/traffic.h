@@ -60,6 +60,10 @@ inline Outcome send(const Traffic& traffic, const Workload& workload, const Host
     const c10::OptionalStreamGuard stream(
         workload.device.is_cuda() ? std::optional(backend.getStreamFromGlobalPool(workload.device))
                                   : std::nullopt);
+    if (workload.device.is_cuda()) {
+      // Gives the thread a context, without which cuBLAS warns.
+      backend.synchronizeStream(backend.getStream(workload.device));
+    }
     std::mt19937 random(seed);
     std::discrete_distribution<int> models(traffic.weights.begin(), traffic.weights.end());
     while (sent++ < traffic.most_requests &&
