@@ -67,7 +67,7 @@ def switch_row(results: Results, row: Row) -> list[str]:
 def stand_in_rows(results: Results) -> Iterator[list[str]]:
     for row in ROWS:
         ours, theirs = (figure(results, row.case, it, *row.steps) for it in ("stand-in", "peer"))
-        if ours and theirs:
+        if ours and theirs and row.target:
             yield [row.label, show(ours), f"{theirs / ours:.2f}x", f"{row.target}x"]
 
 

@@ -4,6 +4,7 @@ It needs a GPU with 40 GB, 64 GB of RAM, and `pip install torch-memory-saver==0.
 """
 
 import argparse
+import functools
 import json
 import os
 import subprocess
@@ -17,29 +18,30 @@ import report
 from cases import CASES
 
 
-def preload(environment: dict[str, str], tool: str) -> str:
-    """Also checks which of the two packages of this name the tool would get."""
-    script = f"""import os, torch_memory_saver as saver
-assert ("stand-in" in (saver.__doc__ or "")) == {tool == "stand-in"}, saver.__file__
-with saver.configure_subprocess(): print(os.environ["LD_PRELOAD"])"""
-    return subprocess.check_output(
-        [sys.executable, "-c", script], env=environment, text=True
-    ).strip()
-
-
-def measure(case: str, tool: str, options: argparse.Namespace) -> tuple[str, report.Samples]:
+@functools.cache
+def environment_of(tool: str, stand_in: Path | None) -> dict[str, str]:
+    """Also checks which of the two packages of one name the tool would get."""
     environment = dict(os.environ)
 
     def prepend(name: str, *paths: Path) -> None:
         environment[name] = ":".join(filter(None, [*map(str, paths), environment.get(name)]))
 
-    if tool == "stand-in":
-        prepend("PYTHONPATH", options.stand_in)
+    if tool == "stand-in" and stand_in:
+        prepend("PYTHONPATH", stand_in)
     elif tool == "peer":
         # Its preloaded library needs the CUDA runtime before torch has loaded one.
         prepend("LD_LIBRARY_PATH", *Path(torch.__path__[0]).parent.glob("nvidia/cu*/lib"))
-    if tool in ("peer", "stand-in"):
-        environment["LD_PRELOAD"] = preload(environment, tool)
+    else:
+        return environment
+    script = f"""import os, torch_memory_saver as saver
+assert ("stand-in" in (saver.__doc__ or "")) == {tool == "stand-in"}, saver.__file__
+with saver.configure_subprocess(): print(os.environ["LD_PRELOAD"])"""
+    preload = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    return environment | {"LD_PRELOAD": preload.strip()}
+
+
+def measure(case: str, tool: str, options: argparse.Namespace) -> tuple[str, report.Samples]:
+    environment = dict(environment_of(tool, options.stand_in))
     with tempfile.TemporaryDirectory(dir=options.disk) as environment["TMS_DISK_BACKUP_DIR"]:
         command = [sys.executable, str(Path(__file__).with_name("cases.py")), case, tool]
         output = subprocess.check_output(command, env=environment, text=True)
