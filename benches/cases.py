@@ -107,15 +107,21 @@ def swap(name: str) -> None:
 
 
 def allocate(name: str) -> None:
-    """Before tms is loaded and after, in one process, since processes differ by more than 3%."""
-    device, count = torch.device("cuda"), 20_000
+    """Before tms is loaded and after, in one process, since processes differ by more than 3%.
+
+    The clock speed drifts by more than that too. So each batch is timed against one on the meta
+    device, which has no allocator of ours.
+    """
+
+    def batch(device: torch.device) -> float:
+        start = time.perf_counter()
+        for _ in range(1000):
+            torch.empty(256, device=device)
+        return time.perf_counter() - start
 
     def measure(label: str) -> None:
-        for _ in range(40):
-            start = time.perf_counter()
-            for _ in range(count):
-                torch.empty(256, device=device)
-            SAMPLES[label].append(1e9 * (time.perf_counter() - start) / count)
+        for _ in range(400):
+            SAMPLES[label].append(batch(torch.device("cuda")) / batch(torch.device("meta")))
 
     measure("torch")
     import tms

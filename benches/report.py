@@ -88,12 +88,8 @@ def ratio_rows(results: Results) -> Iterator[list[str]]:
     for step in "pause", "resume":
         ours, link = figure(results, "noise", "tms", step), figure(results, "host", "raw", step)
         yield from row(f"random bytes, retained: {step} / raw copy", ours, link, "<= 1.05")
-    # The best batch of each, since the clock speed drifts by more than the difference.
-    best = {
-        where: min(times) for where, times in results.get("allocate", {}).get("tms", {}).items()
-    }
     for where, target in ("inside", "<= 1.1"), ("outside", "<= 1.03"):
-        ours, theirs = best.get(where), best.get("torch")
+        ours, theirs = (figure(results, "allocate", "tms", it) for it in (where, "torch"))
         yield from row(
             f"`torch.empty` and free {where} a region / torch alone", ours, theirs, target
         )

@@ -2,12 +2,14 @@
 #![deny(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Unbounded};
 
 use crate::units::{Address, Span};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct SpanSet {
-    ends: BTreeMap<Address, Address>,
+    /// By end. Blocks come and go at the start of a run, which then changes in place.
+    starts: BTreeMap<Address, Address>,
 }
 
 impl SpanSet {
@@ -18,12 +20,15 @@ impl SpanSet {
 
     /// As [`Self::insert`], telling `absorbed` of each run that ceases to exist.
     pub fn insert_merging(&mut self, mut span: Span, mut absorbed: impl FnMut(Span)) -> Span {
-        while let Some(run) = self.last_starting_by(span.end).filter(|run| run.end >= span.start) {
-            self.ends.remove(&run.start);
+        while let Some(run) = self.first_ending_from(span.start).filter(|it| it.start <= span.end) {
             absorbed(run);
             span = Span::between(span.start.min(run.start), span.end.max(run.end));
+            if run.end == span.end {
+                break;
+            }
+            self.starts.remove(&run.end);
         }
-        self.ends.insert(span.start, span.end);
+        self.starts.insert(span.end, span.start);
         span
     }
 
@@ -31,8 +36,10 @@ impl SpanSet {
     pub fn carve(&mut self, run: Span, span: Span) -> impl Iterator<Item = Span> + use<> {
         let sides = [Span::between(run.start, span.start), Span::between(span.end, run.end)];
         let sides = sides.map(Span::non_empty);
-        self.ends.remove(&run.start);
-        self.ends.extend(sides.iter().flatten().map(|side| (side.start, side.end)));
+        if span.end == run.end {
+            self.starts.remove(&run.end);
+        }
+        self.starts.extend(sides.iter().flatten().map(|side| (side.end, side.start)));
         sides.into_iter().flatten()
     }
 
@@ -48,7 +55,7 @@ impl SpanSet {
     }
 
     pub fn run_at(&self, address: Address) -> Option<Span> {
-        self.last_starting_by(address).filter(|run| address < run.end)
+        self.ending_after(address).next().filter(|run| run.start <= address)
     }
 
     pub fn covers(&self, span: Span) -> bool {
@@ -56,7 +63,7 @@ impl SpanSet {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.ends.is_empty()
+        self.starts.is_empty()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Span> {
@@ -65,9 +72,8 @@ impl SpanSet {
 
     /// The parts of `span` that are in the set, in order.
     pub fn within(&self, span: Span) -> impl Iterator<Item = Span> {
-        let first = self.run_at(span.start).map_or(span.start, |run| run.start);
-        let runs = self.ends.range(first..span.end);
-        runs.filter_map(move |(&start, &end)| Span::between(start, end).intersect(span))
+        let runs = self.ending_after(span.start).take_while(move |run| run.start < span.end);
+        runs.filter_map(move |run| run.intersect(span))
     }
 
     /// The parts of `span` that are not in the set, in order.
@@ -75,8 +81,13 @@ impl SpanSet {
         gaps(span, self.within(span))
     }
 
-    fn last_starting_by(&self, address: Address) -> Option<Span> {
-        let (&start, &end) = self.ends.range(..=address).next_back()?;
+    fn ending_after(&self, address: Address) -> impl Iterator<Item = Span> {
+        let runs = self.starts.range((Excluded(address), Unbounded));
+        runs.map(|(&end, &start)| Span::between(start, end))
+    }
+
+    fn first_ending_from(&self, address: Address) -> Option<Span> {
+        let (&end, &start) = self.starts.range(address..).next()?;
         Some(Span::between(start, end))
     }
 }

@@ -51,36 +51,42 @@ pub struct Stats {
     pub activity: Activity,
 }
 
-#[derive(Default)]
+/// One row of a table that all tags share, so that an allocation takes one lock for it.
+///
+/// The first row is for all tags together: their peak is not the sum of their peaks.
+#[derive(Clone)]
 pub(crate) struct Counters {
-    stats: Mutex<Stats>,
-    /// A peak of several tags is not the sum of theirs, so it is kept alongside.
-    overall: Option<Arc<Counters>>,
+    table: Arc<Mutex<Vec<Stats>>>,
+    row: usize,
 }
 
 impl Counters {
-    pub fn within(overall: &Arc<Self>) -> Self {
-        Self { overall: Some(overall.clone()), ..Self::default() }
+    pub fn overall() -> Self {
+        Self { table: Arc::new(Mutex::new(vec![Stats::default()])), row: 0 }
+    }
+
+    pub fn within(overall: &Self) -> Self {
+        let mut table = overall.table.lock();
+        table.push(Stats::default());
+        Self { table: overall.table.clone(), row: table.len() - 1 }
     }
 
     pub fn read(&self) -> Stats {
-        *self.stats.lock()
+        self.table.lock()[self.row]
     }
 
     pub fn reset_peaks(&self) {
-        let mut stats = self.stats.lock();
+        let stats = &mut self.table.lock()[self.row];
         (stats.peak_live, stats.peak_resident) = (stats.usage.live, stats.usage.resident);
     }
 
     pub fn count_pause(&self) {
-        self.with_overall().for_each(|counters| counters.stats.lock().pauses += 1);
+        self.change_with_overall(|stats| stats.pauses += 1);
     }
 
     /// Takes note of one heap's change from `before` to `after`.
     pub fn update(&self, before: Usage, after: Usage, new: Activity) {
-        for counters in self.with_overall() {
-            let Stats { usage, peak_live, peak_resident, activity, .. } =
-                &mut *counters.stats.lock();
+        self.change_with_overall(|Stats { usage, peak_live, peak_resident, activity, .. }| {
             usage.live = usage.live + after.live - before.live;
             usage.resident = usage.resident + after.resident - before.resident;
             usage.paused = usage.paused + after.paused - before.paused;
@@ -94,10 +100,12 @@ impl Counters {
             activity.stitch_nanos += new.stitch_nanos;
             activity.stream_waits += new.stream_waits;
             activity.driver_calls += new.driver_calls;
-        }
+        });
     }
 
-    fn with_overall(&self) -> impl Iterator<Item = &Self> {
-        [self].into_iter().chain(self.overall.as_deref())
+    fn change_with_overall(&self, change: impl Fn(&mut Stats)) {
+        let mut table = self.table.lock();
+        change(&mut table[self.row]);
+        change(&mut table[0]);
     }
 }

@@ -16,7 +16,7 @@ use crate::units::Bytes;
 
 pub(crate) struct Tag {
     pub name: Arc<str>,
-    pub counters: Arc<Counters>,
+    pub counters: Counters,
     /// The most live bytes, or `usize::MAX`.
     limit: AtomicUsize,
     /// Held from the check against the limit until the block is counted.
@@ -49,10 +49,10 @@ impl Drop for Leaving<'_> {
 }
 
 impl Tag {
-    pub fn new(name: &str, overall: &Arc<Counters>) -> Self {
+    pub fn new(name: &str, overall: &Counters) -> Self {
         Self {
             name: name.into(),
-            counters: Arc::new(Counters::within(overall)),
+            counters: Counters::within(overall),
             limit: AtomicUsize::new(usize::MAX),
             admission: Mutex::default(),
             heaps: RwLock::default(),

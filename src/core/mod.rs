@@ -40,7 +40,7 @@ pub struct Core {
     tags: RwLock<BTreeMap<Arc<str>, Arc<Tag>>>,
     /// For memory that is shared out like any other, but that no pause takes.
     untagged: Arc<Tag>,
-    counters: Arc<Counters>,
+    counters: Counters,
     recorder: Recorder,
     directory: Arc<Directory>,
     turns: Arc<Turns>,
@@ -64,7 +64,7 @@ impl Core {
     pub fn with_backends(
         open: impl Fn(DeviceId) -> Result<Arc<dyn Backend>> + Send + Sync + 'static,
     ) -> Self {
-        let counters = Arc::default();
+        let counters = Counters::overall();
         Self {
             untagged: Arc::new(Tag::new("", &counters)),
             counters,

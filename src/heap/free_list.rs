@@ -9,16 +9,14 @@ use crate::units::{Address, Bytes, Span};
 #[derive(Default)]
 pub(super) struct FreeList {
     runs: SpanSet,
-    by_len: BTreeSet<(Bytes, Address)>,
+    by_len: ByLen,
 }
 
 impl FreeList {
     /// Returns the run that `span` became part of.
     pub fn insert(&mut self, span: Span) -> Span {
-        let by_len = &mut self.by_len;
-        let run =
-            self.runs.insert_merging(span, |gone| _ = by_len.remove(&(gone.len(), gone.start)));
-        by_len.insert((run.len(), run.start));
+        let run = self.runs.insert_merging(span, |gone| self.by_len.remove(gone));
+        self.by_len.insert(run);
         run
     }
 
@@ -27,14 +25,14 @@ impl FreeList {
         let Some(run) = self.run_at(span.start).filter(|run| span.end <= run.end) else {
             return false;
         };
-        self.by_len.remove(&(run.len(), run.start));
-        self.by_len.extend(self.runs.carve(run, span).map(|side| (side.len(), side.start)));
+        self.by_len.remove(run);
+        self.runs.carve(run, span).for_each(|side| self.by_len.insert(side));
         true
     }
 
     /// The runs of at least `len`, shortest first.
     pub fn holding(&self, len: Bytes) -> impl Iterator<Item = Span> {
-        self.by_len.range((len, Address(0))..).map(|&(len, start)| Span::new(start, len))
+        self.by_len.from((len, Address(0))).map(|(len, start)| Span::new(start, len))
     }
 
     pub fn run_at(&self, address: Address) -> Option<Span> {
@@ -43,5 +41,36 @@ impl FreeList {
 
     pub fn covers(&self, span: Span) -> bool {
         self.runs.covers(span)
+    }
+}
+
+type Key = (Bytes, Address);
+
+/// A sorted set. The run that changed last usually changes next, so it stays out of the tree.
+#[derive(Default)]
+struct ByLen {
+    latest: Option<Key>,
+    others: BTreeSet<Key>,
+}
+
+impl ByLen {
+    fn insert(&mut self, run: Span) {
+        self.others.extend(self.latest.replace((run.len(), run.start)));
+    }
+
+    fn remove(&mut self, run: Span) {
+        let key = (run.len(), run.start);
+        if self.latest.take_if(|latest| *latest == key).is_none() {
+            self.others.remove(&key);
+        }
+    }
+
+    fn from(&self, least: Key) -> impl Iterator<Item = Key> {
+        let mut latest = self.latest.filter(|&latest| latest >= least);
+        let mut others = self.others.range(least..).copied().peekable();
+        std::iter::from_fn(move || {
+            let is_sooner = |other: &Key| latest.is_none_or(|latest| *other < latest);
+            others.next_if(is_sooner).or_else(|| latest.take())
+        })
     }
 }

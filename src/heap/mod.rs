@@ -59,7 +59,7 @@ pub(crate) struct Heap {
     pub device: Arc<Device>,
     pub kind: Kind,
     /// Brought up to date at each unlocking, like the flags, so that no query waits for a switch.
-    pub counters: Arc<Counters>,
+    pub counters: Counters,
     footprint: SharedFootprint,
     is_paused: AtomicBool,
     is_retired: AtomicBool,
@@ -68,7 +68,7 @@ pub(crate) struct Heap {
 }
 
 impl Heap {
-    pub fn new(tag: Arc<str>, counters: Arc<Counters>, device: Arc<Device>, kind: Kind) -> Self {
+    pub fn new(tag: Arc<str>, counters: Counters, device: Arc<Device>, kind: Kind) -> Self {
         Self {
             tag,
             arena: Mutex::new((Arena::new(device.clone(), kind), Usage::default())),
