@@ -216,6 +216,11 @@ pub trait Backend: Send + Sync {
         Ok(true)
     }
 
+    /// Waits for the work before `event`.
+    fn finish_before(&self, _event: Event) -> Result<()> {
+        Ok(())
+    }
+
     /// Makes later work on `stream` wait for `event`.
     fn wait(&self, _stream: Stream, _event: Event) -> Result<()> {
         Ok(())

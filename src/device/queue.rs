@@ -62,6 +62,10 @@ impl Marker {
         self.backend.has_passed(self.event)
     }
 
+    pub fn finish(&self) -> Result<()> {
+        self.backend.finish_before(self.event)
+    }
+
     /// Whether the stream had nothing to do. Even then, the device takes a moment to say so.
     pub fn passes_at_once(&self) -> Result<bool> {
         let start = Instant::now();

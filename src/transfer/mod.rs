@@ -3,6 +3,7 @@
 //! Chunks travel in batches. A batch goes down one *lane*, a stream with a slot of device staging
 //! for packed bytes and, unless the device can reach the store, a pinned slot on the host. Within
 //! a lane the steps follow each other; it is the other lanes that keep the link busy meanwhile.
+//! Where the device can reach the store, one lane has all the copies and the others the kernels.
 
 mod crew;
 mod restore;

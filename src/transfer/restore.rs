@@ -43,7 +43,7 @@ impl Crew {
         });
         let device = self.device.clone();
         match direct {
-            Some(ram) if !device.traits.is_host => self.queue_ahead(ram, batches)?,
+            Some(ram) if !device.traits.is_host => self.fetch_ahead(ram, batches)?,
             _ => parallel::drain(self.members(), batches, |(lane, staging), batch| {
                 if let Some(ram) = direct {
                     copy_in(lane, *staging, HostEnd::Store(ram), batch)?;
@@ -65,7 +65,7 @@ impl Crew {
     ///
     /// The first lane has all the copies, and the others unpack. Copies on several lanes would
     /// finish out of order, and the link idles whenever one lane has to hand it to the next.
-    fn queue_ahead<'a>(
+    fn fetch_ahead<'a>(
         &mut self,
         ram: &Ram,
         batches: impl Iterator<Item = Result<&'a [&'a Record]>>,

@@ -1,6 +1,6 @@
 //! From a heap into its backup.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -8,13 +8,18 @@ use parking_lot::Mutex;
 use super::survey::{room_for, survey};
 use super::{Crew, HostEnd, Lane, Shape, batch_len, crossings, stored_bytes, tasks};
 use crate::backend::Work;
-use crate::backup::{Backup, Record, Store};
+use crate::backup::{Backup, Ram, Record, Store};
 use crate::codec::{Encoding, Finding};
-use crate::device::Device;
+use crate::device::{Device, Marker};
 use crate::error::Result;
 use crate::switch::Options;
 use crate::system::parallel;
 use crate::units::{Address, Bytes, Span};
+
+/// How many batches stay queued, so that the link has 20 ms of work while memory is being released.
+const AHEAD: usize = 32;
+
+type Batch<'a, 'b> = &'a mut [&'b mut Record];
 
 /// A save that knows what it must copy, and has the room for it.
 pub(crate) struct Save<'a> {
@@ -67,22 +72,59 @@ impl<'a> Save<'a> {
         let next = || rest.split_off_mut(..batch_len(rest, slot)).filter(|batch| !batch.is_empty());
         let batches: Vec<_> = std::iter::from_fn(next).collect();
 
-        let unfinished: BTreeSet<_> = batches.iter().map(|batch| batch[0].chunk.start).collect();
-        let unfinished = Mutex::new(unfinished);
+        let start_of = |batch: &Batch<'_, '_>| batch[0].chunk.start;
+        let unfinished = Mutex::new(batches.iter().map(start_of).collect::<BTreeSet<_>>());
         let report = || {
             let lowest = unfinished.lock().first().copied();
             progress(lowest.unwrap_or(Span::ALL.end));
         };
+        let on_saved = |batch: Batch<'_, '_>| {
+            unfinished.lock().remove(&start_of(&batch));
+            report();
+        };
         report();
         let device = self.crew.device.clone();
-        let members = self.crew.members().take(batches.len());
-        parallel::drain(members, batches.into_iter().map(Ok), |(lane, staging), batch| {
-            save_batch(&device, lane, *staging, store, batch)?;
-            unfinished.lock().remove(&batch[0].chunk.start);
-            report();
-            Ok(())
-        })?;
+        match store.direct() {
+            Some(ram) if !device.traits.is_host => self.crew.send_ahead(ram, batches, |batch| {
+                store.seal_direct(batch);
+                on_saved(batch);
+            })?,
+            _ => {
+                let members = self.crew.members().take(batches.len());
+                parallel::drain(members, batches.into_iter().map(Ok), |(lane, staging), batch| {
+                    save_batch(&device, lane, *staging, store, batch).map(|()| on_saved(batch))
+                })?;
+            }
+        }
         self.crew.dismiss().map(|()| copied)
+    }
+}
+
+impl Crew {
+    /// The first lane has all the copies, and the others pack. On several lanes, the copy engine
+    /// would put one off until the end, and no memory above that batch could go before it.
+    fn send_ahead<'a, 'b>(
+        &mut self,
+        ram: &Ram,
+        batches: Vec<Batch<'a, 'b>>,
+        on_copied: impl Fn(Batch<'a, 'b>),
+    ) -> Result<()> {
+        let slots: Vec<_> = self.members().map(|(_, slot)| slot).collect();
+        let (link, mut others) = (&self.lanes[0], self.lanes[1..].iter().cycle());
+        let finish = |(copied, batch): (Marker, _)| copied.finish().map(|()| on_copied(batch));
+        let mut queued = VecDeque::<(Marker, _)>::new();
+        for (batch, &slot) in batches.into_iter().zip(slots.iter().cycle()) {
+            let packer = others.next().unwrap_or(link);
+            if let Some((emptied, _)) = queued.iter().nth_back(slots.len() - 1) {
+                packer.queue.wait_for(emptied)?;
+            }
+            pack(packer, slot, batch)?;
+            link.queue.wait_for(&packer.queue.mark()?)?;
+            copy_out(link, slot, HostEnd::Store(ram), batch)?;
+            queued.push_back((link.queue.mark()?, batch));
+            queued.drain(..queued.len().saturating_sub(AHEAD)).try_for_each(finish)?;
+        }
+        queued.into_iter().try_for_each(finish)
     }
 }
 
@@ -91,21 +133,38 @@ fn save_batch(
     lane: &mut Lane,
     staging: Option<Address>,
     store: &Store,
-    batch: &mut [&mut Record],
+    batch: Batch<'_, '_>,
 ) -> Result<()> {
     let host = match store.direct() {
         Some(ram) => HostEnd::Store(ram),
         None => HostEnd::Slot(Address::of(lane.slot(device)?.as_mut_ptr())),
     };
-    let tasks = staging.map(|slot| tasks(batch, slot)).unwrap_or_default();
-    let pack = (!tasks.is_empty()).then_some(Work::Pack(&tasks));
-    let copies = crossings(batch, staging, host).into_iter().map(|(from, to)| Work::Copy(from, to));
-    // SAFETY: the chunks are mapped and at rest; the slots are this lane's, the places this batch's.
-    pack.into_iter().chain(copies).try_for_each(|work| unsafe { lane.queue.submit(work) })?;
+    pack(lane, staging, batch)?;
+    copy_out(lane, staging, host, batch)?;
     lane.queue.finish()?;
     match host {
         HostEnd::Store(_) => store.seal_direct(batch),
         HostEnd::Slot(_) => store.write(batch, lane.slot(device)?)?,
     }
     Ok(())
+}
+
+fn pack(lane: &Lane, staging: Option<Address>, batch: &[&mut Record]) -> Result<()> {
+    match &*staging.map(|slot| tasks(batch, slot)).unwrap_or_default() {
+        [] => Ok(()),
+        // SAFETY: as in `copy_out`.
+        tasks => unsafe { lane.queue.submit(Work::Pack(tasks)) },
+    }
+}
+
+fn copy_out(
+    lane: &Lane,
+    staging: Option<Address>,
+    host: HostEnd<'_>,
+    batch: &[&mut Record],
+) -> Result<()> {
+    crossings(batch, staging, host).into_iter().try_for_each(|(from, to)| {
+        // SAFETY: the chunks are mapped and at rest; the slots and the places are this batch's.
+        unsafe { lane.queue.submit(Work::Copy(from, to)) }
+    })
 }

@@ -223,6 +223,10 @@ Status cuEventQuery(const Event* event) {
       [&](const Access& /*machine*/) { return event->has_passed() ? kOk : kNotReady; });
 }
 
+Status cuEventSynchronize(const Event* event) {
+  return unsafe_in_capture([&](const Access& /*machine*/) { return event->wait(), kOk; });
+}
+
 Status cuMemcpyAsync(Address to, Address from, std::size_t len, void* stream) {
   return in_context(
       [&](const Access& machine) { return machine->copy(to, from, len, stream_of(stream)); });

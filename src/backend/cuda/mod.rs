@@ -247,6 +247,11 @@ impl Backend for CudaBackend {
         })
     }
 
+    fn finish_before(&self, event: Event) -> Result<()> {
+        // SAFETY: the event came from `record`.
+        self.context.run(|| unsafe { call!(cuEventSynchronize(event.raw())) })
+    }
+
     fn wait(&self, stream: Stream, event: Event) -> Result<()> {
         // SAFETY: the stream is live, and the event came from `record`.
         self.context.run(|| unsafe { call!(cuStreamWaitEvent(stream.raw(), event.raw(), 0)) })

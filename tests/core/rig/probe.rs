@@ -178,6 +178,10 @@ impl Backend for Probe {
         Ok(!self.state().events_hang && self.inner.has_passed(event)?)
     }
 
+    fn finish_before(&self, event: Event) -> Result<()> {
+        self.attempt("finish_before").and_then(|()| self.inner.finish_before(event))
+    }
+
     fn wait(&self, stream: Stream, event: Event) -> Result<()> {
         self.attempt("wait").and_then(|()| self.inner.wait(stream, event))
     }
