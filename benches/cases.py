@@ -83,6 +83,17 @@ def switch(
             cycle(tool, "pause, 1% changed", "resume, 1% changed")
 
 
+def random_bytes(name: str) -> None:
+    """With a raw copy of as many bytes, since the link's speed differs between processes."""
+    switch(name, "dense", "host", retain=True, noise=True)
+    host = torch.empty(shapes.nbytes("dense") // 32, dtype=torch.uint8, pin_memory=True)
+    card = torch.empty_like(host, device="cuda")
+    for step, target, source in [("raw pause", host, card), ("raw resume", card, host)] * 5:
+        with timed(step):
+            for _ in range(32):
+                target.copy_(source, non_blocking=True)
+
+
 def swap(name: str) -> None:
     """Two dense models, on a card with room for 1.1."""
     tool, expected = TOOLS[name]("host", True), {}
@@ -175,7 +186,7 @@ EVERY_TOOL, BOTH = ["tms", "stand-in", "peer", "to", "raw"], ["tms", "peer"]
 CASES: dict[str, tuple[Callable[[str], None], list[str]]] = {
     "host": (partial(switch, model="dense", backup="host"), EVERY_TOOL),
     "retained": (partial(switch, model="dense", backup="host", retain=True), [*BOTH, "stand-in"]),
-    "noise": (partial(switch, model="dense", backup="host", retain=True, noise=True), ["tms"]),
+    "noise": (random_bytes, ["tms"]),
     "discard": (partial(switch, model="dense", backup=None), BOTH),
     "moe": (partial(switch, model="moe", backup=None), BOTH),
     "disk": (partial(switch, model="small", backup="disk"), BOTH),

@@ -86,7 +86,7 @@ def ratio_rows(results: Results) -> Iterator[list[str]]:
         "host RAM held / live bytes", first("retained", "bytes of RAM"), dense, "<= 0.73"
     )
     for step in "pause", "resume":
-        ours, link = figure(results, "noise", "tms", step), figure(results, "host", "raw", step)
+        ours, link = (figure(results, "noise", "tms", it) for it in (step, f"raw {step}"))
         yield from row(f"random bytes, retained: {step} / raw copy", ours, link, "<= 1.05")
     for where, target in ("inside", "<= 1.1"), ("outside", "<= 1.03"):
         ours, theirs = (figure(results, "allocate", "tms", it) for it in (where, "torch"))

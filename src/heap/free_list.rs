@@ -74,3 +74,44 @@ impl ByLen {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn it_has_the_runs_of_a_bitmap_shortest_first(
+            steps in prop::collection::vec((any::<bool>(), 0..56_usize, 1..8_usize), 0..80),
+        ) {
+            let (mut list, mut is_free) = (FreeList::default(), [false; 64]);
+            for (frees, start, len) in steps {
+                let (span, bits) = (Span::new(Address(start), Bytes(len)), start..start + len);
+                if frees {
+                    list.insert(span);
+                    is_free[bits].fill(true);
+                } else if is_free[bits.clone()].contains(&false) {
+                    prop_assert!(!list.take(span));
+                } else {
+                    prop_assert!(list.take(span));
+                    is_free[bits].fill(false);
+                }
+                let free: Vec<_> = (0..64).filter(|&bit| is_free[bit]).collect();
+                let runs = free.chunk_by(|a, b| a + 1 == *b).filter(|run| run.len() >= len);
+                let mut runs: Vec<_> =
+                    runs.map(|run| Span::new(Address(run[0]), Bytes(run.len()))).collect();
+                runs.sort_by_key(|run| run.len());
+                prop_assert_eq!(list.holding(Bytes(len)).collect::<Vec<_>>(), runs);
+            }
+        }
+    }
+}
