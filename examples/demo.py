@@ -42,7 +42,7 @@ def main() -> None:
     resident = used_mib(device)
     report = tms.pause("weights")
     print(f"paused   {report.bytes / 2**20:.0f} MiB in {1000 * report.seconds:.0f} ms;", end=" ")
-    print(f"memory in use fell from {resident:.0f} to {used_mib(device):.0f} MiB")
+    print(f"memory in use went from {resident:.0f} to {used_mib(device):.0f} MiB")
     print(f"resumed  in {1000 * tms.resume('weights').seconds:.0f} ms")
     print(f"after:   {(after := generate())!r}")
     if after != before:
