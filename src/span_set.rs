@@ -2,7 +2,7 @@
 #![deny(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::ops::Bound::{Excluded, Unbounded};
+use std::ops::Bound::{self, Excluded, Included, Unbounded};
 
 use crate::units::{Address, Span};
 
@@ -20,7 +20,9 @@ impl SpanSet {
 
     /// As [`Self::insert`], telling `absorbed` of each run that ceases to exist.
     pub fn insert_merging(&mut self, mut span: Span, mut absorbed: impl FnMut(Span)) -> Span {
-        while let Some(run) = self.first_ending_from(span.start).filter(|it| it.start <= span.end) {
+        while let Some(run) =
+            self.first_ending(Included(span.start)).filter(|it| it.start <= span.end)
+        {
             absorbed(run);
             span = Span::between(span.start.min(run.start), span.end.max(run.end));
             if run.end == span.end {
@@ -55,7 +57,7 @@ impl SpanSet {
     }
 
     pub fn run_at(&self, address: Address) -> Option<Span> {
-        self.ending_after(address).next().filter(|run| run.start <= address)
+        self.first_ending(Excluded(address)).filter(|run| run.start <= address)
     }
 
     pub fn covers(&self, span: Span) -> bool {
@@ -72,7 +74,7 @@ impl SpanSet {
 
     /// The parts of `span` that are in the set, in order.
     pub fn within(&self, span: Span) -> impl Iterator<Item = Span> {
-        let runs = self.ending_after(span.start).take_while(move |run| run.start < span.end);
+        let runs = self.ending(Excluded(span.start)).take_while(move |run| run.start < span.end);
         runs.filter_map(move |run| run.intersect(span))
     }
 
@@ -81,14 +83,12 @@ impl SpanSet {
         gaps(span, self.within(span))
     }
 
-    fn ending_after(&self, address: Address) -> impl Iterator<Item = Span> {
-        let runs = self.starts.range((Excluded(address), Unbounded));
-        runs.map(|(&end, &start)| Span::between(start, end))
+    fn ending(&self, from: Bound<Address>) -> impl Iterator<Item = Span> {
+        self.starts.range((from, Unbounded)).map(|(&end, &start)| Span::between(start, end))
     }
 
-    fn first_ending_from(&self, address: Address) -> Option<Span> {
-        let (&end, &start) = self.starts.range(address..).next()?;
-        Some(Span::between(start, end))
+    fn first_ending(&self, from: Bound<Address>) -> Option<Span> {
+        self.ending(from).next()
     }
 }
 

@@ -106,8 +106,9 @@ impl Disk {
 impl Drop for Disk {
     /// A file system can take 300 ms to free each GiB, which a resume need not wait for.
     fn drop(&mut self) {
-        match self.file.try_clone() {
-            Ok(file) if self.end - Address(0) >= LARGE => chores::dispose_of(Spent(file)),
+        let is_large = self.end - Address(0) >= LARGE;
+        match is_large.then(|| self.file.try_clone()) {
+            Some(Ok(file)) => chores::dispose_of(Spent(file)),
             _ => empty(&self.file),
         }
     }

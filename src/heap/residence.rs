@@ -73,20 +73,23 @@ impl Arena {
         let is_elsewhere = |chunk: Span| !self.extents.holds(chunk.start);
         let save = transfer::Save::prepare(&self.device, backup, &chunks, is_elsewhere, options)?;
 
-        let supply = match early {
-            _ if policy.backup == BackupKind::None => return save.run(|_| ()),
-            Early::Give(supply) => Some(supply),
-            Early::Release if save.has_all_it_needs() => None,
-            _ => return save.run(|_| ()),
+        let goes_early = match early {
+            Early::Keep => false,
+            Early::Give(_) => true,
+            Early::Release => save.has_all_it_needs(),
         };
+        if !goes_early || policy.backup == BackupKind::None {
+            return save.run(|_| ());
+        }
         let extents = Mutex::new(&mut self.extents);
         save.run(|saved_below| {
             let is_saved = |extent: &Extent| extent.span().end <= saved_below;
             let below = Span::between(Address(0), saved_below);
             // What fails to unmap is left for `vacate`, which reports it.
-            let _ = extents.lock().remove(below, is_saved, |extent| match supply {
-                Some(supply) => supply.give(extent.memory),
-                None => drop(extent),
+            let _ = extents.lock().remove(below, is_saved, |extent| {
+                if let Early::Give(supply) = early {
+                    supply.give(extent.memory);
+                }
             });
         })
     }

@@ -101,8 +101,8 @@ impl<'a> Save<'a> {
 }
 
 impl Crew {
-    /// The first lane has all the copies, and the others pack. On several lanes, the copy engine
-    /// would put one off until the end, and no memory above that batch could go before it.
+    /// The first lane has all the copies, and the others pack. So batches finish in order, and the
+    /// link stays busy while `on_copied` releases memory.
     fn send_ahead<'a, 'b>(
         &mut self,
         ram: &Ram,

@@ -23,7 +23,7 @@ bool is_ours(const void* data) {
 
 }  // namespace
 
-[[gnu::hot]] Allocator& Allocator::get() {
+Allocator& Allocator::get() {
   static auto* const allocator = new Allocator(*caching::get());
   return *allocator;
 }
@@ -44,7 +44,7 @@ bool is_ours(const void* data) {
   }
 }
 
-[[gnu::hot]] c10::DataPtr Allocator::allocate(size_t len) {
+c10::DataPtr Allocator::allocate(size_t len) {
   if (len == 0 || !(core::are_any_regions_open() || pools_.are_any_open())) {
     return from_torch(len);
   }
@@ -86,7 +86,7 @@ auto Allocator::with_room(size_t len, const Attempt& attempt) {
 
 bool Allocator::is_filling_a_pool() const noexcept { return is_in_torch_pool; }
 
-[[gnu::hot]] c10::DataPtr Allocator::from_torch(size_t len) {
+c10::DataPtr Allocator::from_torch(size_t len) {
   return adopted(with_room(len, [&] { return inner_.allocate(len); }));
 }
 
@@ -144,7 +144,7 @@ c10::DeleterFnPtr Allocator::raw_deleter() const {
   return deleter == inner_deleter() ? &release : deleter;
 }
 
-[[gnu::hot]] void Allocator::release(void* data) {
+void Allocator::release(void* data) {
   Allocator& self = get();
   if (core::is_claimed(address(data))) {
     self.accounts_.turn_to(Side::Tms);
