@@ -10,16 +10,16 @@ ruff format --check
 ruff check
 mypy
 python scripts/compile_kernels.py --check
-git ls-files -z '*.cpp' '*.h' '*.cu' | xargs -0 clang-format --dry-run --Werror
+git ls-files -z '*.c' '*.cpp' '*.h' '*.cu' | xargs -0 clang-format --dry-run --Werror
 
 # clang-tidy takes each file's flags from the build that has it.
 install_tms
 fake=$(PYTHONPATH=tests/python python -c 'import machine; print(machine.fake_cuda().parent)')
 tidy() { git ls-files -z "${@:2}" | xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p "$1"; }
 tidy "$fake" 'tests/fake_cuda/*.cpp'
-for project in tests/consumer examples benches/residency; do
+for project in tests/consumer tests/contract examples benches/residency; do
   configure_with_tms "$project"
-  tidy "$VIRTUAL_ENV/$project" "$project/*.cpp"
+  tidy "$VIRTUAL_ENV/$project" "$project/*.c" "$project/*.cpp"
 done
 tidy "$VIRTUAL_ENV/tms-build" 'cpp/*.cpp'
 mapfile -t headers < <(PYTHONPATH=tests/python python -c \
