@@ -1,45 +1,17 @@
 """What is measured. `python cases.py CASE TOOL` runs one in this process and prints its samples."""
 
-import json
-import os
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import torch
 
+import handover
 import shapes
-from tools import TOOLS, Tool
-
-SAMPLES: dict[str, list[float]] = defaultdict(list)
-
-
-@contextmanager
-def timed(name: str) -> Iterator[None]:
-    """Ends when the GPU is idle, so a resume ends when the data is usable."""
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    yield
-    torch.cuda.synchronize()
-    SAMPLES[name].append(1000 * (time.perf_counter() - start))
-
-
-def rss() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-def drop_page_cache() -> None:
-    """Of every file that this process has open, or that is in the backup directory."""
-    directory = Path(os.environ["TMS_DISK_BACKUP_DIR"])
-    opened = [fd for fd in Path("/proc/self/fd").iterdir() if directory in fd.resolve().parents]
-    for path in [*opened, *directory.iterdir()]:
-        with suppress(FileNotFoundError), path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+from sampling import SAMPLES, drop_page_cache, publish, rss, timed
+from tools import TOOLS, Backup, Tool
 
 
 def verify(tool: Tool, tag: str, expected: list[int]) -> None:
@@ -48,28 +20,28 @@ def verify(tool: Tool, tag: str, expected: list[int]) -> None:
 
 
 def cycle(tool: Tool, pause: str, resume: str) -> None:
-    expected = shapes.checksum(tool.models["a"])
-    if tool.backup == "disk":
+    expected, backup = shapes.checksum(tool.models["a"]), tool.backups["a"]
+    if backup == "disk":
         time.sleep(1)  # For the file system to free the last backup.
     free, resident = torch.cuda.mem_get_info()[0], rss()
     with timed(pause):
         tool.pause("a")
     SAMPLES["bytes freed"].append(torch.cuda.mem_get_info()[0] - free)
     SAMPLES["bytes of RAM"].append(rss() - resident)
-    if tool.backup == "disk":
+    if backup == "disk":
         drop_page_cache()
     with timed(resume):
         tool.resume("a")
-    if tool.backup:
+    if backup:
         verify(tool, "a", expected)
 
 
 def switch(
-    name: str, model: str, backup: str | None, retain: bool = False, noise: bool = False
+    name: str, model: str, backup: Backup, retain: bool = False, noise: bool = False
 ) -> None:
     """All contents change between cycles. Under `retain`, 1% of the tensors and none do too."""
-    tool = TOOLS[name](backup, retain)
-    tool.load("a", model)
+    tool = TOOLS[name]()
+    tool.load("a", model, backup, retain)
     shapes.fill(tool.models["a"], noise)
     cycle(tool, "first pause", "first resume")
     for _ in range(
@@ -96,9 +68,9 @@ def random_bytes(name: str) -> None:
 
 def swap(name: str) -> None:
     """Two dense models, on a card with room for 1.1."""
-    tool, expected = TOOLS[name]("host", True), {}
+    tool, expected = TOOLS[name](), {}
     for tag in "b", "a":
-        tool.load(tag, "dense")
+        tool.load(tag, "dense", "host", retain=True)
         shapes.fill(tool.models[tag])
         expected[tag] = shapes.checksum(tool.models[tag])
         tool.pause(tag)
@@ -182,15 +154,17 @@ def pin(way: str) -> None:
         sys.exit("the copied bytes differ")
 
 
-EVERY_TOOL, BOTH = ["tms", "stand-in", "peer", "to", "raw"], ["tms", "peer"]
+RIVALS = ["tms", "baseline", "peer"]
 CASES: dict[str, tuple[Callable[[str], None], list[str]]] = {
-    "host": (partial(switch, model="dense", backup="host"), EVERY_TOOL),
-    "retained": (partial(switch, model="dense", backup="host", retain=True), [*BOTH, "stand-in"]),
+    "host": (partial(switch, model="dense", backup="host"), ["tms", "stand-in", "peer", "raw"]),
+    "retained": (partial(switch, model="dense", backup="host", retain=True), [*RIVALS, "stand-in"]),
     "noise": (random_bytes, ["tms"]),
-    "discard": (partial(switch, model="dense", backup=None), BOTH),
-    "moe": (partial(switch, model="moe", backup=None), BOTH),
-    "disk": (partial(switch, model="small", backup="disk"), BOTH),
-    "swap": (swap, BOTH),
+    "discard": (partial(switch, model="dense", backup=None), RIVALS),
+    "moe": (partial(switch, model="moe", backup=None), RIVALS),
+    "disk": (partial(switch, model="small", backup="disk"), ["tms", "peer"]),
+    "swap": (swap, RIVALS),
+    "handover": (handover.through_the_link, RIVALS),
+    "handover-host": (handover.through_the_host, ["tms"]),
     "allocate": (allocate, ["tms"]),
     "scale": (scale, ["10000", "100000"]),
     "pin": (pin, ["pageable", "pin_memory", "in place", "shared in place"]),
@@ -198,4 +172,4 @@ CASES: dict[str, tuple[Callable[[str], None], list[str]]] = {
 
 if __name__ == "__main__":
     CASES[sys.argv[1]][0](sys.argv[2])
-    print(json.dumps({"card": torch.cuda.get_device_name(), "samples": SAMPLES}))
+    publish()

@@ -1,5 +1,7 @@
 """Turns samples into Markdown tables and a chart. A figure is the median of its samples."""
 
+import argparse
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import median
@@ -42,9 +44,41 @@ ROWS = [
 ]
 
 
+class HandoverRow(NamedTuple):
+    label: str
+    case: str
+    steps: list[str]
+    rival_steps: list[str] | None = None
+    """What the other tools do for the same result, if it is not the same steps."""
+    speedup: float | None = None
+    """How many times faster than torch_memory_saver tms means to be."""
+    rate: float | None = None
+    """How many GB of bf16 weights a second tms means to deliver."""
+
+
+JOB = ["to the generator", "to the trainer"]
+HANDOVER_ROWS = [
+    HandoverRow("`copy_state`, retained backup", "handover", ["retained"], speedup=1.2),
+    HandoverRow("`copy_state`, plain host backup", "handover", ["plain"], ["retained"], 1.2),
+    HandoverRow("`copy_state`, fp32 into bf16", "handover", ["fp32"], speedup=1.2),
+    HandoverRow("`copy_state`, disk backup", "handover-host", ["disk"]),
+    HandoverRow("`read_backup(out=GPU)`, in a loop", "handover", ["loop"], ["retained"], 1.2),
+    HandoverRow("`read_backup(out=GPU)`, one list", "handover", ["list"], ["retained"], 1.2),
+    HandoverRow("`read_backup`, new host memory", "handover-host", ["new host memory"], rate=5),
+    HandoverRow("`read_backup(out=host)`", "handover-host", ["existing host memory"], rate=5),
+    HandoverRow("job: from a training step to a ready generator", "handover", JOB[:1]),
+    HandoverRow("job: back to a resident trainer", "handover", JOB[1:]),
+    HandoverRow("job: there and back", "handover", JOB),
+]
+
+NAMES = {"tms": "tms", "baseline": "baseline", "peer": "torch_memory_saver"}
+SPEEDUPS = [f"Speed-up over {NAMES[tool]}" for tool in ("baseline", "peer")]
+
+
 def figure(results: Results, case: str, tool: str, *steps: str) -> float | None:
-    samples = results.get(case, {}).get(tool)
-    return sum(median(samples[step]) for step in steps) if samples else None
+    samples = results.get(case, {}).get(tool, {})
+    is_measured = all(step in samples for step in steps)
+    return sum(median(samples[step]) for step in steps) if is_measured else None
 
 
 def table(heading: list[str], rows: Iterable[list[str]]) -> str:
@@ -56,12 +90,40 @@ def show(value: float | None) -> str:
     return "" if value is None else f"{value:,.{1 if value < 100 else 0}f}"
 
 
-def switch_row(results: Results, row: Row) -> list[str]:
-    times = [figure(results, row.case, tool, *row.steps) for tool in ("tms", "peer", "to", "raw")]
-    speedup = times[1] / times[0] if times[0] and times[1] else None
-    missed = " (missed)" if speedup and row.target and speedup < row.target else ""
-    ratios = [f"{speedup:.2f}x" if speedup else "", f"{row.target}x{missed}" if row.target else ""]
-    return [row.label, *map(show, times), *ratios]
+def ratio(part: float | None, whole: float | None) -> float | None:
+    return part / whole if part and whole else None
+
+
+def goal(measured: float | None, target: float | None, unit: str) -> str:
+    missed = " (missed)" if measured and target and measured < target else ""
+    return f"{target}{unit}{missed}" if target else ""
+
+
+def comparison(ours: float | None, baseline: float | None, peer: float | None) -> list[str]:
+    """The cells under `NAMES` and `SPEEDUPS`."""
+    speedups = ratio(baseline, ours), ratio(peer, ours)
+    return [*map(show, (ours, baseline, peer)), *(f"{it:.2f}x" if it else "" for it in speedups)]
+
+
+def switch_rows(results: Results) -> Iterator[list[str]]:
+    for row in (row for row in ROWS if row.case in results):
+        ours, baseline, peer, raw = (
+            figure(results, row.case, tool, *row.steps) for tool in (*NAMES, "raw")
+        )
+        target = goal(ratio(peer, ours), row.target, "x")
+        yield [row.label, *comparison(ours, baseline, peer), target, show(raw)]
+
+
+def handover_rows(results: Results) -> Iterator[list[str]]:
+    for row in (row for row in HANDOVER_ROWS if row.case in results):
+        ours = figure(results, row.case, "tms", *row.steps)
+        baseline, peer = (
+            figure(results, row.case, tool, *row.rival_steps or row.steps)
+            for tool in ("baseline", "peer")
+        )
+        rate = None if row.steps[0] in JOB else ratio(shapes.nbytes("medium") / 1e6, ours)
+        target = goal(ratio(peer, ours), row.speedup, "x") or goal(rate, row.rate, " GB/s")
+        yield [row.label, *comparison(ours, baseline, peer), target, show(rate)]
 
 
 def stand_in_rows(results: Results) -> Iterator[list[str]]:
@@ -100,40 +162,76 @@ def ratio_rows(results: Results) -> Iterator[list[str]]:
 
 
 def pin_rows(results: Results) -> Iterator[list[str]]:
-    for way, samples in results["pin"].items():
+    for way, samples in results.get("pin", {}).items():
         times = [show(median(samples[step])) for step in ("pin", "copy")]
         yield [way, *times, f"{samples['bytes of RAM'][0] / 2**20:,.0f}"]
 
 
 def tables(results: Results) -> Iterator[str]:
-    tools = ["tms", "torch_memory_saver", '`.to("cpu")`', "raw copy"]
-    rows = (switch_row(results, row) for row in ROWS if row.case in results)
-    yield table(["Milliseconds", *tools, "Speed-up", "Target"], rows)
-    yield table(["Ratio", "Measured", "Target"], ratio_rows(results))
-    if through := list(stand_in_rows(results)):
-        yield table(["Through the stand-in", "Milliseconds", "Speed-up", "Target"], through)
-    if "pin" in results:
-        yield table(
-            ["3 GiB", "Pin, ms", "Copy to the GPU, ms", "Extra RSS, MiB"], pin_rows(results)
-        )
+    compared = [*NAMES.values(), *SPEEDUPS, "Target"]
+    for heading, rows in [
+        (["Milliseconds", *compared, "raw copy"], switch_rows),
+        (["Hand-over, milliseconds", *compared, "tms, GB/s delivered"], handover_rows),
+        (["Ratio", "Measured", "Target"], ratio_rows),
+        (["Through the stand-in", "Milliseconds", "Speed-up", "Target"], stand_in_rows),
+        (["3 GiB", "Pin, ms", "Copy to the GPU, ms", "Extra RSS, MiB"], pin_rows),
+    ]:
+        if lines := list(rows(results)):
+            yield table(heading, lines)
 
 
 def draw(results: Results, title: str, path: Path) -> None:
-    from matplotlib import pyplot
+    """Each case has a scale of its own, since some take fifty times as long as others."""
+    from matplotlib import patches, pyplot
 
-    rows = [row for row in ROWS if row.charted and row.case in results]
+    panels: dict[str, list[Row]] = {}
+    for row in (row for row in ROWS if row.charted and row.case in results):
+        panels.setdefault(row.case, []).append(row)
+    if not panels:
+        raise SystemExit("The chart needs one of the cases host, retained and swap.")
+    heights = [len(rows) for rows in panels.values()]
+    colours = {"tms": "#1f6feb", "baseline": "#d29922", "peer": "#a8b1bb"}
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tms"})
-    chart, axes = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
-    series = [("tms", "tms", "#1f6feb", -0.2), ("peer", "torch_memory_saver", "#a8b1bb", 0.2)]
-    for tool, label, colour, offset in series:
-        times = [figure(results, row.case, tool, *row.steps) or 0 for row in rows]
-        places = [index + offset for index in range(len(rows))]
-        bars = axes.barh(places, times, 0.4, label=label, color=colour)
-        axes.bar_label(bars, [show(time) for time in times], padding=3, fontsize=8)
-    axes.set_yticks(range(len(rows)), [row.label for row in rows])
-    axes.set(xlabel="milliseconds for 16.1 GB of bf16 weights", title=title)
-    axes.margins(x=0.08)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    chart = pyplot.figure(figsize=(8, 1.4 + 0.65 * sum(heights)), layout="constrained")
+    column = chart.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, rows in zip(column, panels.values(), strict=True):
+        for index, row in enumerate(rows):
+            times = {tool: figure(results, row.case, tool, *row.steps) for tool in NAMES}
+            measured = {tool: time for tool, time in times.items() if time}
+            for rank, (tool, time) in enumerate(measured.items()):
+                place = index + 0.28 * (rank - (len(measured) - 1) / 2)
+                bar = axes.barh(place, time, 0.28, color=colours[tool])
+                axes.bar_label(bar, [show(time)], padding=3, fontsize=8)
+        axes.set_yticks(range(len(rows)), [row.label for row in rows])
+        axes.set_ylim(len(rows) - 0.5, -0.5)
+        axes.margins(x=0.1)
+        axes.spines[["top", "right"]].set_visible(False)
+    column[0].set_title(title)
+    column[-1].set_xlabel("milliseconds for 16.1 GB of bf16 weights")
+    keys = [patches.Patch(color=colours[tool], label=name) for tool, name in NAMES.items()]
+    chart.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     chart.savefig(path, metadata={"Date": None})
+
+
+def present(results: Results, title: str, chart: Path | None) -> None:
+    print(title, *tables(results), sep="\n\n", flush=True)
+    if chart:
+        draw(results, title, chart)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "samples", nargs="+", type=Path, help="files from `switch.py --samples`; later ones win"
+    )
+    parser.add_argument("--chart", type=Path, help="draw the main rows into this SVG file")
+    options = parser.parse_args()
+    runs, results = [json.loads(path.read_text()) for path in options.samples], Results()
+    for run in runs:
+        for case, tools in run["results"].items():
+            results.setdefault(case, {}).update(tools)
+    present(results, "; ".join(sorted({run["title"] for run in runs})), options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,7 @@
 """The benchmark's models: the shapes of real ones, in bf16, drawn from N(0, 0.02)."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 
@@ -15,6 +16,7 @@ def _llama(layers: int, width: int, kv: int, hidden: int, embeddings: int) -> li
 
 SHAPES: dict[str, list[Shape]] = {
     "dense": _llama(32, 4096, 1024, 14336, embeddings=2),  # Llama-3-8B
+    "medium": _llama(16, 3072, 1024, 8192, embeddings=1),  # Llama-3.2-3B, with 16 of 28 layers
     "small": _llama(16, 2048, 512, 8192, embeddings=1),  # Llama-3.2-1B
     "moe": [(768, 2048)] * 4608,
 }
@@ -24,8 +26,10 @@ def nbytes(model: str) -> int:
     return 2 * sum(map(math.prod, SHAPES[model]))
 
 
-def allocate(model: str) -> list[torch.Tensor]:
-    return [torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in SHAPES[model]]
+def allocate(
+    model: str, dtype: torch.dtype = torch.bfloat16, device: str = "cuda"
+) -> list[torch.Tensor]:
+    return [torch.empty(shape, dtype=dtype, device=device) for shape in SHAPES[model]]
 
 
 def fill(tensors: list[torch.Tensor], noise: bool = False) -> None:
@@ -36,7 +40,7 @@ def fill(tensors: list[torch.Tensor], noise: bool = False) -> None:
             tensor.normal_(0, 0.02)
 
 
-def checksum(tensors: list[torch.Tensor]) -> list[int]:
+def checksum(tensors: Iterable[torch.Tensor]) -> list[int]:
     """Depends on every byte, and on where in its tensor each KiB lies."""
 
     def of(tensor: torch.Tensor) -> torch.Tensor:

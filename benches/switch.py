@@ -1,4 +1,4 @@
-"""Times tms, torch_memory_saver, .to("cpu") and a raw pinned copy, each in its own process.
+"""Times tms, a plain-torch baseline and torch_memory_saver ("peer"), each in its own process.
 
 It needs a GPU with 40 GB, 64 GB of RAM, and `pip install torch-memory-saver==0.0.10 matplotlib`.
 """
@@ -10,12 +10,15 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
 import torch
 
 import report
 from cases import CASES
+from tools import TOOLS
 
 
 @functools.cache
@@ -40,19 +43,30 @@ with saver.configure_subprocess(): print(os.environ["LD_PRELOAD"])"""
     return environment | {"LD_PRELOAD": preload.strip()}
 
 
-def measure(case: str, tool: str, options: argparse.Namespace) -> tuple[str, report.Samples]:
+def measure(
+    case: str, tool: str, options: argparse.Namespace
+) -> Iterator[tuple[str, report.Samples]]:
+    """Runs a case in a new process, and yields the card's name and the samples as they come."""
     environment = dict(environment_of(tool, options.stand_in))
-    with tempfile.TemporaryDirectory(dir=options.disk) as environment["TMS_DISK_BACKUP_DIR"]:
-        command = [sys.executable, str(Path(__file__).with_name("cases.py")), case, tool]
-        output = subprocess.check_output(command, env=environment, text=True)
-    result = json.loads(output.splitlines()[-1])
-    return result["card"], result["samples"]
+    command = [sys.executable, str(Path(__file__).with_name("cases.py")), case, tool]
+    with (
+        tempfile.TemporaryDirectory(dir=options.disk) as environment["TMS_DISK_BACKUP_DIR"],
+        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process,
+    ):
+        for line in process.stdout or ():
+            if line.startswith('{"card"'):
+                result = json.loads(line)
+                yield result["card"], result["samples"]
+            else:
+                print(line, end="", file=sys.stderr)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--skip", nargs="+", default=[], metavar="TOOL", help="peer, to or raw")
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     parser.add_argument(
         "--stand-in", type=Path, metavar="DIR", help="where `pip install --target` has put it"
     )
@@ -63,21 +77,23 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
 
-    skipped = options.skip if options.stand_in else [*options.skip, "stand-in"]
-    card, results, failures = "", report.Results(), []
+    skipped = set(TOOLS) - set(options.tools) | (set() if options.stand_in else {"stand-in"})
+    title, results, failures = "", report.Results(), []
     for case in options.cases:
         for tool in (tool for tool in CASES[case][1] if tool not in skipped):
-            print(f"{case}: {tool}", file=sys.stderr, flush=True)
+            print(f"{case}: {tool}", file=sys.stderr)
             try:
-                card, results.setdefault(case, {})[tool] = measure(case, tool, options)
-            except subprocess.CalledProcessError:
+                for card, samples in measure(case, tool, options):
+                    title = f"{card}, torch {torch.__version__}"
+                    results.setdefault(case, {}).setdefault(tool, {}).update(samples)
+                    for step, values in samples.items():
+                        print(f"  {step}: {median(values):,.2f}", file=sys.stderr)
+                    if options.samples:
+                        options.samples.write_text(json.dumps({"title": title, "results": results}))
+            except subprocess.CalledProcessError as error:
+                print(f"  failed with status {error.returncode}", file=sys.stderr)
                 failures.append(f"{case}: {tool}")
-            if options.samples:
-                options.samples.write_text(json.dumps(results))
-    title = f"{card}, torch {torch.__version__}"
-    print(title, *report.tables(results), sep="\n\n")
-    if options.chart:
-        report.draw(results, title, options.chart)
+    report.present(results, title, options.chart)
     if failures:
         sys.exit(f"These failed: {', '.join(failures)}")
 

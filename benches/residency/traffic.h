@@ -2,14 +2,18 @@
 #pragma once
 
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
-#include <torch/csrc/jit/python/update_graph_executor_opt.h>
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <cmath>
 #include <future>
+#include <mutex>
 #include <random>
 
-#include "hosts.h"
+#include "model.h"
+
+constexpr int kClients = 16;
 
 using Clock = std::chrono::steady_clock;
 using Times = std::vector<double>;
@@ -23,18 +27,30 @@ inline double percentile(Times times, std::size_t percent) {
   return times.empty() ? NAN : times[(times.size() - 1) * percent / 100];
 }
 
-/// Ends when the answer is on the host. Unoptimised, so that every run has the same kernels.
-inline at::Tensor infer(Module& module, const at::Tensor& input) {
-  const torch::jit::GraphOptimizerEnabledGuard unoptimised(false);
-  return module.forward({input}).toTensor().cpu();
-}
-
 struct Workload {
   c10::Device device;
   std::vector<at::Tensor> inputs;
   /// By model and input.
   std::vector<std::vector<at::Tensor>> answers;
+  /// Each client keeps its stream from run to run, so that no two share a hardware queue.
+  std::vector<std::optional<c10::Stream>> streams;
 };
+
+struct Reply {
+  bool is_hit;
+  double milliseconds;
+};
+
+/// Sends one request on the current stream, and checks the answer.
+inline Reply ask(const Workload& workload, const Host& host, int model, std::size_t input) {
+  const Clock::time_point asked = Clock::now();
+  Booking booking = host(model);
+  const at::Tensor answer = infer(booking, workload.inputs[input]);
+  booking.hold.reset();
+  const double time = milliseconds_since(asked);
+  TORCH_CHECK(answer.equal(workload.answers[model][input]), "model ", model, " answered wrongly");
+  return {booking.is_hit, time};
+}
 
 struct Traffic {
   int clients;
@@ -56,28 +72,17 @@ inline Outcome send(const Traffic& traffic, const Workload& workload, const Host
   Outcome outcome;
   const Clock::time_point start = Clock::now();
   const auto client = [&](int seed) {
-    const c10::impl::VirtualGuardImpl backend(workload.device.type());
-    const c10::OptionalStreamGuard stream(
-        workload.device.is_cuda() ? std::optional(backend.getStreamFromGlobalPool(workload.device))
-                                  : std::nullopt);
-    if (workload.device.is_cuda()) {
-      // Gives the thread a context, without which cuBLAS warns.
-      backend.synchronizeStream(backend.getStream(workload.device));
-    }
+    const c10::OptionalStreamGuard stream(workload.streams.at(seed));
+    // This gives the thread a context, without which cuBLAS warns.
+    current_stream(workload.device).synchronize();
     std::mt19937 random(seed);
     std::discrete_distribution<int> models(traffic.weights.begin(), traffic.weights.end());
     while (sent++ < traffic.most_requests &&
            milliseconds_since(start) < 1000 * traffic.most_seconds) {
       const int model = models(random);
-      const std::size_t input = random() % workload.inputs.size();
-      const Clock::time_point asked = Clock::now();
-      Booking booking = host(model);
-      const at::Tensor answer = infer(booking.module, workload.inputs[input]);
-      booking.hold.reset();
-      const double time = milliseconds_since(asked);
-      TORCH_CHECK(answer.equal(workload.answers[model][input]), tag_of(model), " answered wrongly");
+      const Reply reply = ask(workload, host, model, random() % workload.inputs.size());
       const std::scoped_lock lock(mutex);
-      (booking.is_hit ? outcome.hits : outcome.misses).push_back(time);
+      (reply.is_hit ? outcome.hits : outcome.misses).push_back(reply.milliseconds);
     }
   };
   std::vector<std::future<void>> clients;
