@@ -21,19 +21,24 @@ include(cmake/core.cmake)
 include(cmake/preload.cmake)
 
 add_library(tms SHARED
+  cpp/src/adopt.cpp
   cpp/src/c_api.cpp
   cpp/src/callbacks.cpp
+  cpp/src/copy.cpp
   cpp/src/cpu_allocator.cpp
   cpp/src/guard.cpp
   cpp/src/inspection.cpp
   cpp/src/ops/control.cpp
   cpp/src/ops/inspection.cpp
+  cpp/src/ops/package.cpp
   cpp/src/ops/residency.cpp
   cpp/src/pin.cpp
+  cpp/src/python.cpp
   cpp/src/regions.cpp
   cpp/src/residency.cpp
+  cpp/src/state.cpp
   cpp/src/switching.cpp
-  cpp/src/tensors.cpp)
+  cpp/src/tag_allocator.cpp)
 add_library(tms::tms ALIAS tms)
 if(TMS_CUDA AND torch_has_cuda)
   include(cmake/cuda.cmake)

@@ -7,6 +7,10 @@ use std::sync::Arc;
 use crate::backend::DeviceId;
 use crate::units::Bytes;
 
+/// The `tracing` target of warnings about a call that cannot do what its caller wants. Python also
+/// raises these through its `warnings` module.
+pub(crate) const MISUSE: &str = "misuse";
+
 /// The result of a fallible call into the core.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -14,8 +18,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message is the documentation")]
 pub enum Error {
-    #[error("unknown tag {tag:?}; the known tags are {known:?}")]
-    UnknownTag { tag: String, known: Vec<String> },
+    #[error("unknown tag {tag:?}; the nearest known tags are {nearest:?}")]
+    UnknownTag { tag: String, nearest: Vec<String> },
 
     #[error("{0}")]
     InvalidArgument(String),
@@ -51,6 +55,15 @@ pub enum Error {
 
     #[error("tag {0:?} is leased; release its leases first")]
     Leased(String),
+
+    #[error("a region of tag {0:?} is open; leave that region first")]
+    RegionOpen(String),
+
+    #[error(
+        "{0} of its tensors still exist. Delete them first, with any optimizer, graph or view \
+         that refers to them"
+    )]
+    NotEmpty(Bytes),
 
     #[error("it needs {wanted} on {device}, and the budget is {budget}")]
     LargerThanBudget { device: DeviceId, wanted: Bytes, budget: Bytes },
@@ -117,6 +130,18 @@ impl Error {
                 | Self::LargerThanBudget { .. }
                 | Self::BudgetTaken { .. }
         )
+    }
+
+    /// Suggests the three `known` names that are spelt most like `tag`.
+    pub(crate) fn unknown_tag<'a>(tag: &str, known: impl Iterator<Item = &'a str>) -> Self {
+        // Comparing takes quadratic time, and a tag may be of any length.
+        let start_of = |name: &str| name.chars().take(100).collect::<String>().to_lowercase();
+        let typed = start_of(tag);
+        let mut ranked: Vec<_> =
+            known.map(|name| (strsim::osa_distance(&typed, &start_of(name)), name)).collect();
+        ranked.sort_unstable();
+        let nearest = ranked.into_iter().take(3).map(|(_, name)| name.into()).collect();
+        Self::UnknownTag { tag: tag.into(), nearest }
     }
 
     pub(crate) fn during(self, action: String) -> Self {

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -24,11 +25,11 @@ impl FromStr for Packing {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "auto" => Ok(Self::Auto),
-            "on" | "1" => Ok(Self::On),
-            "off" | "0" => Ok(Self::Off),
-            _ => Err(Error::InvalidArgument(format!(
+        match (word(name).as_str(), boolean(name)) {
+            ("auto" | "default", _) => Ok(Self::Auto),
+            (_, Some(true)) => Ok(Self::On),
+            (_, Some(false)) => Ok(Self::Off),
+            (_, None) => Err(Error::InvalidArgument(format!(
                 r#"packing (TMS_PACKING) is {name:?}; use "auto", "on" or "off""#
             ))),
         }
@@ -49,11 +50,12 @@ pub struct Settings {
 impl Settings {
     pub(crate) fn disk_directory(&self) -> PathBuf {
         let named = || variable("TMS_DISK_BACKUP_DIR").or_else(|| variable("TMPDIR"));
-        self.disk_directory.clone().or_else(|| named().map(PathBuf::from)).unwrap_or_else(|| {
+        let named = self.disk_directory.clone().or_else(|| named().map(PathBuf::from));
+        expand_home(named.unwrap_or_else(|| {
             // `/tmp` is often RAM, which would defeat the purpose.
             let on_disk = Path::new("/var/tmp");
             if on_disk.is_dir() { on_disk.into() } else { env::temp_dir() }
-        })
+        }))
     }
 
     pub(crate) fn packing(&self) -> Result<Packing> {
@@ -66,6 +68,13 @@ impl Settings {
 
     pub(crate) fn retains_host_backups(&self) -> Result<bool> {
         self.retain_host_backups.map_or_else(|| flag("TMS_RETAIN_CPU_BACKUP"), Ok)
+    }
+
+    /// The errors that malformed variables would cause at a later pause.
+    pub(crate) fn problems(&self) -> impl Iterator<Item = Error> {
+        [self.packing().err(), self.retains_host_backups().err(), disk_buffer().err()]
+            .into_iter()
+            .flatten()
     }
 }
 
@@ -105,18 +114,46 @@ pub(crate) fn guard_requested() -> Result<bool> {
 pub(crate) fn disk_buffer() -> Result<Bytes> {
     const NAME: &str = "TMS_DISK_BACKUP_CHUNK_MB";
     let Some(value) = variable(NAME) else { return Ok(Bytes::MAX) };
-    match value.to_string_lossy().parse::<u32>() {
-        Ok(mib @ 1..) => Ok(Bytes::mib(mib as usize)),
-        _ => Err(malformed(NAME, &value, "a positive number of MiB")),
-    }
+    let size = mebibytes(&value.to_string_lossy());
+    size.ok_or_else(|| malformed(NAME, &value, "a positive number of MiB"))
+}
+
+/// A positive number of MiB, as in `256`, `256.0`, `1_024`, `256M` or `1 GiB`.
+#[expect(clippy::cast_sign_loss, reason = "the number is positive")]
+fn mebibytes(text: &str) -> Option<Bytes> {
+    let text = word(text).replace('_', "");
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match &text[number.len()..] {
+        "" | "m" | "mb" | "mi" | "mib" => Bytes::mib(1),
+        "g" | "gb" | "gi" | "gib" => Bytes::gib(1),
+        _ => return None,
+    };
+    let count = number.trim().parse::<f64>().ok().filter(|&count| count > 0.0)?;
+    Some(Bytes((count * f64::from(unit.0 as u32)) as usize))
 }
 
 fn flag(name: &str) -> Result<bool> {
     let Some(value) = variable(name) else { return Ok(false) };
-    match value.to_ascii_lowercase().to_str() {
-        Some("0" | "false" | "no" | "off") => Ok(false),
-        Some("1" | "true" | "yes" | "on") => Ok(true),
-        _ => Err(malformed(name, &value, "0 or 1")),
+    boolean(&value.to_string_lossy()).ok_or_else(|| malformed(name, &value, "0 or 1"))
+}
+
+fn boolean(text: &str) -> Option<bool> {
+    match word(text).as_str() {
+        "1" | "true" | "t" | "yes" | "y" | "on" | "enable" | "enabled" => Some(true),
+        "0" | "false" | "f" | "no" | "n" | "off" | "disable" | "disabled" | "none" => Some(false),
+        _ => None,
+    }
+}
+
+fn word(text: &str) -> String {
+    text.trim().to_lowercase()
+}
+
+/// No shell has expanded a `~` that comes from an environment file or from `configure`.
+fn expand_home(path: PathBuf) -> PathBuf {
+    match (path.strip_prefix("~"), env::home_dir()) {
+        (Ok(rest), Some(home)) if !path.exists() => home.join(rest),
+        _ => path,
     }
 }
 
@@ -124,6 +161,12 @@ fn malformed(name: &str, value: &OsStr, expected: &str) -> Error {
     Error::InvalidArgument(format!("{name} is \"{}\"; use {expected}", value.display()))
 }
 
+/// The value without the spaces, line ends and quotes that environment files leave around it.
 fn variable(name: &str) -> Option<OsString> {
-    env::var_os(name).filter(|value| !value.is_empty())
+    let value = env::var_os(name)?;
+    let bare = match value.as_bytes().trim_ascii() {
+        [b'"', inner @ .., b'"'] | [b'\'', inner @ .., b'\''] => inner,
+        bare => bare,
+    };
+    (!bare.is_empty()).then(|| OsStr::from_bytes(bare).into())
 }

@@ -51,32 +51,48 @@ pub struct Stats {
     pub activity: Activity,
 }
 
-/// One row of a table that all tags share, so that an allocation takes one lock for it.
-///
-/// The first row is for all tags together: their peak is not the sum of their peaks.
-#[derive(Clone)]
+/// The statistics of every tag, behind one lock, so that an allocation takes only one for them.
+struct Table {
+    /// The first row is for all tags together, whose peak is not the sum of their peaks.
+    rows: Vec<Stats>,
+    unused_rows: Vec<usize>,
+}
+
+/// One row of the [`Table`], which is given back when this is dropped.
 pub(crate) struct Counters {
-    table: Arc<Mutex<Vec<Stats>>>,
+    table: Arc<Mutex<Table>>,
     row: usize,
+}
+
+impl Drop for Counters {
+    fn drop(&mut self) {
+        let mut table = self.table.lock();
+        table.rows[self.row] = Stats::default();
+        table.unused_rows.push(self.row);
+    }
 }
 
 impl Counters {
     pub fn overall() -> Self {
-        Self { table: Arc::new(Mutex::new(vec![Stats::default()])), row: 0 }
+        let table = Table { rows: vec![Stats::default()], unused_rows: Vec::new() };
+        Self { table: Arc::new(Mutex::new(table)), row: 0 }
     }
 
     pub fn within(overall: &Self) -> Self {
         let mut table = overall.table.lock();
-        table.push(Stats::default());
-        Self { table: overall.table.clone(), row: table.len() - 1 }
+        let row = table.unused_rows.pop().unwrap_or_else(|| {
+            table.rows.push(Stats::default());
+            table.rows.len() - 1
+        });
+        Self { table: overall.table.clone(), row }
     }
 
     pub fn read(&self) -> Stats {
-        self.table.lock()[self.row]
+        self.table.lock().rows[self.row]
     }
 
     pub fn reset_peaks(&self) {
-        let stats = &mut self.table.lock()[self.row];
+        let stats = &mut self.table.lock().rows[self.row];
         (stats.peak_live, stats.peak_resident) = (stats.usage.live, stats.usage.resident);
     }
 
@@ -105,7 +121,7 @@ impl Counters {
 
     fn change_with_overall(&self, change: impl Fn(&mut Stats)) {
         let mut table = self.table.lock();
-        change(&mut table[self.row]);
-        change(&mut table[0]);
+        change(&mut table.rows[self.row]);
+        change(&mut table.rows[0]);
     }
 }

@@ -2,29 +2,75 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+use std::thread::{self, ThreadId};
 
-use parking_lot::{Mutex, MutexGuard, RwLock};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::heap::{Heap, Kind};
+use crate::heap::{Account, Donors, Heap, Kind, State};
 use crate::policy::BackupKind;
-use crate::stats::Counters;
+use crate::stats::{Counters, Stats};
 use crate::transfer;
 use crate::units::Bytes;
+use crate::watch::Watchers;
 
 pub(crate) struct Tag {
     pub name: Arc<str>,
-    pub counters: Counters,
+    pub account: Arc<Account>,
     /// The most live bytes, or `usize::MAX`.
     limit: AtomicUsize,
     /// Held from the check against the limit until the block is counted.
     admission: Mutex<()>,
     heaps: RwLock<Vec<Arc<Heap>>>,
     is_paused: AtomicBool,
+    is_removed: AtomicBool,
     /// A count, or `LEAVING`.
     leases: AtomicUsize,
+    regions: Mutex<Regions>,
+    eviction_ended: Condvar,
+    /// A bit for each [`Mistake`] that has been reported.
+    reported: AtomicU8,
+}
+
+/// A misuse that is reported once for each tag.
+#[derive(Clone, Copy)]
+pub(crate) enum Mistake {
+    RetainedNothing,
+    CpuBackupInRam,
+    PausedUnused,
+}
+
+/// A thread in a region may be writing to new tensors, so regions and evictions exclude each other.
+#[derive(Default)]
+struct Regions {
+    /// The thread of each region that is open.
+    threads: Vec<ThreadId>,
+    evictions: usize,
+}
+
+/// Keeps residencies from evicting a tag.
+pub(crate) struct OpenRegion(Arc<Tag>, ThreadId);
+
+impl Drop for OpenRegion {
+    fn drop(&mut self) {
+        let mut regions = self.0.regions.lock();
+        let index = regions.threads.iter().rposition(|&thread| thread == self.1);
+        index.map(|index| regions.threads.swap_remove(index));
+        drop(regions);
+        self.0.account.watchers.notify(&self.0.name);
+    }
+}
+
+/// Makes new regions of a tag wait.
+pub(crate) struct Eviction(Arc<Tag>);
+
+impl Drop for Eviction {
+    fn drop(&mut self) {
+        self.0.regions.lock().evictions -= 1;
+        self.0.eviction_ended.notify_all();
+    }
 }
 
 /// A pause is under way, so there is no lease and there can be none.
@@ -50,15 +96,34 @@ impl Drop for Leaving<'_> {
 
 impl Tag {
     pub fn new(name: &str, overall: &Counters) -> Self {
+        let (name, counters) = (Arc::<str>::from(name), Counters::within(overall));
         Self {
-            name: name.into(),
-            counters: Counters::within(overall),
+            account: Arc::new(Account {
+                name: name.clone(),
+                counters,
+                watchers: Watchers::default(),
+            }),
+            name,
             limit: AtomicUsize::new(usize::MAX),
             admission: Mutex::default(),
             heaps: RwLock::default(),
             is_paused: AtomicBool::new(false),
+            is_removed: AtomicBool::new(false),
             leases: AtomicUsize::new(0),
+            regions: Mutex::default(),
+            eviction_ended: Condvar::new(),
+            reported: AtomicU8::new(0),
         }
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.account.counters.read()
+    }
+
+    /// True only at the first call for each kind of mistake.
+    pub fn is_new(&self, mistake: Mistake) -> bool {
+        let bit = 1 << mistake as u8;
+        self.reported.fetch_or(bit, Relaxed) & bit == 0
     }
 
     pub fn set_limit(&self, limit: Option<Bytes>) {
@@ -72,7 +137,7 @@ impl Tag {
             return Ok(None);
         }
         let admission = self.admission.lock();
-        let live = self.counters.read().usage.live;
+        let live = self.stats().usage.live;
         if live + len <= limit {
             Ok(Some(admission))
         } else {
@@ -87,7 +152,7 @@ impl Tag {
 
     pub fn set_paused(&self, is_paused: bool) {
         if is_paused && !self.is_paused() {
-            self.counters.count_pause();
+            self.account.counters.count_pause();
         }
         self.is_paused.store(is_paused, Release);
     }
@@ -96,7 +161,7 @@ impl Tag {
     pub fn lease(self: &Arc<Self>) -> Option<Leased> {
         let one_more = |count| (count != LEAVING).then(|| count + 1);
         self.leases.fetch_update(Acquire, Relaxed, one_more).ok()?;
-        Some(Leased(self.clone())).filter(|_| !self.is_paused())
+        Some(Leased(self.clone())).filter(|_| !self.is_paused() && !self.is_removed())
     }
 
     pub fn is_leased(&self) -> bool {
@@ -111,6 +176,50 @@ impl Tag {
         }
     }
 
+    /// Waits for any eviction that is under way.
+    pub fn open_region(self: &Arc<Self>) -> OpenRegion {
+        let (mut regions, thread) = (self.regions.lock(), thread::current().id());
+        self.eviction_ended.wait_while(&mut regions, |regions| regions.evictions > 0);
+        regions.threads.push(thread);
+        OpenRegion(self.clone(), thread)
+    }
+
+    /// Whether any thread but `exempt` is in a region of this tag.
+    pub fn has_regions(&self, exempt: Option<ThreadId>) -> bool {
+        self.regions.lock().threads.iter().any(|&thread| Some(thread) != exempt)
+    }
+
+    /// `None` if the tag [has regions](Self::has_regions).
+    pub fn begin_eviction(self: &Arc<Self>, exempt: Option<ThreadId>) -> Option<Eviction> {
+        self.regions.lock().evictions += 1;
+        Some(Eviction(self.clone())).filter(|_| !self.has_regions(exempt))
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.is_removed.load(Acquire)
+    }
+
+    /// Gives everything back, and takes no more blocks. The caller holds the tag's turn.
+    pub fn remove(&self) -> Result<()> {
+        let _leaving = self.leave()?;
+        if self.has_regions(None) {
+            return Err(Error::RegionOpen(self.name.to_string()));
+        }
+        if let live @ Bytes(1..) = self.stats().usage.live {
+            return Err(Error::NotEmpty(live));
+        }
+        self.trim()?;
+        let heaps = self.heaps.write();
+        if heaps.iter().any(|heap| heap.lock().state != State::Retired) {
+            return Err(Error::InvalidState(
+                "another thread or process is using its memory".into(),
+            ));
+        }
+        self.is_removed.store(true, Release);
+        self.account.watchers.notify(&self.name);
+        Ok(())
+    }
+
     pub fn heaps(&self) -> Vec<Arc<Heap>> {
         self.heaps.read().iter().filter(|heap| !heap.is_retired()).cloned().collect()
     }
@@ -120,25 +229,31 @@ impl Tag {
         self.heaps().iter().try_for_each(|heap| heap.lock().trim())
     }
 
-    /// A heap of this kind that was resident a moment ago.
-    pub fn open_heap(&self, device: &Arc<Device>, kind: Kind) -> Arc<Heap> {
+    /// A heap of this kind that was resident a moment ago, or `None` if the tag has been removed.
+    pub fn open_heap(
+        &self,
+        device: &Arc<Device>,
+        kind: Kind,
+        donors: &Arc<Donors>,
+    ) -> Option<Arc<Heap>> {
         let find = |heaps: &[Arc<Heap>]| {
             let mut alike = heaps.iter().filter(|h| h.kind == kind && h.device.id == device.id);
             alike.find(|heap| !heap.is_paused() && !heap.is_retired()).cloned()
         };
         if let Some(heap) = find(&self.heaps.read()) {
-            return heap;
+            return Some(heap);
         }
         if kind.policy.backup != BackupKind::None {
             transfer::prepare(device);
         }
         let mut heaps = self.heaps.write();
         heaps.retain(|heap| !heap.is_retired());
-        find(&heaps).unwrap_or_else(|| {
-            let heap =
-                Arc::new(Heap::new(self.name.clone(), self.counters.clone(), device.clone(), kind));
-            heaps.push(heap.clone());
-            heap
+        (!self.is_removed()).then(|| {
+            find(&heaps).unwrap_or_else(|| {
+                let heap = Heap::new(self.account.clone(), donors.clone(), device.clone(), kind);
+                heaps.push(heap.clone());
+                heap
+            })
         })
     }
 }

@@ -1,7 +1,7 @@
+#include <strings.h>
 #include <tms/preload.h>
 
 #include <cstdlib>
-#include <cstring>
 
 #include "loading.h"
 
@@ -19,10 +19,10 @@ void* ready_core() {
 
 /// The constant that `name` spells, or null.
 const char* known_backend(const char* name) {
-  if (name == nullptr || *name == '\0' || std::strcmp(name, "pinned") == 0) {
+  if (name == nullptr || *name == '\0' || strcasecmp(name, "pinned") == 0) {
     return "pinned";
   }
-  return std::strcmp(name, "mmap") == 0 ? "mmap" : nullptr;
+  return strcasecmp(name, "mmap") == 0 ? "mmap" : nullptr;
 }
 
 }  // namespace

@@ -4,12 +4,18 @@
 #include <tms/tms.h>
 
 #include "bridge.h"
+#include "python.h"
 
 namespace tms {
 
 inline c10::Device device_at(std::int16_t index) {
   return index == kCpu ? c10::Device(c10::kCPU)
                        : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
+}
+
+/// False if no thread is in a region. Otherwise this thread's regions are now up to date.
+inline bool may_be_in_a_region() {
+  return core::are_any_regions_open() && (python::refresh_regions(), true);
 }
 
 /// Whether a callback has made room and asks for the attempt after this one.

@@ -19,7 +19,7 @@ void report(void* data, std::int64_t change) {
 class CpuAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(std::size_t len) override {
-    const bool is_ours = len > 0 && core::are_any_regions_open();
+    const bool is_ours = len > 0 && may_be_in_a_region();
     const core::Block block = is_ours ? take_block(kCpu, nullptr, len) : core::Block{};
     void* data = pointer(block.start);
     if (data == nullptr) {

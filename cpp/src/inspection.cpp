@@ -1,6 +1,10 @@
 #include "inspection.h"
 
+#include <map>
+#include <set>
+
 #include "cuda/support.h"
+#include "storage.h"
 
 namespace tms {
 
@@ -47,6 +51,37 @@ void reset_peak_stats(const Tags& tags) {
 DeviceStats device_stats(c10::Device device) {
   TORCH_CHECK_VALUE(device.is_cuda(), "tms: only a CUDA device has these statistics, not ", device);
   return cuda::device_stats(device.index());
+}
+
+std::optional<std::string> tag_of(const at::Tensor& tensor) {
+  c10::StorageImpl* storage = storage_of(tensor);
+  std::string tag(storage != nullptr ? core::tag_of(start_of(*storage)) : rust::String());
+  return tag.empty() ? std::nullopt : std::optional(std::move(tag));
+}
+
+Coverage coverage(const NamedTensors& tensors) {
+  Coverage result;
+  std::map<std::string, std::int64_t> by_tag;
+  std::set<Extent> seen;
+  for (const auto& [name, tensor] : tensors) {
+    TORCH_CHECK_VALUE(tensor.has_storage(), "tms: \"", name, "\" is a ", tensor.layout(),
+                      " tensor; pass the dense tensors that it is made of");
+    const Extent extent = extent_of(tensor);
+    if (extent.start == 0 || extent.len == 0 || !seen.insert(extent).second) {
+      continue;
+    }
+    const std::optional<std::string> tag = tag_of(tensor);
+    if (!tag) {
+      result.untagged.emplace_back(name, extent.len);
+      continue;
+    }
+    by_tag[*tag] += count(extent.len);
+    if (core::backup_at(extent.start).backup == core::Backup::None) {
+      result.discarded.emplace_back(name, extent.len);
+    }
+  }
+  result.tags.assign(by_tag.begin(), by_tag.end());
+  return result;
 }
 
 std::vector<LogEntry> take_log() {

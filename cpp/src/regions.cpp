@@ -1,5 +1,6 @@
 #include "cpu_allocator.h"
 #include "cuda/support.h"
+#include "python.h"
 #include "scopes.h"
 
 namespace tms {
@@ -27,7 +28,7 @@ rust::Box<core::Route> make_route(std::string_view tag, Backup backup, Retain re
   TORCH_CHECK_VALUE(backup <= Backup::Mapped, "tms: unknown backup kind ",
                     static_cast<int>(backup));
   const auto kind = static_cast<core::Backup>(backup);
-  return checked([&] { return core::route(text(tag), kind, retain == Retain::Yes); });
+  return checked([&] { return core::route(text(tag), {kind, retain == Retain::Yes}); });
 }
 
 core::Devices covered(std::optional<c10::Device> device) {
@@ -41,13 +42,34 @@ core::Devices covered(std::optional<c10::Device> device) {
   return {chosen.index(), !chosen.has_index()};
 }
 
-void enter_region(std::string_view tag, Backup backup, Retain retain,
-                  std::optional<c10::Device> device) {
+std::uint64_t enter_region(std::string_view tag, Backup backup, Retain retain,
+                           std::optional<c10::Device> device) {
   const core::Devices devices = covered(device);
-  core::enter_region(*make_route(tag, backup, retain), devices);
+  python::refresh_regions();
+  return core::enter_region(*make_route(tag, backup, retain), devices);
 }
 
-void exit_region() { checked(core::exit_region); }
+std::uint64_t enter_outside() {
+  python::refresh_regions();
+  return core::enter_outside();
+}
+
+void exit_region() {
+  python::refresh_regions();
+  checked(core::exit_region);
+}
+
+std::vector<std::int64_t> current_regions() {
+  python::refresh_regions();
+  const rust::Vec<std::uint64_t> ids = core::current_regions();
+  return {ids.begin(), ids.end()};
+}
+
+void join_regions(c10::ArrayRef<std::int64_t> ids) {
+  for (const std::int64_t id : ids) {
+    core::join_region(id);
+  }
+}
 
 void enter_graph_region(std::string_view tag, Backup backup, c10::MempoolId_t pool) {
   covered(c10::kCUDA);
@@ -69,7 +91,7 @@ Region::Region(std::string_view tag, Backup backup, Retain retain,
 
 Region::~Region() { leave(exit_region); }
 
-Outside::Outside() { core::enter_outside(); }
+Outside::Outside() { enter_outside(); }
 
 Outside::~Outside() { leave(exit_region); }
 

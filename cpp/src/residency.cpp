@@ -1,3 +1,4 @@
+#include "internals.h"
 #include "scopes.h"
 
 namespace tms {
@@ -14,11 +15,16 @@ std::size_t budget(std::int64_t bytes) {
   return bytes;
 }
 
-}  // namespace
+Lease wait_for(Lease lease, Seconds timeout, const Tags& tags) {
+  if (!lease.wait(timeout)) {
+    throw TimeoutError(c10::str("tms: tag \"", c10::Join("\" and \"", tags.names()),
+                                "\" was not resident within ", timeout.count(),
+                                " s; other leases or open regions may be holding its room"));
+  }
+  return lease;
+}
 
-struct Lease::State {
-  rust::Box<core::Lease> lease;
-};
+}  // namespace
 
 bool Lease::wait(Seconds timeout) const {
   TORCH_CHECK(state_, "tms: this lease is empty");
@@ -31,10 +37,6 @@ void Lease::release() const {
   }
 }
 
-struct Residency::State {
-  rust::Box<core::Residency> residency;
-};
-
 Residency::Residency(std::int64_t budget_bytes, const ResidencyOptions& options) {
   const core::Terms terms{
       budget(budget_bytes), covered(options.device),
@@ -46,22 +48,31 @@ Residency::Residency(std::int64_t budget_bytes, const ResidencyOptions& options)
 Lease Residency::use(std::string_view tag, Seconds timeout) const {
   seconds(timeout);
   Lease lease = request(tag);
-  if (!lease.wait(timeout)) {
-    throw TimeoutError(c10::str("tms: tag \"", tag, "\" was not resident within ", timeout.count(),
-                                " s; other leases may be holding its room"));
-  }
-  return lease;
+  return lease.wait(Seconds(0)) ? lease : wait_for(lease, timeout, tag);
+}
+
+Lease Residency::use_all(const Tags& tags, Seconds timeout) const {
+  seconds(timeout);
+  return wait_for(request_all(tags), timeout, tags);
 }
 
 Lease Residency::request(std::string_view tag) const {
-  Lease lease;
-  lease.state_ = std::make_shared<Lease::State>(
-      Lease::State{checked([&] { return state_->residency->request(text(tag)); })});
-  return lease;
+  const rust::Str name = text(tag);
+  return Internals::request(*this, {&name, 1}, 0);
 }
 
-void Residency::prefetch(std::string_view tag) const {
-  checked([&] { state_->residency->prefetch(text(tag)); });
+Lease Residency::request_all(const Tags& tags) const {
+  return Internals::request(*this, Names(tags.names()).slice(), 0);
+}
+
+void Residency::prefetch(std::string_view tag) const { prefetch_all(tag); }
+
+void Residency::prefetch_all(const Tags& tags) const {
+  checked([&] { state_->residency->prefetch(Names(tags.names()).slice()); });
+}
+
+void Residency::remove(std::string_view tag) const {
+  checked([&] { state_->residency->remove(text(tag)); });
 }
 
 void Residency::add(std::string_view tag, MayDiscard may_discard) const {

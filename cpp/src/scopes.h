@@ -13,8 +13,10 @@ rust::Box<core::Route> make_route(std::string_view tag, Backup backup, Retain re
 /// Checks that tensors on `device` would really reach the core.
 core::Devices covered(std::optional<c10::Device> device);
 
-void enter_region(std::string_view tag, Backup backup, Retain retain,
-                  std::optional<c10::Device> device);
+/// These two return the region's id.
+std::uint64_t enter_region(std::string_view tag, Backup backup, Retain retain,
+                           std::optional<c10::Device> device);
+std::uint64_t enter_outside();
 void exit_region();
 
 void enter_graph_region(std::string_view tag, Backup backup, c10::MempoolId_t pool);

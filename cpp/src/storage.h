@@ -1,6 +1,7 @@
 /// Finding the memory behind a tensor without touching it.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MapAllocator.h>
 #include <ATen/core/Tensor.h>
 #include <dlfcn.h>
@@ -20,6 +21,26 @@ inline c10::StorageImpl* storage_of(const at::Tensor& tensor) {
 
 inline std::size_t start_of(c10::StorageImpl& storage) {
   return address(storage._mutable_data_ptr_no_checks().get());
+}
+
+/// The bytes from a tensor's first element to the end of its last.
+struct Extent {
+  std::size_t start = 0;
+  std::size_t len = 0;
+
+  bool operator<(const Extent& other) const {
+    return std::pair(start, len) < std::pair(other.start, other.len);
+  }
+};
+
+/// `start` is 0 for a tensor that has no memory, or whose storage has been shrunk.
+inline Extent extent_of(const at::Tensor& tensor) {
+  const std::size_t width = tensor.itemsize();
+  const std::size_t len = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), width);
+  const std::size_t offset = tensor.storage_offset() * width;
+  c10::StorageImpl* storage = storage_of(tensor);
+  const bool is_there = storage != nullptr && offset + len <= storage->nbytes();
+  return {is_there ? start_of(*storage) + offset : 0, len};
 }
 
 enum class Mapping : std::uint8_t { None, Private, Shared };

@@ -2,6 +2,7 @@
 
 #include "callbacks.h"
 #include "cuda/support.h"
+#include "internals.h"
 
 namespace tms {
 namespace {
@@ -64,10 +65,6 @@ Report swap(const Tags& pause, const Tags& resume) {
   return bring_back(resume, [&] { return core::swap(out.slice(), Names(resume.names()).slice()); });
 }
 
-struct Pending::State {
-  rust::Box<core::Pending> resume;
-};
-
 Pending resume_async(const Tags& tags) {
   cuda::before_switch();
   auto resume = checked([&] { return core::resume_async(Names(tags.names()).slice()); });
@@ -95,6 +92,15 @@ void Pending::wait(c10::Stream stream) const {
 void empty_cache() {
   cuda::before_switch();
   checked(core::trim_all);
+}
+
+void remove(std::string_view tag) {
+  cuda::before_switch();
+  if (stats(tag).live_bytes > 0) {
+    // Torch keeps the segments of a deleted graph until its cache is emptied.
+    cuda::empty_torch_cache();
+  }
+  checked([&] { core::remove_tag(text(tag)); });
 }
 
 void set_limit(std::string_view tag, std::optional<std::int64_t> bytes) {

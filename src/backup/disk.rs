@@ -5,11 +5,12 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+use parking_lot::Mutex;
 use rustix::fs::{self, FallocateFlags, OFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Resource, getrlimit};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, MISUSE, Result};
 use crate::settings::{self, Settings};
 use crate::system::{chores, headroom};
 use crate::units::{Address, Bytes, Span};
@@ -19,6 +20,9 @@ pub(super) const GRANULE: Bytes = Bytes::kib(4);
 
 /// From this size, a file is emptied in the background.
 const LARGE: Bytes = Bytes::mib(64);
+
+/// The last directory that was reported to be in RAM.
+static WARNED_OF: Mutex<Option<PathBuf>> = Mutex::new(None);
 
 pub(crate) struct Disk {
     /// The most RAM that a transfer should use.
@@ -35,6 +39,16 @@ impl Disk {
             Ok(file) => file,
             Err(source) => return Err(Error::Disk { directory, source }),
         };
+        if is_in_ram(&file)
+            && WARNED_OF.lock().replace(directory.clone()).as_ref() != Some(&directory)
+        {
+            tracing::warn!(
+                target: MISUSE,
+                "{} is on tmpfs, so disk backups there take RAM; \
+                 set TMS_DISK_BACKUP_DIR to a directory on a disk",
+                directory.display()
+            );
+        }
         // Where the file system refuses, the page cache serves.
         let _ = fs::fcntl_setfl(&file, OFlags::DIRECT);
         Ok(Self { buffer, directory, file, end: Address(0) })
@@ -51,7 +65,7 @@ impl Disk {
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| place.end.0 as u64 > limit) {
             return Err(self.failed(Errno::FBIG.into()));
         }
-        if fs::fstatfs(&self.file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC) {
+        if is_in_ram(&self.file) {
             headroom::require(len)?;
         }
         match self.allocate(FallocateFlags::empty(), place) {
@@ -112,6 +126,10 @@ impl Drop for Disk {
             _ => empty(&self.file),
         }
     }
+}
+
+fn is_in_ram(file: &File) -> bool {
+    fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC)
 }
 
 struct Spent(File);

@@ -4,6 +4,7 @@ mod disk;
 mod ram;
 mod store;
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -64,6 +65,18 @@ impl Record {
     fn matches(&self, fresh: &Self) -> bool {
         let is_known = self.seal.is_some() && self.digest.is_some();
         is_known && (self.chunk, self.digest) == (fresh.chunk, fresh.digest)
+    }
+}
+
+/// A record, and the parts of its chunk that are wanted, each with its destination.
+pub(crate) struct Read<'a> {
+    pub record: &'a Record,
+    pub parts: SmallVec<[(Span, Address); 1]>,
+}
+
+impl Borrow<Record> for Read<'_> {
+    fn borrow(&self) -> &Record {
+        self.record
     }
 }
 
@@ -133,6 +146,9 @@ impl Backup {
         mut fresh: Vec<Record>,
         elsewhere: impl Fn(Span) -> bool,
     ) -> Result<()> {
+        if let Store::Ram(ram) = &mut self.store {
+            ram.wait_for_readers();
+        }
         let budget = fresh.iter().map(|record| record.chunk.len()).sum::<Bytes>() * 51 / 50;
         self.drop_records(|old| {
             let successor = fresh.binary_search_by_key(&old.chunk.start, |new| new.chunk.start);
@@ -178,23 +194,20 @@ impl Backup {
         }
     }
 
-    /// Decodes what it has of `span` into `out`, and returns how much that was.
-    pub fn read(&self, span: Span, out: &mut [u8]) -> Result<Bytes> {
-        let (mut stored, mut decoded) = (Pages::new(CHUNK)?, Pages::new(CHUNK)?);
-        let mut found = Bytes::ZERO;
-        for (_, record) in self.records.range(span.start.round_down(CHUNK)..span.end) {
-            let Some(part) = record.chunk.intersect(span).filter(|_| record.seal.is_some()) else {
-                continue;
-            };
-            let chunk = &mut decoded.as_mut_slice()[..record.chunk.len().0];
-            self.store.read(&[record], stored.as_mut_slice())?;
-            let stored = bytemuck::cast_slice(stored.as_mut_slice());
-            record.encoding.decode(stored, bytemuck::cast_slice_mut(chunk));
-            let (from, to) = (part.start - record.chunk.start, part.start - span.start);
-            out[to.0..][..part.len().0].copy_from_slice(&chunk[from.0..][..part.len().0]);
-            found += part.len();
+    /// The reads that make up `copies`, in order, or `None` if the backup lacks any of the bytes.
+    pub fn reads(&self, copies: &[(Span, Address)]) -> Option<Vec<Read<'_>>> {
+        let mut reads = BTreeMap::new();
+        for &(span, to) in copies {
+            let mut rest = span;
+            while rest.non_empty().is_some() {
+                let (&start, record) = self.records.range(..=rest.start).next_back()?;
+                let part = record.chunk.intersect(rest).filter(|_| record.seal.is_some())?;
+                let read = reads.entry(start).or_insert(Read { record, parts: SmallVec::new() });
+                read.parts.push((part, to + (part.start - span.start)));
+                rest.start = part.end;
+            }
         }
-        Ok(found)
+        Some(reads.into_values().collect())
     }
 
     fn drop_records(&mut self, goes: impl Fn(&Record) -> bool) {

@@ -6,7 +6,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::device::{Device, Pinned};
+use parking_lot::Mutex;
+
+use crate::backend::DeviceId;
+use crate::device::{Device, Marker, Pinned};
 use crate::error::Result;
 use crate::system::{headroom, parallel};
 use crate::units::{Address, Bytes, Span};
@@ -30,17 +33,35 @@ pub(crate) struct Ram {
     pins: bool,
     segments: BTreeMap<Address, Segment>,
     next: Address,
+    /// For each device, the end of the queued copies that read from the segments.
+    readers: Mutex<BTreeMap<DeviceId, Marker>>,
 }
 
 impl Ram {
     pub(super) fn new(device: &Arc<Device>, is_retained: bool) -> Self {
         let pins = is_retained && !device.traits.is_host;
-        Self { device: device.clone(), pins, segments: BTreeMap::new(), next: Address(0) }
+        let (segments, readers) = Default::default();
+        Self { device: device.clone(), pins, segments, next: Address(0), readers }
     }
 
     pub(super) fn is_reachable(&self) -> bool {
-        let is_pinned = |segment: &Segment| segment.memory.is_pinned();
-        self.device.traits.is_host || (self.pins && self.segments.values().all(is_pinned))
+        self.device.traits.is_host || self.is_pinned()
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.pins && self.segments.values().all(|segment| segment.memory.is_pinned())
+    }
+
+    /// Keeps the stored bytes as they are until `copied` has passed.
+    pub fn add_reader(&self, device: DeviceId, copied: Marker) {
+        self.readers.lock().insert(device, copied);
+    }
+
+    pub(super) fn wait_for_readers(&mut self) {
+        for copied in std::mem::take(self.readers.get_mut()).into_values() {
+            // A device that fails to answer runs no more copies.
+            let _ = copied.finish();
+        }
     }
 
     pub(super) fn grow(&mut self, len: Bytes) -> Result<Vec<Span>> {
@@ -69,6 +90,7 @@ impl Ram {
         let (key, span) = (place.start.round_down(STRIDE), self.locate(place));
         let Some(segment) = self.segments.get_mut(&key) else { return false };
         if segment.held == place.len() {
+            self.wait_for_readers();
             self.segments.remove(&key);
         } else if segment.memory.is_pinned() {
             return false;
@@ -105,6 +127,7 @@ impl Ram {
 impl Drop for Ram {
     /// The kernel takes 3 ms to free each GiB, and does so on the thread that asks.
     fn drop(&mut self) {
+        self.wait_for_readers();
         let segments = std::mem::take(&mut self.segments).into_values();
         let _ = parallel::for_each(parallel::width(), segments, |segment| {
             drop(segment);

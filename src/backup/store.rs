@@ -87,7 +87,7 @@ impl Store {
     }
 
     /// The inverse of [`Self::write`], which checks the seals.
-    pub fn read(&self, records: &[&Record], buffer: &mut [u8]) -> Result<()> {
+    pub fn read(&self, records: &[impl Borrow<Record>], buffer: &mut [u8]) -> Result<()> {
         for (place, offset) in layout(records) {
             let bytes = &mut buffer[offset.0..][..place.len().0];
             match self {
@@ -98,7 +98,7 @@ impl Store {
         }
         let Self::Disk(disk) = self else { return Ok(()) };
         let mut rest = &*buffer;
-        for record in records {
+        for record in records.iter().map(Borrow::borrow) {
             let bytes;
             (bytes, rest) = rest.split_at(record.footprint().0);
             if record.seal != Some(self.seal(bytes)) {
@@ -106,6 +106,17 @@ impl Store {
             }
         }
         Ok(())
+    }
+
+    /// The stored bytes of `record`: where they lie if they are in one piece of RAM, and otherwise
+    /// as read into `buffer`.
+    pub fn view<'a>(&'a self, record: &'a Record, buffer: &'a mut [u8]) -> Result<&'a [u8]> {
+        if let (Self::Ram(ram), &[place]) = (self, &record.places[..]) {
+            let span = ram.locate(place);
+            // SAFETY: the place belongs to a record that we have borrowed.
+            return Ok(unsafe { std::slice::from_raw_parts(span.start.as_ptr(), span.len().0) });
+        }
+        self.read(&[record], buffer).map(|()| &*buffer)
     }
 
     fn seal(&self, bytes: &[u8]) -> Seal {

@@ -8,65 +8,12 @@ use crate::device::{Class, Gauge, Ledger};
 use crate::directory;
 use crate::error::Result;
 use crate::heap::{Segment, Size};
-use crate::policy::{BackupKind, Policy};
 use crate::process;
-use crate::process::regions::{self, Region};
+use crate::process::regions;
 use crate::units::{Address, Bytes, Span};
-
-pub(super) fn parse_backup(name: &str) -> Result<ffi::Backup> {
-    Ok(match enter(|_| name.parse())? {
-        BackupKind::None => ffi::Backup::None,
-        BackupKind::Host => ffi::Backup::Host,
-        BackupKind::Disk => ffi::Backup::Disk,
-        BackupKind::Mapped => ffi::Backup::Mapped,
-    })
-}
-
-pub(super) fn route(tag: &str, backup: ffi::Backup, retain: bool) -> Result<Box<Route>> {
-    let backup = match backup {
-        ffi::Backup::Host => BackupKind::Host,
-        ffi::Backup::Disk => BackupKind::Disk,
-        ffi::Backup::Mapped => BackupKind::Mapped,
-        _ => BackupKind::None,
-    };
-    enter(|core| core.route(tag, Policy { backup, retain })).map(Box::new)
-}
 
 pub(super) fn probe(device: i16) -> Result<()> {
     enter(|core| core.probe(DeviceId::from_index(device)))
-}
-
-fn region(route: &Route, devices: ffi::Devices) -> Region {
-    Region { route: route.clone(), devices: devices.into() }
-}
-
-pub(super) fn enter_region(route: &Route, devices: ffi::Devices) {
-    regions::enter(Some(region(route, devices)));
-}
-
-pub(super) fn enter_outside() {
-    regions::enter(None);
-}
-
-pub(super) fn exit_region() -> Result<()> {
-    enter(|_| regions::exit())
-}
-
-pub(super) fn capture_all(route: &Route, devices: ffi::Devices) {
-    regions::set_everywhere(Some(region(route, devices)));
-}
-
-pub(super) fn launch() -> Result<ffi::Launch> {
-    let launch = enter(|_| process::launch())?;
-    Ok(ffi::Launch { captures_all: launch.captures_all, backup: launch.backup.name().into() })
-}
-
-pub(super) fn stop_capture() {
-    regions::set_everywhere(None);
-}
-
-pub(super) fn is_routed(device: i16) -> bool {
-    regions::route(DeviceId::from_index(device), |_| ()).is_some()
 }
 
 pub(super) fn allocate(device: i16, stream: usize, len: usize) -> Result<ffi::Block> {

@@ -62,6 +62,10 @@ impl process::Host for &'static Host {
     fn is_filling_a_pool(&self) -> bool {
         Host::is_filling_a_pool(self)
     }
+
+    fn refresh_regions(&self) {
+        Host::refresh_regions(self);
+    }
 }
 
 pub(super) fn set_host(host: &'static Host) {

@@ -18,6 +18,9 @@ class Host {
 
   /// Whether this thread is getting a segment for one of the framework's pools.
   [[nodiscard]] virtual bool is_filling_a_pool() const noexcept = 0;
+
+  /// Suspends this thread's regions whose coroutines are not running, and resumes the others.
+  virtual void refresh_regions() const noexcept = 0;
 };
 
 }  // namespace tms::core

@@ -36,6 +36,7 @@ pub(super) fn take_log() -> Vec<ffi::LogEntry> {
             Level::INFO => 20,
             _ => 10,
         },
+        is_misuse: entry.is_misuse,
         time: entry.time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
         message: entry.message,
     };

@@ -10,14 +10,15 @@ mod blocks;
 mod boundary;
 mod inspection;
 mod preload;
+mod regions;
 mod residency;
 mod sharing;
 mod tags;
 
 #[allow(clippy::wildcard_imports, reason = "the bridge below names every one")]
-use self::{blocks::*, boundary::*, inspection::*, residency::*, sharing::*, tags::*};
+use self::{blocks::*, boundary::*, inspection::*, regions::*, residency::*, sharing::*, tags::*};
 use crate::core::Route;
-use crate::process::regions::are_any_open as are_any_regions_open;
+use crate::process::completions::take as take_completions;
 
 #[cxx::bridge(namespace = "tms::core")]
 mod ffi {
@@ -33,6 +34,26 @@ mod ffi {
         Host,
         Disk,
         Mapped,
+    }
+
+    #[derive(Clone, Copy)]
+    struct Policy {
+        backup: Backup,
+        retain: bool,
+    }
+
+    /// Where the contents of some addresses are, as in [`crate::Contents`].
+    enum Contents {
+        Resident,
+        Mapped,
+        Stored,
+        Discarded,
+    }
+
+    struct Copy {
+        from: usize,
+        to: usize,
+        len: usize,
     }
 
     /// The devices of a region: `index`, or every CUDA device.
@@ -105,6 +126,7 @@ mod ffi {
     struct LogEntry {
         /// As in Python's `logging`.
         level: u8,
+        is_misuse: bool,
         time: f64,
         message: String,
     }
@@ -155,6 +177,7 @@ mod ffi {
         fn reclaim(self: &Host, device: i16);
         fn settle(self: &Host);
         fn is_filling_a_pool(self: &Host) -> bool;
+        fn refresh_regions(self: &Host);
     }
 
     extern "Rust" {
@@ -168,15 +191,25 @@ mod ffi {
         type Route;
 
         fn parse_backup(name: &str) -> Result<Backup>;
-        fn route(tag: &str, backup: Backup, retain: bool) -> Result<Box<Route>>;
+        fn route(tag: &str, policy: Policy) -> Result<Box<Route>>;
+        fn backup_at(address: usize) -> Policy;
+        fn backup_of_tag(tag: &str) -> Policy;
         fn probe(device: i16) -> Result<()>;
-        fn enter_region(route: &Route, devices: Devices);
-        fn enter_outside();
+        /// Returns the region's id.
+        fn enter_region(route: &Route, devices: Devices) -> u64;
+        fn enter_outside() -> u64;
+        fn close_region(id: u64);
+        fn join_region(id: u64);
+        fn current_regions() -> Vec<u64>;
+        fn set_region_suspended(id: u64, is_suspended: bool);
+        fn is_region_open(id: u64) -> bool;
         fn exit_region() -> Result<()>;
         fn capture_all(route: &Route, devices: Devices);
         fn stop_capture();
         /// Starts the core, which captures everything if it is asked to.
         fn launch() -> Result<Launch>;
+        /// Logs a warning for each malformed variable that a pause would read.
+        fn check_variables();
         fn are_any_regions_open() -> bool;
         fn is_routed(device: i16) -> bool;
 
@@ -220,6 +253,9 @@ mod ffi {
         fn resume_async(tags: &[&str]) -> Result<Box<Pending>>;
         fn is_done(self: &Pending) -> Result<bool>;
         fn wait(self: &Pending) -> Result<Report>;
+        fn notify(self: &Pending, token: i64) -> Result<()>;
+        /// Waits until some of the waits that were given a token are over, and returns their tokens.
+        fn take_completions() -> Vec<i64>;
         fn hold(self: &Pending, device: i16, stream: usize) -> Result<()>;
 
         fn tags() -> Vec<String>;
@@ -229,7 +265,10 @@ mod ffi {
         fn tag_of(address: usize) -> String;
         /// Empty if there is none.
         fn paused_tag_of(address: usize) -> String;
-        fn read_backup(start: usize, out: &mut [u8]) -> Result<()>;
+        fn remove_tag(tag: &str) -> Result<()>;
+        fn contents(start: usize, len: usize) -> Contents;
+        unsafe fn read(copies: &[Copy], device: i16, stream: usize) -> Result<()>;
+        fn finish_reads(device: i16) -> Result<()>;
 
         fn is_guard_requested() -> Result<bool>;
         fn raise_guard();
@@ -254,11 +293,14 @@ mod ffi {
 
         fn open_residency(terms: Terms) -> Result<Box<Residency>>;
         fn add(self: &Residency, tag: &str, may_discard: bool) -> Result<()>;
-        fn request(self: &Residency, tag: &str) -> Result<Box<Lease>>;
-        fn prefetch(self: &Residency, tag: &str) -> Result<()>;
+        fn remove(self: &Residency, tag: &str) -> Result<()>;
+        /// `task` is 0 for a request that the calling thread will wait for.
+        fn request(self: &Residency, tags: &[&str], task: u64) -> Result<Box<Lease>>;
+        fn prefetch(self: &Residency, tags: &[&str]) -> Result<()>;
         fn occupancy(self: &Residency) -> Result<Occupancy>;
         fn close(self: &Residency);
         fn wait(self: &Lease, seconds: f64) -> Result<bool>;
+        fn notify(self: &Lease, token: i64) -> Result<()>;
         fn release(self: &Lease);
     }
 

@@ -10,7 +10,8 @@ use crate::backend::DeviceId;
 use crate::core::{Core, Route};
 use crate::error::{Error, Result, contain_panic};
 use crate::policy::BackupKind;
-use crate::process::{self, regions};
+use crate::process;
+use crate::process::regions::{self, RegionSettings};
 use crate::units::{Address, Bytes};
 
 thread_local! {
@@ -34,6 +35,16 @@ fn status(call: impl FnOnce(&Core) -> Result<()>) -> c_int {
         Error::Capturing(_) => 900,
         _ => 999,
     }
+}
+
+fn settings() -> RegionSettings {
+    process::refresh_regions();
+    regions::settings()
+}
+
+fn change_settings(change: impl FnOnce(&mut RegionSettings)) -> Result<()> {
+    process::refresh_regions();
+    regions::change_settings(change)
 }
 
 fn gpu(index: c_int) -> Result<DeviceId> {
@@ -68,11 +79,12 @@ extern "C" fn tms_core_launch(captures_all: &mut bool) -> c_int {
 extern "C" fn tms_core_allocate(device: c_int, len: usize, start: &mut usize) -> c_int {
     status(|core| {
         let device = gpu(device)?;
-        let Some(route) = regions::route(device, Route::clone) else { return Ok(()) };
         // A pool's segment would be taken for the first tensor in it, and freed with that.
         if process::is_exiting() || process::is_filling_a_pool() {
             return Ok(());
         }
+        process::refresh_regions();
+        let Some(route) = regions::route(device, Route::clone) else { return Ok(()) };
         process::watch_exit_again();
         core.prelude()?;
         core.allocate_unordered(&route, device, Bytes(len)).map(|block| *start = block.0)
@@ -118,7 +130,7 @@ unsafe extern "C" fn tms_core_switch(pauses: bool, tag: *const c_char) -> c_int 
 extern "C" fn tms_core_enter() -> c_int {
     status(|core| {
         process::launch()?;
-        regions::dials().region(core).map(|region| regions::enter(Some(region)))
+        settings().region(core).map(|region| _ = regions::enter(Some(region)))
     })
 }
 
@@ -129,17 +141,17 @@ extern "C" fn tms_core_leave() -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn tms_core_is_on() -> bool {
-    regions::dials().is_on
+    settings().is_on
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tms_core_set_on(is_on: bool) -> c_int {
-    status(|_| regions::turn(|dials| dials.is_on = is_on))
+    status(|_| change_settings(|settings| settings.is_on = is_on))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tms_core_tag() -> *const c_char {
-    lend(&TAG, &regions::dials().tag)
+    lend(&TAG, &settings().tag)
 }
 
 /// # Safety
@@ -150,7 +162,7 @@ unsafe extern "C" fn tms_core_set_tag(tag: *const c_char) -> c_int {
     let tag = unsafe { bytes(tag) };
     status(|_| {
         let tag = Some(utf8(tag)?).filter(|tag| !tag.is_empty()).unwrap_or("default");
-        regions::turn(|dials| dials.tag = tag.into())
+        change_settings(|settings| settings.tag = tag.into())
     })
 }
 
@@ -160,18 +172,18 @@ fn backup(is_disk: bool) -> BackupKind {
 
 #[unsafe(no_mangle)]
 extern "C" fn tms_core_has_backup(is_disk: bool) -> bool {
-    regions::dials().policy.backup == backup(is_disk)
+    settings().policy.backup == backup(is_disk)
 }
 
 /// Turning one kind on turns the other off.
 #[unsafe(no_mangle)]
 extern "C" fn tms_core_set_backup(is_disk: bool, is_on: bool) -> c_int {
     status(|_| {
-        regions::turn(|dials| {
+        change_settings(|settings| {
             if is_on {
-                dials.policy.backup = backup(is_disk);
-            } else if dials.policy.backup == backup(is_disk) {
-                dials.policy.backup = BackupKind::None;
+                settings.policy.backup = backup(is_disk);
+            } else if settings.policy.backup == backup(is_disk) {
+                settings.policy.backup = BackupKind::None;
             }
         })
     })

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::boundary::{enter, enter_quietly};
 use super::ffi;
 use crate::error::Result;
-use crate::process::{self, Owned};
-use crate::residency::{self, Occupancy, Terms};
+use crate::process::{self, Owned, completions};
+use crate::residency::{self, Occupancy, Owner, Terms};
 use crate::units::Bytes;
 
 pub(super) struct Residency(Owned<residency::Residency>);
@@ -30,12 +30,17 @@ impl Residency {
         enter(|_| self.0.get()?.add(tag, may_discard))
     }
 
-    pub(super) fn request(&self, tag: &str) -> Result<Box<Lease>> {
-        enter(|_| self.0.get()?.request(tag)).map(|lease| Box::new(Lease(Owned::new(lease))))
+    pub(super) fn remove(&self, tag: &str) -> Result<()> {
+        enter(|_| self.0.get()?.remove(tag))
     }
 
-    pub(super) fn prefetch(&self, tag: &str) -> Result<()> {
-        enter(|_| self.0.get()?.prefetch(tag))
+    pub(super) fn request(&self, tags: &[&str], task: u64) -> Result<Box<Lease>> {
+        let owner = if task == 0 { Owner::this_thread() } else { Owner::Task(task) };
+        enter(|_| self.0.get()?.request(tags, owner)).map(|it| Box::new(Lease(Owned::new(it))))
+    }
+
+    pub(super) fn prefetch(&self, tags: &[&str]) -> Result<()> {
+        enter(|_| self.0.get()?.prefetch(tags))
     }
 
     pub(super) fn occupancy(&self) -> Result<ffi::Occupancy> {
@@ -53,6 +58,10 @@ impl Residency {
 impl Lease {
     pub(super) fn wait(&self, seconds: f64) -> Result<bool> {
         enter(|_| self.0.get()?.wait(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))
+    }
+
+    pub(super) fn notify(&self, token: i64) -> Result<()> {
+        enter(|_| self.0.get().map(|lease| lease.notify(completions::posting(token))))
     }
 
     pub(super) fn release(&self) {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use super::boundary::{enter, path_of};
 use super::ffi;
 use crate::backend::{DeviceId, Stream};
+use crate::core::Contents;
 use crate::error::Result;
-use crate::process::Owned;
+use crate::process::{Owned, completions};
 use crate::switch::{self, Report};
-use crate::units::{Address, Bytes};
+use crate::units::{Address, Bytes, Span};
 use crate::{process, settings};
 
 pub(super) fn pause(tags: &[&str]) -> Result<ffi::Report> {
@@ -41,6 +42,10 @@ impl Pending {
         enter(|_| self.0.get()?.wait()).map(Into::into)
     }
 
+    pub(super) fn notify(&self, token: i64) -> Result<()> {
+        enter(|_| self.0.get().map(|pending| pending.notify(completions::posting(token))))
+    }
+
     pub(super) fn hold(&self, device: i16, stream: usize) -> Result<()> {
         enter(|core| core.hold_stream(self.0.get()?, DeviceId::from_index(device), Stream(stream)))
     }
@@ -66,8 +71,30 @@ pub(super) fn paused_tag_of(address: usize) -> String {
     process::core().paused_tag_of(Address(address)).as_deref().unwrap_or_default().into()
 }
 
-pub(super) fn read_backup(start: usize, out: &mut [u8]) -> Result<()> {
-    enter(|core| core.read_backup(Address(start), out))
+pub(super) fn remove_tag(tag: &str) -> Result<()> {
+    enter(|core| core.remove(tag))
+}
+
+pub(super) fn contents(start: usize, len: usize) -> ffi::Contents {
+    match process::core().contents(Span::new(Address(start), Bytes(len))) {
+        Contents::Resident => ffi::Contents::Resident,
+        Contents::Mapped => ffi::Contents::Mapped,
+        Contents::Stored => ffi::Contents::Stored,
+        Contents::Discarded => ffi::Contents::Discarded,
+    }
+}
+
+/// # Safety
+/// As for [`crate::Core::read`].
+pub(super) unsafe fn read(copies: &[ffi::Copy], device: i16, stream: usize) -> Result<()> {
+    let convert = |it: &ffi::Copy| (Span::new(Address(it.from), Bytes(it.len)), Address(it.to));
+    let copies: Vec<_> = copies.iter().map(convert).collect();
+    // SAFETY: as the caller promises.
+    enter(|core| unsafe { core.read(&copies, DeviceId::from_index(device), Stream(stream)) })
+}
+
+pub(super) fn finish_reads(device: i16) -> Result<()> {
+    enter(|core| core.finish_reads(DeviceId::from_index(device)))
 }
 
 pub(super) fn is_guard_requested() -> Result<bool> {

@@ -157,32 +157,76 @@ pub fn pack(code: Code, chunk: &[u32], packed: &mut [u32]) {
 
 /// The inverse of [`pack`].
 pub fn unpack(code: Code, packed: &[u32], chunk: &mut [u32]) {
-    let Some(format) = code.format() else { return };
-    let units = chunk.len() / format.unit_words();
+    match code.format {
+        1 => unpack_as::<0>(code.base, packed, chunk),
+        2 => unpack_as::<1>(code.base, packed, chunk),
+        3 => unpack_as::<2>(code.base, packed, chunk),
+        _ => {}
+    }
+}
+
+/// How many neighbouring units are unpacked together. Their words share cache lines, and the same
+/// shifts apply to all of them, so the loops over a tile become vector instructions.
+const TILE: usize = 16;
+
+type Row = [u32; TILE];
+
+fn unpack_as<const FORMAT: usize>(base: u32, packed: &[u32], chunk: &mut [u32]) {
+    let format = const { FORMATS[FORMAT] };
+    let (unit_words, per_word) = (format.unit_words(), 32 / format.width as usize);
+    let units = chunk.len() / unit_words;
     let (fields, rest) = packed.split_at(units * format.field() as usize);
     let (starts, escapes) = rest.split_at(units.min(STRANDS));
-    let escapes: &[u8] = bytemuck::cast_slice(escapes);
-    let mut strands: Vec<_> =
-        starts.iter().map(|&start| escapes.iter().skip(start as usize)).collect();
-    for (unit, words) in chunk.chunks_exact_mut(format.unit_words()).enumerate() {
-        let (mut pending, mut bits, mut next) = (0_u64, 0, unit);
-        let mut element = || {
-            if bits < format.field() {
-                pending |= u64::from(fields[next]) << bits;
-                (bits, next) = (bits + 32, next + units);
+    let (escapes, mut cursors): (&[u8], _) = (bytemuck::cast_slice(escapes), starts.to_vec());
+    let (mut rows, mut words) = ([[0; TILE]; UNIT], [[0; TILE]; UNIT]);
+
+    for (first, tile) in (0..).step_by(TILE).zip(chunk.chunks_mut(TILE * unit_words)) {
+        let count = tile.len() / unit_words;
+        for (row, column) in rows.iter_mut().zip(fields.chunks_exact(units)) {
+            match column[first..].first_chunk() {
+                Some(whole) => *row = *whole,
+                None => row[..count].copy_from_slice(&column[first..]),
             }
-            let field = low(pending as u32, format.field());
-            (pending, bits) = (pending >> format.field(), bits - format.field());
-            let exponent = match low(field >> format.mantissa(), 3) {
-                ESCAPE => strands[unit % STRANDS].next().map_or(0, |&escape| escape.into()),
-                offset => code.base + offset,
-            };
-            let sign = field >> (format.field() - 1);
-            (sign << format.exponent | exponent) << format.mantissa()
-                | low(field, format.mantissa())
-        };
-        for word in words {
-            *word = (0..32 / format.width).map(|n| element() << (n * format.width)).sum();
+        }
+        let masks = unpack_tile(format, base, &rows, &mut words);
+        for (lane, unit) in tile.chunks_exact_mut(unit_words).enumerate() {
+            unit.iter_mut().zip(&words).for_each(|(word, row)| *word = row[lane]);
+            let (mut pending, cursor) = (masks[lane], &mut cursors[(first + lane) % STRANDS]);
+            while pending != 0 {
+                let index = pending.trailing_zeros() as usize;
+                let exponent = escapes.get(*cursor as usize).map_or(0, |&it| u32::from(it));
+                let shift = (index % per_word) as u32 * format.width + format.mantissa();
+                unit[index / per_word] |= exponent << shift;
+                (pending, *cursor) = (pending & (pending - 1), *cursor + 1);
+            }
         }
     }
+}
+
+/// Turns the packed `rows` of a tile into its `words`, with a zero for each exponent that is an
+/// escape. Returns, for each unit, a bit for each of those elements.
+#[expect(clippy::inline_always, reason = "the format must be a constant in the loops")]
+#[inline(always)]
+fn unpack_tile(format: Format, base: u32, rows: &[Row; UNIT], words: &mut [Row; UNIT]) -> Row {
+    let (field_bits, mantissa, per_word) = (format.field(), format.mantissa(), 32 / format.width);
+    let mut escaped = [0; TILE];
+    for (number, word) in (0..).zip(&mut words[..format.unit_words()]) {
+        *word = [0; TILE];
+        for part in 0..per_word {
+            let index = number * per_word + part;
+            let (row, shift) = ((index * field_bits / 32) as usize, index * field_bits % 32);
+            for lane in 0..TILE {
+                let field = rows[row][lane] >> shift | rows[row + 1][lane] << 1 << (31 - shift);
+                let offset = low(field >> mantissa, 3);
+                let is_escape = u32::from(offset == ESCAPE).wrapping_neg();
+                let sign = low(field >> (field_bits - 1), 1);
+                let exponent = base.wrapping_add(offset) & !is_escape;
+                let element =
+                    (sign << format.exponent | exponent) << mantissa | low(field, mantissa);
+                word[lane] |= element << (part * format.width);
+                escaped[lane] |= is_escape & 1 << index;
+            }
+        }
+    }
+    escaped
 }

@@ -20,8 +20,8 @@ const ABSURD: Bytes = Bytes(1 << 43);
 /// Where new blocks go: a tag, and what a pause does with their contents.
 #[derive(Clone)]
 pub struct Route {
-    tag: Arc<Tag>,
-    policy: Policy,
+    pub(crate) tag: Arc<Tag>,
+    pub(super) policy: Policy,
 }
 
 impl PartialEq for Route {
@@ -53,29 +53,6 @@ pub enum Freed {
 }
 
 impl Core {
-    /// A route into `tag`, which is known from now on.
-    pub fn route(&self, tag: &str, policy: Policy) -> Result<Route> {
-        if tag.is_empty() {
-            return Err(Error::InvalidArgument("a tag must not be empty".into()));
-        }
-        let mut tags = self.tags.write();
-        let tag = tags
-            .entry(tag.into())
-            .or_insert_with(|| Arc::new(Tag::new(tag, &self.counters)))
-            .clone();
-        Ok(Route { tag, policy })
-    }
-
-    /// The route of memory that no pause takes.
-    pub fn untagged(&self) -> Route {
-        Route { tag: self.untagged.clone(), policy: Policy::default() }
-    }
-
-    /// Refuses blocks that would take the live bytes of `tag`, known from now on, over `limit`.
-    pub fn set_limit(&self, tag: &str, limit: Option<Bytes>) -> Result<()> {
-        self.route(tag, Policy::default()).map(|route| route.tag.set_limit(limit))
-    }
-
     /// Checks that `device` can be used.
     pub fn probe(&self, device: DeviceId) -> Result<()> {
         self.device(device).map(drop)
@@ -123,7 +100,7 @@ impl Core {
     /// Whether the block at `address` is where `route` would put it.
     pub fn is_on_route(&self, address: Address, route: &Route) -> bool {
         let heap = self.directory.heap_at(address);
-        heap.is_some_and(|heap| heap.tag == route.tag.name && heap.kind.policy == route.policy)
+        heap.is_some_and(|heap| *heap.tag() == route.tag.name && heap.kind.policy == route.policy)
     }
 
     /// Keeps the block at `start`, once freed, from reuse until `stream` is done with it.
@@ -136,7 +113,7 @@ impl Core {
                 device: device.id.index(),
                 stream: stream.0,
             };
-            self.recorder.record(event, &heap.tag, &heap.counters);
+            self.recorder.record(event, &heap.account);
         }
         Ok(())
     }
@@ -147,18 +124,19 @@ impl Core {
         let Some(heap) = heap else { return Ok(()) };
         transfer::prepare(&heap.device);
         let kept = heap.lock().keep(span);
-        kept.map_err(|error| error.during(format!("keep {} of tag {:?}", span.len(), heap.tag)))
+        kept.map_err(|error| error.during(format!("keep {} of tag {:?}", span.len(), heap.tag())))
     }
 
     /// Gives back the memory on `device` that no block touches. Does nothing during a capture.
     pub fn trim(&self, device: DeviceId) -> Result<()> {
         self.ipc.catch_up();
+        self.free_read_staging();
         let heaps = self.heaps_on(device);
         // The long wait happens before the locks are taken, so that it holds up no `free`.
         let waited = heaps.first().map_or(Ok(()), |heap| heap.device.synchronize());
         let trim = |heap: &Arc<Heap>| {
             let trimmed = heap.lock().trim();
-            self.recorder.record(Event::Trim { device: device.index() }, &heap.tag, &heap.counters);
+            self.recorder.record(Event::Trim { device: device.index() }, &heap.account);
             trimmed
         };
         match waited.and_then(|()| heaps.iter().try_for_each(trim)) {
@@ -192,7 +170,7 @@ impl Core {
 
     fn try_place(
         &self,
-        tag: &Tag,
+        tag: &Arc<Tag>,
         device: &Arc<Device>,
         stream: Stream,
         kind: Kind,
@@ -205,12 +183,16 @@ impl Core {
         }
         let _admission = tag.admit(len.round_up(device.traits.alignment))?;
         loop {
-            let heap = tag.open_heap(device, kind);
+            let Some(heap) = tag.open_heap(device, kind, &self.donors) else {
+                // The route is older than the tag's removal, so the tag starts anew.
+                let route = self.route(&tag.name, kind.policy)?;
+                return self.try_place(&route.tag, device, stream, kind, len);
+            };
             let mut arena = heap.lock();
             if arena.state == State::Resident {
                 let around = Surroundings {
                     claim: &|len| self.directory.claim(&heap, len),
-                    neighbours: &|| self.heaps_on(device.id),
+                    neighbours: &|| self.donors.on(device.id),
                     margin: Bytes(if device.traits.is_host {
                         0
                     } else {
@@ -237,7 +219,7 @@ impl Core {
     fn record_in_order(&self, event: Event, heap: &Heap, arena: &mut Locked<'_>) {
         if self.recorder.is_on() {
             arena.publish();
-            self.recorder.record(event, &heap.tag, &heap.counters);
+            self.recorder.record(event, &heap.account);
         }
     }
 }

@@ -3,8 +3,10 @@
 mod blocks;
 mod pins;
 mod queries;
+mod reads;
 mod sharing;
 mod switching;
+mod tags;
 mod unordered;
 
 use std::collections::BTreeMap;
@@ -15,11 +17,12 @@ use parking_lot::{Mutex, RwLock};
 
 pub use self::blocks::{Freed, Route};
 use self::pins::Pins;
+pub use self::reads::Contents;
 use crate::backend::{self, Backend, DeviceId};
 use crate::device::{Device, Ledger};
 use crate::directory::Directory;
 use crate::error::{Error, Result};
-use crate::heap::Heap;
+use crate::heap::{Donors, Heap};
 use crate::ipc::Ipc;
 use crate::settings::Settings;
 use crate::stats::Counters;
@@ -43,6 +46,7 @@ pub struct Core {
     counters: Counters,
     recorder: Recorder,
     directory: Arc<Directory>,
+    donors: Arc<Donors>,
     turns: Arc<Turns>,
     pins: Mutex<Pins>,
     settings: Mutex<Settings>,
@@ -56,6 +60,13 @@ pub struct Core {
 impl Default for Core {
     fn default() -> Self {
         Self::with_backends(backend::open)
+    }
+}
+
+impl Drop for Core {
+    /// A device's reader refers to the device, and would keep it alive.
+    fn drop(&mut self) {
+        self.free_read_staging();
     }
 }
 
@@ -73,6 +84,7 @@ impl Core {
             devices: (0..=256).map(|_| OnceLock::new()).collect(),
             tags: RwLock::default(),
             directory: Arc::default(),
+            donors: Arc::default(),
             turns: Arc::default(),
             pins: Mutex::default(),
             settings: Mutex::default(),
@@ -182,10 +194,8 @@ impl Core {
         names.dedup();
         let tags = self.tags.read();
         let find = |name: &str| {
-            tags.get(name).cloned().ok_or_else(|| Error::UnknownTag {
-                tag: name.into(),
-                known: tags.keys().map(ToString::to_string).collect(),
-            })
+            let unknown = || Error::unknown_tag(name, tags.keys().map(AsRef::as_ref));
+            tags.get(name).cloned().ok_or_else(unknown)
         };
         names.into_iter().map(find).collect()
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Core;
 use crate::backend::DeviceId;
 use crate::device::Class;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::heap::Segment;
 use crate::policy::BackupKind;
 use crate::stats::Stats;
@@ -27,7 +27,7 @@ impl Core {
     /// The statistics of one tag, or of all memory.
     pub fn stats(&self, tag: Option<&str>) -> Result<Stats> {
         Ok(match tag {
-            Some(tag) => self.find(&[tag])?[0].counters.read(),
+            Some(tag) => self.find(&[tag])?[0].stats(),
             None => self.counters.read(),
         })
     }
@@ -40,7 +40,7 @@ impl Core {
     /// Starts the peaks of `tags` anew. No tags means all, and the overall peaks too.
     pub fn reset_peaks(&self, tags: &[&str]) -> Result<()> {
         for tag in self.select(tags)? {
-            tag.counters.reset_peaks();
+            tag.account.counters.reset_peaks();
         }
         if tags.is_empty() {
             self.counters.reset_peaks();
@@ -52,7 +52,7 @@ impl Core {
     pub fn start_trace(&self, path: &Path) -> Result<()> {
         self.recorder.start(path)?;
         for tag in self.all_tags() {
-            self.recorder.record(Event::Tag, &tag.name, &tag.counters);
+            self.recorder.record(Event::Tag, &tag.account);
         }
         Ok(())
     }
@@ -64,14 +64,14 @@ impl Core {
 
     /// The tag that `address` belongs to.
     pub fn tag_of(&self, address: Address) -> Option<Arc<str>> {
-        self.directory.heap_at(address).map(|heap| heap.tag.clone())
+        self.directory.heap_at(address).map(|heap| heap.tag().clone())
     }
 
     /// The tag that `address` belongs to, if touching it now would fault.
     pub fn paused_tag_of(&self, address: Address) -> Option<Arc<str>> {
         let heap = self.directory.heap_at(address)?;
         let faults = heap.is_paused() && heap.kind.policy.backup != BackupKind::Mapped;
-        faults.then(|| heap.tag.clone())
+        faults.then(|| heap.tag().clone())
     }
 
     /// Whether `address` lies in a segment, where another allocator places the tensors.
@@ -83,15 +83,6 @@ impl Core {
     pub fn segments(&self, device: DeviceId) -> Vec<Segment> {
         let heaps = self.heaps_on(device);
         let own = heaps.iter().filter(|heap| heap.kind.class != Class::Segment);
-        own.flat_map(|heap| heap.lock().segments(&heap.tag)).collect()
-    }
-
-    /// Copies the paused contents from `start`, which `out` must not outrun the block of.
-    pub fn read_backup(&self, start: Address, out: &mut [u8]) -> Result<()> {
-        let heap = self.directory.heap_at(start);
-        let heap = heap.ok_or_else(|| Error::InvalidArgument("the tensor is in no tag".into()))?;
-        let read = heap.lock().read_backup(start, out);
-        let len = Bytes(out.len());
-        read.map_err(|error| error.during(format!("read {len} of tag {:?}", heap.tag)))
+        own.flat_map(|heap| heap.lock().segments(heap.tag())).collect()
     }
 }

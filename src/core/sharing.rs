@@ -25,7 +25,7 @@ impl Core {
             Ok(Export { ticket, offset: address - block.start })
         };
         export()
-            .map_err(|error: Error| error.during(format!("share a tensor of tag {:?}", heap.tag)))
+            .map_err(|error: Error| error.during(format!("share a tensor of tag {:?}", heap.tag())))
     }
 
     /// Maps the block that another process has exported. Its pauses leave that memory in place.

@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use super::Core;
 use crate::backend::{DeviceId, Stream};
-use crate::error::{Error, Result, contain_panic};
+use crate::error::{Error, MISUSE, Result, contain_panic};
 use crate::settings;
 use crate::switch::{self, Options, Pending, Queued, Report, Turn};
 use crate::system::parallel;
-use crate::tag::Tag;
+use crate::tag::{Mistake, Tag};
 use crate::trace::Event;
 use crate::units::Bytes;
 
@@ -25,7 +25,11 @@ struct Request {
 impl Core {
     /// Waits for queued work, backs `tags` up and gives their memory back. No tags means all.
     pub fn pause(&self, tags: &[&str]) -> Result<Report> {
-        self.run(&self.request(self.select(tags)?, Vec::new())?, None)
+        let selected = self.select(tags)?;
+        if !tags.is_empty() {
+            warn_if_unused(&selected);
+        }
+        self.run(&self.request(selected, Vec::new())?, None)
     }
 
     /// Maps `tags` again and restores their contents. No tags means all.
@@ -40,7 +44,9 @@ impl Core {
                 "tag {tag:?} is on both sides of the swap"
             )));
         }
-        self.run(&self.request(self.find(pause)?, self.find(resume)?)?, None)
+        let (pause, resume) = (self.find(pause)?, self.find(resume)?);
+        warn_if_unused(&pause);
+        self.run(&self.request(pause, resume)?, None)
     }
 
     /// [`Self::resume`] on a thread of its own. Later switches of these tags come after it.
@@ -50,7 +56,10 @@ impl Core {
         let (core, handle) = (self.clone(), pending.clone());
         let work = move || {
             let queued = |markers| pending.set_queued(markers);
-            pending.set_done(contain_panic(|| core.run(&request, Some(&queued))));
+            let result = contain_panic(|| core.run(&request, Some(&queued)));
+            // The caller may never ask for the result.
+            pending
+                .set_done(result.inspect_err(|error| tracing::warn!("in the background: {error}")));
         };
         parallel::named().spawn(work).map_err(Error::system("pthread_create"))?;
         Ok(handle)
@@ -96,12 +105,13 @@ impl Core {
         let leaving = pause.iter().map(|tag| tag.leave()).collect::<Result<Vec<_>>>();
         let _leaving = leaving.map_err(|error| error.during(request.describe()))?;
         self.ipc.catch_up();
+        self.free_read_staging();
         let mut report = Report::default();
         let result = self
             .with_room(true, || switch::run(pause, resume, options.clone(), queued, &mut report));
         for (event, tags) in [(Event::Pause, pause), (Event::Resume, resume)] {
             for tag in tags.iter().filter(|tag| tag.is_paused() == (event == Event::Pause)) {
-                self.recorder.record(event, &tag.name, &tag.counters);
+                self.recorder.record(event, &tag.account);
             }
         }
         result.map_err(|error| error.during(request.describe()))?;
@@ -116,11 +126,24 @@ impl Core {
     }
 }
 
+fn warn_if_unused(tags: &[Arc<Tag>]) {
+    let is_unused = |tag: &Tag| tag.stats().activity.allocations == 0;
+    for tag in tags.iter().filter(|tag| is_unused(tag) && tag.is_new(Mistake::PausedUnused)) {
+        tracing::warn!(
+            target: MISUSE,
+            "tag {:?} has never held a tensor, so pausing it frees nothing. Tensors that are made \
+             on another thread or device, or mapped from a file, do not join a region; \
+             move them into the tag with adopt",
+            tag.name
+        );
+    }
+}
+
 impl Request {
     fn describe(&self) -> String {
         let sides = [("pause", &self.pause), ("resume", &self.resume)];
         let describe = |(verb, tags): (&str, &Vec<Arc<Tag>>)| {
-            let live: Bytes = tags.iter().map(|tag| tag.counters.read().usage.live).sum();
+            let live: Bytes = tags.iter().map(|tag| tag.stats().usage.live).sum();
             let names: Vec<_> = tags.iter().map(|tag| format!("{:?}", tag.name)).collect();
             (!tags.is_empty()).then(|| format!("{verb} {} ({live})", names.join(", ")))
         };

@@ -14,7 +14,7 @@ pub(crate) use self::memory::{Mapping, Memory, Pinned, Reservation, Scratch, mem
 pub(crate) use self::queue::{Marker, Queue};
 use crate::backend::{Backend, DeviceId, Traits};
 use crate::error::{Error, Result};
-use crate::transfer::Lane;
+use crate::transfer::{Lane, Reader};
 use crate::units::Bytes;
 
 pub(crate) struct Device {
@@ -24,6 +24,8 @@ pub(crate) struct Device {
     pub ledger: Mutex<Ledger>,
     /// Lanes that no transfer is using.
     pub lanes: Mutex<Vec<Lane>>,
+    /// The staging of the last read from a backup, until [`Self::finish_reads`].
+    pub reader: Mutex<Option<Reader>>,
     /// Graph captures under way. Waiting for the device would invalidate them.
     captures: Arc<Mutex<usize>>,
     /// Those of this device and of its peers, which a wait covers too.
@@ -42,6 +44,7 @@ impl Device {
             backend,
             ledger: Mutex::default(),
             lanes: Mutex::default(),
+            reader: Mutex::default(),
             captures,
             has_kernels: OnceLock::new(),
             idle_queue: OnceLock::new(),
@@ -63,6 +66,12 @@ impl Device {
             Some(queue) => Ok(queue),
             None => Queue::new(&self.backend).map(|queue| self.idle_queue.get_or_init(|| queue)),
         }
+    }
+
+    /// Waits for the reads from backups that are queued, and frees their staging.
+    pub fn finish_reads(&self) -> Result<()> {
+        let reader = self.reader.lock().take();
+        reader.map_or(Ok(()), |mut reader| reader.finish())
     }
 
     /// How much more memory the heaps could take.

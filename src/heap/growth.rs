@@ -149,13 +149,17 @@ impl Arena {
         Ok(collected)
     }
 
+    pub(super) fn can_donate(&self) -> bool {
+        let is_able = self.state == State::Resident && self.kind.class == Class::Large;
+        is_able && self.idle_bytes() >= GRAIN * 2
+    }
+
     fn surrender(&mut self, stream: Stream, wanted: Bytes, supply: &Supply) -> Result<Bytes> {
         let spare = |arena: &Self| -> Vec<_> {
             let idle = arena.layout.owners().flat_map(|owner| arena.spare_extents(owner));
             idle.filter(|span| !arena.extents.is_shared(span.start)).collect()
         };
-        let is_able = self.state == State::Resident && self.kind.class == Class::Large;
-        if !is_able || spare(self).into_iter().map(Span::len).sum::<Bytes>() < GRAIN * 2 {
+        if !self.can_donate() || spare(self).into_iter().map(Span::len).sum::<Bytes>() < GRAIN * 2 {
             return Ok(Bytes::ZERO);
         }
         if !self.try_settle(stream)? {

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use super::extents::Extent;
 use super::{Arena, Size, State};
 use crate::backend::{DeviceId, PAGE, Place, Stream};
-use crate::backup::Backup;
-use crate::device::Class;
+use crate::backup::{Backup, Read};
+use crate::device::{self, Class, Device};
 use crate::error::{Error, Result};
+use crate::policy::{BackupKind, Policy};
 use crate::span_set::SpanSet;
 use crate::stats::Usage;
-use crate::transfer::Crew;
-use crate::units::{Address, Bytes, Span};
+use crate::transfer::{self, Crew};
+use crate::units::{Address, Bytes, Span, coalesce};
 
 /// A run of device memory and the blocks in it, as a memory snapshot shows them.
 #[derive(Clone, Debug)]
@@ -26,6 +27,8 @@ pub struct Segment {
     /// In order.
     pub blocks: Vec<(Address, Size)>,
 }
+
+type Copies = Vec<(Span, Address)>;
 
 impl Arena {
     pub fn usage(&self) -> Usage {
@@ -82,24 +85,56 @@ impl Arena {
         runs.iter().map(segment).collect()
     }
 
-    /// Copies the paused contents from `start` into `out`.
-    pub fn read_backup(&self, start: Address, out: &mut [u8]) -> Result<()> {
-        let span = Span::new(start, Bytes(out.len()));
-        if self.state != State::Paused {
-            return Err(Error::InvalidState("it is not paused".into()));
+    /// Whether every byte of `span` is in memory or in the backup.
+    pub fn has_contents(&self, span: Span) -> bool {
+        self.locate(&[(span, span.start)]).is_ok()
+    }
+
+    /// Copies each span's contents, wherever they are, to its address on `target`.
+    ///
+    /// # Safety
+    /// As for [`crate::Core::read`].
+    pub unsafe fn read(
+        &self,
+        copies: &[(Span, Address)],
+        target: &Arc<Device>,
+        stream: Stream,
+    ) -> Result<()> {
+        let (mapped, reads) = self.locate(copies)?;
+        if !mapped.is_empty() {
+            device::synchronize_all([&self.device, target].into_iter())?;
+            let engine = if self.device.traits.is_host { target } else { &self.device };
+            // SAFETY: the sources are mapped while we hold the lock; the caller vouches for the rest.
+            unsafe { Crew::copy(engine, &mapped) }?;
         }
-        let pages = span.split_aligned(PAGE);
-        let mapped: SpanSet = pages.filter(|page| self.extents.holds(page.start)).collect();
-        for part in mapped.gaps(span) {
-            let out = &mut out[(part.start - start).0..];
-            let found = self.backup.as_ref().map(|backup| backup.read(part, out)).transpose()?;
-            if found != Some(part.len()) {
-                return Err(Error::InvalidState("it has no backup".into()));
-            }
+        let Some(backup) = self.backup.as_ref().filter(|_| !reads.is_empty()) else {
+            return Ok(());
+        };
+        // SAFETY: as the caller promises.
+        unsafe { transfer::read(backup.store(), &reads, target, stream) }
+    }
+
+    /// Splits `copies` into those from mapped memory and the reads from the backup.
+    fn locate(&self, copies: &[(Span, Address)]) -> Result<(Copies, Vec<Read<'_>>)> {
+        let pages = copies.iter().flat_map(|&(span, to)| {
+            span.split_aligned(PAGE).map(move |page| (page, to + (page.start - span.start)))
+        });
+        let (mapped, stored): (Vec<_>, _) = pages.partition(|it| self.extents.holds(it.0.start));
+        let reads = match &self.backup {
+            Some(backup) => backup.reads(&stored),
+            None => stored.is_empty().then(Vec::new),
+        };
+        let lost = || Error::InvalidState("it has no backup, so the pause discarded it".into());
+        Ok((coalesce(mapped), reads.ok_or_else(lost)?))
+    }
+
+    /// The policy under which the contents at `address` survive a pause, if they do.
+    pub fn backup_at(&self, address: Address) -> Option<Policy> {
+        let kept = Policy { backup: BackupKind::Host, ..self.kind.policy };
+        if self.discards() {
+            self.kept.run_at(address).map(|_| kept)
+        } else {
+            Some(self.kind.policy)
         }
-        mapped.iter().try_for_each(|part| {
-            self.device.synchronize()?;
-            Crew::copy(&self.device, part, Address::of(out.as_mut_ptr()) + (part.start - start))
-        })
     }
 }

@@ -76,7 +76,8 @@ impl Arena {
                 let Some(twin) = extent.twin.as_mut().filter(|_| moves) else { continue };
                 let aside = Reservation::new(&device, twin.len)?;
                 let mut window = Mapping::new(twin, aside.span().head(twin.len))?;
-                Crew::copy(&device, extent.mapping.span(), window.span().start)?;
+                // SAFETY: both are mapped, and the switch has waited for the work on them.
+                unsafe { Crew::copy(&device, &[(extent.mapping.span(), window.span().start)]) }?;
                 window.unmap()?;
                 extent.mapping.unmap()?;
                 std::mem::swap(&mut extent.memory, twin);

@@ -10,11 +10,14 @@ use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
-/// Older entries make way.
+use crate::error::MISUSE;
+
+/// The log keeps this many of the newest entries.
 const MOST: usize = 1024;
 
 pub(crate) struct Entry {
     pub level: Level,
+    pub is_misuse: bool,
     pub time: SystemTime,
     pub message: String,
 }
@@ -39,7 +42,8 @@ impl Subscriber for Keeper {
         if log.len() == MOST {
             log.pop_front();
         }
-        log.push_back(Entry { level: *event.metadata().level(), time: SystemTime::now(), message });
+        let (level, is_misuse) = (*event.metadata().level(), event.metadata().target() == MISUSE);
+        log.push_back(Entry { level, is_misuse, time: SystemTime::now(), message });
     }
 
     fn new_span(&self, _: &Attributes<'_>) -> Id {

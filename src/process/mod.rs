@@ -1,5 +1,6 @@
 //! The process's one core, and what becomes of it at `fork` and at `exit`.
 
+pub(crate) mod completions;
 pub(crate) mod log;
 mod owned;
 pub(crate) mod regions;
@@ -12,7 +13,7 @@ use std::sync::{Arc, Once, OnceLock};
 use parking_lot::{Mutex, RwLock};
 
 pub(crate) use self::owned::Owned;
-use self::regions::{Dials, Region};
+use self::regions::{Region, RegionSettings};
 use crate::backend::DeviceId;
 use crate::core::Core;
 use crate::error::{Error, Result};
@@ -27,6 +28,8 @@ pub(crate) trait Host: Send + Sync {
     fn settle(&self);
     /// Whether this thread is getting a segment for one of its pools.
     fn is_filling_a_pool(&self) -> bool;
+    /// Suspends this thread's regions whose coroutines are not running, and resumes the others.
+    fn refresh_regions(&self);
 }
 
 #[derive(Default)]
@@ -34,6 +37,8 @@ struct Process {
     core: Arc<Core>,
     /// The region of every thread that is in no other.
     everywhere: RwLock<Option<Region>>,
+    regions: Mutex<regions::Registry>,
+    completions: completions::Completions,
     log: Mutex<log::Log>,
 }
 
@@ -54,6 +59,10 @@ pub(crate) fn set_host(host: impl Host + 'static) {
 
 pub(crate) fn is_filling_a_pool() -> bool {
     HOST.get().is_some_and(|host| host.is_filling_a_pool())
+}
+
+pub(crate) fn refresh_regions() {
+    HOST.get().inspect(|host| host.refresh_regions());
 }
 
 /// The environment as it was at the first call.
@@ -100,7 +109,7 @@ fn start() -> &'static Process {
         Ok(())
     });
     if let Some(launch) = launch().ok().filter(|launch| launch.captures_all) {
-        *fresh.everywhere.write() = Dials::initial(launch).region(&fresh.core).ok();
+        *fresh.everywhere.write() = RegionSettings::initial(launch).region(&fresh.core).ok();
         regions::expect_everywhere(true);
     }
     let _ = CURRENT.compare_exchange(ptr::null_mut(), Box::into_raw(fresh), AcqRel, Acquire);

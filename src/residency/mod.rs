@@ -1,27 +1,57 @@
 //! Keeping the tags that are in use resident, within a budget.
 //!
-//! A caller that finds its tag resident takes a lease and goes on. Any other joins a line, which
-//! one thread serves in order. That thread does all the switching, so a wait can end at any moment.
+//! A caller that finds its tags resident takes a lease and goes on. Any other request joins a queue,
+//! which the scheduler's thread serves in order. That thread does all the switching, so a caller can
+//! stop waiting at any moment.
 
-mod book;
-mod patience;
-mod room;
-mod steward;
+mod backoff;
+mod budget;
+mod managed;
+mod scheduler;
+mod table;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle, ThreadId};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
+use smallvec::SmallVec;
 
-use self::book::{Book, Stage};
-use self::room::Sizes;
+use self::budget::Sizes;
+use self::table::{LeaseTable, Status};
 use crate::backend::Devices;
 use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::system::parallel;
-use crate::tag::Tag;
 use crate::units::Bytes;
+use crate::watch::{Completion, Watcher};
+
+type Name = Arc<str>;
+type Names = SmallVec<[Name; 1]>;
+
+/// Who asks for a lease. An owner that holds a lease is let ahead of those who wait for that lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// A thread, which does nothing else while it waits.
+    Thread(ThreadId),
+    /// One of an event loop's tasks, by any number that tells it from the others.
+    Task(u64),
+}
+
+impl Owner {
+    /// The calling thread.
+    pub fn this_thread() -> Self {
+        Self::Thread(thread::current().id())
+    }
+
+    fn thread(self) -> Option<ThreadId> {
+        match self {
+            Self::Thread(thread) => Some(thread),
+            Self::Task(_) => None,
+        }
+    }
+}
 
 /// What a [`Residency`] keeps to.
 #[derive(Clone, Copy, Debug)]
@@ -59,79 +89,114 @@ pub struct Occupancy {
 
 struct Shared {
     core: Arc<Core>,
-    book: Mutex<Book>,
-    /// The steward may have something to do.
-    called: Condvar,
-    /// A wait may be over.
+    table: Mutex<LeaseTable>,
+    /// Wakes the scheduler.
+    watcher: Arc<Watcher>,
+    /// Signalled when a wait may be over.
     answered: Condvar,
+}
+
+impl Shared {
+    fn wake_everyone(&self) {
+        self.watcher.wake();
+        self.answered.notify_all();
+    }
 }
 
 /// Decides which of the tags that it has been told of are resident.
 pub struct Residency {
     shared: Arc<Shared>,
-    steward: Mutex<Option<JoinHandle<()>>>,
+    scheduler: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Residency {
-    /// Starts its thread.
+    /// Starts the scheduler's thread.
     pub fn new(core: Arc<Core>, terms: Terms) -> Result<Self> {
-        let (called, answered) = Default::default();
-        let shared =
-            Arc::new(Shared { core, book: Mutex::new(Book::new(terms)), called, answered });
+        let watcher = Arc::<Watcher>::default();
+        let table = Mutex::new(LeaseTable::new(terms, watcher.clone()));
+        let shared = Arc::new(Shared { core, table, watcher, answered: Condvar::new() });
         let own = shared.clone();
-        let steward = parallel::named().spawn(move || steward::run(&own));
-        let steward = steward.map_err(Error::system("pthread_create"))?;
-        Ok(Self { shared, steward: Mutex::new(Some(steward)) })
+        let scheduler = parallel::named().spawn(move || scheduler::run(&own));
+        let scheduler = scheduler.map_err(Error::system("pthread_create"))?;
+        Ok(Self { shared, scheduler: Mutex::new(Some(scheduler)) })
     }
 
-    /// Takes charge of `tag`, as a request does. One with no backup is evicted only if `may_discard`.
+    /// Manages `tag`, as a request does. A tag with no backup is evicted only if `may_discard`.
     pub fn add(&self, tag: &str, may_discard: bool) -> Result<()> {
-        self.enter(tag, |book, tag| book.guest(tag).may_discard = may_discard)
+        self.manage(&[tag], |table, _| table.tags.update(tag, |it| it.may_discard = may_discard))
     }
 
-    /// Asks for a lease, without waiting for it.
-    pub fn request(&self, tag: &str) -> Result<Lease> {
-        let hit = self.shared.book.lock().try_hit(tag);
-        let number = hit.map_or_else(|| self.enter(tag, Book::join_line), Ok)?;
-        Ok(Lease { shared: self.shared.clone(), number })
+    /// Stops managing `tag`, which stays as it is. Its leases stay good, and waits for it fail.
+    pub fn remove(&self, tag: &str) -> Result<()> {
+        let mut table = self.shared.table.lock();
+        if table.tags.get(tag).is_none() {
+            // A tag that this residency has never heard of is not managed either.
+            let unknown = |_| Error::unknown_tag(tag, table.tags.names());
+            return self.shared.core.find(&[tag]).map(drop).map_err(unknown);
+        }
+        table.tags.remove(tag);
+        let error = Error::InvalidState("it was removed while the request waited".into());
+        table.fail(|wanted| wanted.iter().any(|it| &**it == tag), error.during(using(&[tag])));
+        self.shared.wake_everyone();
+        Ok(())
     }
 
-    /// Resumes `tag` once no one is waiting, if evicting idle tags makes room for it.
-    pub fn prefetch(&self, tag: &str) -> Result<()> {
-        self.enter(tag, Book::wish)
+    /// Asks for one lease on all of `tags`, without waiting for it.
+    pub fn request(&self, tags: &[&str], owner: Owner) -> Result<Lease> {
+        let hit = self.shared.table.lock().try_hit(tags, owner);
+        let enqueue = || self.manage(tags, |table, names| table.enqueue(names, owner));
+        Ok(Lease { number: hit.map_or_else(enqueue, Ok)?, shared: self.shared.clone() })
     }
 
-    /// What it holds and has done.
+    /// Resumes `tags` once no one is waiting, if evicting idle tags makes room for them.
+    pub fn prefetch(&self, tags: &[&str]) -> Result<()> {
+        self.manage(tags, LeaseTable::prefetch)
+    }
+
+    /// What the residency holds and has done.
     pub fn occupancy(&self) -> Occupancy {
-        self.shared.book.lock().occupancy()
+        self.shared.table.lock().occupancy()
     }
 
     /// Waits for the switch under way and fails all waits, as dropping does. Tags stay as they are,
     /// and leases stay good.
     pub fn close(&self) {
-        self.shared.book.lock().close();
-        self.shared.called.notify_one();
-        self.shared.answered.notify_all();
-        let _ = self.steward.lock().take().map(JoinHandle::join);
+        self.shared.table.lock().close();
+        self.shared.wake_everyone();
+        let _ = self.scheduler.lock().take().map(JoinHandle::join);
     }
 
-    /// Checks that the tag could ever be served, and then lets `write` at the book.
-    fn enter<T>(&self, name: &str, write: impl FnOnce(&mut Book, &Arc<Tag>) -> T) -> Result<T> {
-        let tag = self.shared.core.find(&[name])?.remove(0);
-        let terms = self.shared.book.lock().terms;
-        let fits = || Sizes::resumed(&tag, terms.devices)?.check(terms.budget);
-        let fits_when_trimmed = |_| {
-            let _ = self.shared.core.prelude().and_then(|()| tag.trim());
-            fits()
+    /// Checks that the tags could ever be resident together, manages them, and then calls `write`.
+    fn manage<T>(
+        &self,
+        names: &[&str],
+        write: impl FnOnce(&mut LeaseTable, Names) -> T,
+    ) -> Result<T> {
+        let (core, terms) = (&self.shared.core, self.shared.table.lock().terms);
+        let tags = core.find(names)?;
+        let fit = || Sizes::needed(&tags, terms.devices, terms.budget);
+        let fit_when_trimmed = |error| {
+            // Trimming waits for the device, and is of no use to a tag whose tensors are too large.
+            let live: Bytes = tags.iter().map(|tag| tag.stats().usage.live).sum();
+            let heaps = tags.iter().flat_map(|tag| tag.heaps());
+            let devices: BTreeSet<_> = heaps.map(|heap| heap.device.id).collect();
+            if live > terms.budget && devices.len() == 1 {
+                return Err(error);
+            }
+            let _ = core.prelude().and_then(|()| tags.iter().try_for_each(|tag| tag.trim()));
+            fit()
         };
-        fits().or_else(fits_when_trimmed).map_err(|error| error.during(using(name)))?;
+        fit().or_else(fit_when_trimmed).map_err(|error| error.during(using(names)))?;
 
-        let mut book = self.shared.book.lock();
-        if book.is_closed {
+        let mut table = self.shared.table.lock();
+        if table.is_closed {
             return Err(closed());
         }
-        self.shared.called.notify_one();
-        Ok(write(&mut book, &tag))
+        for tag in &tags {
+            table.tags.add(tag);
+        }
+        self.shared.watcher.wake();
+        Ok(write(&mut table, tags.iter().map(|tag| tag.name.clone()).collect()))
     }
 }
 
@@ -141,37 +206,43 @@ impl Drop for Residency {
     }
 }
 
-/// A place in the line, and then a promise that the tag stays resident. Dropping it ends either.
+/// A place in the queue, and then a promise that the tags stay resident. Dropping it ends either.
 pub struct Lease {
     shared: Arc<Shared>,
     number: u64,
 }
 
 impl Lease {
-    /// Whether the tag became usable within `timeout`. If not, the place in the line is kept.
+    /// Whether the tags became usable within `timeout`. If not, the place in the queue is kept.
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
-        let mut book = self.shared.book.lock();
+        let mut table = self.shared.table.lock();
         let mut deadline = None;
         loop {
-            match book.stage(self.number) {
-                Some(Stage::Held { .. }) => return Ok(true),
-                Some(Stage::Failed(error)) => return Err(Error::Shared(error.clone())),
-                None => return Err(Error::InvalidState("the lease has been released".into())),
-                Some(Stage::Waiting(_)) => {}
+            match table.status(self.number) {
+                Status::Held => return Ok(true),
+                Status::Failed(error) => return Err(Error::Shared(error)),
+                Status::Released => {
+                    return Err(Error::InvalidState("the lease has been released".into()));
+                }
+                Status::Waiting => {}
             }
             match *deadline.get_or_insert_with(|| Instant::now().checked_add(timeout)) {
                 Some(deadline) if Instant::now() >= deadline => return Ok(false),
-                Some(deadline) => _ = self.shared.answered.wait_until(&mut book, deadline),
-                None => self.shared.answered.wait(&mut book),
+                Some(deadline) => _ = self.shared.answered.wait_until(&mut table, deadline),
+                None => self.shared.answered.wait(&mut table),
             }
         }
     }
 
-    /// Ends it now. GPU work that is queued already still finishes before any pause.
+    /// Drops `completion` once [`Self::wait`] would return at once.
+    pub fn notify(&self, completion: Completion) {
+        self.shared.table.lock().notify(self.number, completion);
+    }
+
+    /// Ends the lease now. GPU work that is queued already still finishes before any pause.
     pub fn release(&self) {
-        if self.shared.book.lock().release(self.number) {
-            self.shared.called.notify_one();
-            self.shared.answered.notify_all();
+        if self.shared.table.lock().release(self.number) {
+            self.shared.wake_everyone();
         }
     }
 }
@@ -182,8 +253,9 @@ impl Drop for Lease {
     }
 }
 
-fn using(tag: &str) -> String {
-    format!("use tag {tag:?}")
+fn using(tags: &[impl AsRef<str>]) -> String {
+    let quoted: Vec<_> = tags.iter().map(|tag| format!("{:?}", tag.as_ref())).collect();
+    format!("use tag{} {}", if tags.len() == 1 { "" } else { "s" }, quoted.join(", "))
 }
 
 fn closed() -> Error {

@@ -8,6 +8,7 @@ use super::Report;
 use crate::backend::{Backend, Stream};
 use crate::device::Marker;
 use crate::error::{Error, Result};
+use crate::watch::Completion;
 
 #[derive(Default)]
 enum Stage {
@@ -23,12 +24,21 @@ enum Stage {
 pub struct Pending {
     stage: Mutex<Stage>,
     advanced: Condvar,
+    completions: Mutex<Vec<Completion>>,
 }
 
 impl Pending {
     /// Whether [`Self::wait`] would return at once.
     pub fn is_done(&self) -> bool {
         matches!(*self.stage.lock(), Stage::Done(_))
+    }
+
+    /// Drops `completion` once [`Self::is_done`].
+    pub fn notify(&self, completion: Completion) {
+        let mut completions = self.completions.lock();
+        if !self.is_done() {
+            completions.push(completion);
+        }
     }
 
     /// Waits until the data is usable.
@@ -65,6 +75,7 @@ impl Pending {
 
     pub(crate) fn set_done(&self, result: Result<Report>) {
         self.advance(Stage::Done(result.map_err(Arc::new)));
+        self.completions.lock().clear();
     }
 
     fn advance(&self, stage: Stage) {

@@ -1,7 +1,7 @@
 //! Writing a trace.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,20 +12,22 @@ use serde::Serialize;
 
 use super::{Event, FORMAT, Header, Line, VERSION};
 use crate::error::{Error, Result};
-use crate::stats::{Counters, Usage};
+use crate::heap::Account;
+use crate::stats::Usage;
 
 struct Recording {
     path: PathBuf,
     start: Instant,
     /// After a failure, which `stop` reports, nothing more is written.
-    file: io::Result<BufWriter<File>>,
+    file: io::Result<File>,
 }
 
 impl Recording {
+    /// Each line goes straight to the kernel, so that a crash loses none.
     fn write(&mut self, value: &impl Serialize) {
         let Ok(file) = &mut self.file else { return };
-        let written = serde_json::to_writer(&mut *file, value).map_err(io::Error::from);
-        if let Err(error) = written.and_then(|()| file.write_all(b"\n")) {
+        let line = serde_json::to_string(value).map_err(io::Error::from);
+        if let Err(error) = line.and_then(|line| file.write_all((line + "\n").as_bytes())) {
             self.file = Err(error);
         }
     }
@@ -54,8 +56,7 @@ impl Recorder {
             let path = path.display();
             return Err(Error::InvalidState(format!("a trace is being written to {path} already")));
         }
-        let file = File::create(path).map_err(Error::trace(path))?;
-        let file = Ok(BufWriter::with_capacity(1 << 20, file));
+        let file = Ok(File::create(path).map_err(Error::trace(path))?);
         let recording =
             current.insert(Recording { path: path.into(), start: Instant::now(), file });
         recording.write(&Header { format: FORMAT.into(), version: VERSION });
@@ -63,11 +64,11 @@ impl Recorder {
         Ok(())
     }
 
-    pub fn record(&self, event: Event, tag: &Arc<str>, counters: &Counters) {
+    pub fn record(&self, event: Event, account: &Account) {
         if self.is_on()
             && let Some(recording) = &mut *self.recording.lock()
         {
-            recording.event(event, tag.clone(), counters.read().usage);
+            recording.event(event, account.name.clone(), account.counters.read().usage);
         }
     }
 
@@ -77,6 +78,6 @@ impl Recorder {
         self.is_on.store(false, Relaxed);
         let Some(mut recording) = current.take() else { return Ok(()) };
         recording.event(Event::End, "".into(), Usage::default());
-        recording.file.and_then(|mut file| file.flush()).map_err(Error::trace(&recording.path))
+        recording.file.map(drop).map_err(Error::trace(&recording.path))
     }
 }

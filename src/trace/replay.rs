@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::Event;
 use super::reader::{Ending, read};
+use super::{Event, Line};
 use crate::backend::{DeviceId, HollowBackend, Stream};
 use crate::core::Core;
 use crate::error::Result;
 use crate::policy::Policy;
 use crate::stats::Stats;
-use crate::units::Bytes;
+use crate::units::{Address, Bytes};
 
 /// How the heap fared.
 #[derive(Clone, Copy, Debug)]
@@ -28,10 +28,26 @@ pub struct Replay {
 
 /// Replays the trace at `path`, with every device taken for a GPU that never runs out.
 pub fn replay(path: &Path, ending: Ending) -> Result<Replay> {
-    let lines = read(path, ending)?;
+    let traces = read(path, ending)?;
     let core = Core::with_backends(|_| Ok(Arc::new(HollowBackend)));
+    let mut replay = Replay { events: 0, duration: Duration::ZERO, stats: Stats::default() };
+    for lines in &traces {
+        let (duration, blocks) = run(&core, lines)?;
+        let (events, duration) = (replay.events + lines.len(), replay.duration + duration);
+        replay = Replay { events, duration, stats: core.stats(None)? };
+        // The next trace is another process's, which starts with nothing.
+        for block in blocks {
+            core.free(block);
+        }
+        core.trim_all()?;
+    }
+    Ok(replay)
+}
+
+/// Returns the time that the events took, and the blocks that they have left.
+fn run(core: &Core, lines: &[Line]) -> Result<(Duration, Vec<Address>)> {
     let mut routes = FxHashMap::default();
-    for line in &lines {
+    for line in lines {
         if !routes.contains_key(&line.tag) {
             let tagged = || core.route(&line.tag, Policy::default());
             routes.insert(
@@ -44,7 +60,7 @@ pub fn replay(path: &Path, ending: Ending) -> Result<Replay> {
     // Blocks that are older than the trace are not here.
     let mut blocks = FxHashMap::default();
     let start = Instant::now();
-    for line in &lines {
+    for line in lines {
         match line.event {
             Event::Allocate { address, bytes, device, stream } => {
                 let (route, device) = (&routes[&line.tag], DeviceId::from_index(device));
@@ -57,10 +73,11 @@ pub fn replay(path: &Path, ending: Ending) -> Result<Replay> {
                 }
             }
             Event::Trim { device } => core.trim(DeviceId::from_index(device))?,
+            Event::Pause if core.stats(Some(&line.tag))?.activity.allocations == 0 => {}
             Event::Pause => _ = core.pause(&[&line.tag])?,
             Event::Resume => _ = core.resume(&[&line.tag])?,
             Event::Tag | Event::End => {}
         }
     }
-    Ok(Replay { events: lines.len(), duration: start.elapsed(), stats: core.stats(None)? })
+    Ok((start.elapsed(), blocks.into_values().collect()))
 }

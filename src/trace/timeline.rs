@@ -48,8 +48,16 @@ struct Timeline {
 
 /// Each tag's memory over time, and its pauses and resumes, as JSON.
 pub fn timeline(path: &Path, ending: Ending) -> Result<String> {
-    let lines = read(path, ending)?;
-    let micros = lines.iter().map(|line| line.micros).max().unwrap_or(0);
+    let (mut lines, mut micros) = (Vec::new(), 0_u64);
+    for trace in read(path, ending)? {
+        // Each trace begins where the one before it ends.
+        let start = micros;
+        for mut line in trace {
+            line.micros = line.micros.saturating_add(start);
+            micros = micros.max(line.micros);
+            lines.push(line);
+        }
+    }
     let width = micros / COLUMNS + 1;
     let mut timeline = Timeline { micros, events: lines.len(), tags: BTreeMap::new() };
     for line in lines {

@@ -75,11 +75,16 @@ impl Crew {
         Ok(crew)
     }
 
-    /// Copies `from` to `to`, both of which the caller owns, and waits.
-    pub fn copy(device: &Arc<Device>, from: Span, to: Address) -> Result<()> {
+    /// Copies each span to its address, and waits.
+    ///
+    /// # Safety
+    /// Both sides of every copy are mapped, and nothing else is writing to them.
+    pub unsafe fn copy(device: &Arc<Device>, copies: &[(Span, Address)]) -> Result<()> {
         let crew = Self::hire(device, Shape::SINGLE, Bytes::ZERO)?;
-        // SAFETY: the caller owns both, and the crew is gone when we return.
-        unsafe { crew.lanes[0].queue.submit(Work::Copy(from, to)) }?;
+        for &(from, to) in copies {
+            // SAFETY: as the caller promises, and the crew is gone when we return.
+            unsafe { crew.lanes[0].queue.submit(Work::Copy(from, to)) }?;
+        }
         crew.dismiss()
     }
 

@@ -6,6 +6,7 @@
 //! Where the device can reach the store, one lane has all the copies and the others the kernels.
 
 mod crew;
+mod read;
 mod restore;
 mod save;
 mod shape;
@@ -14,6 +15,7 @@ mod survey;
 use std::borrow::Borrow;
 
 pub(crate) use self::crew::{Crew, Lane, prepare};
+pub(crate) use self::read::{Reader, read};
 pub(crate) use self::save::Save;
 use self::shape::Shape;
 use crate::backup::{Ram, Record};
@@ -70,22 +72,25 @@ enum HostEnd<'a> {
 
 /// The kernel's work for a batch whose packed bytes are in `slot`.
 fn tasks(batch: &[impl Borrow<Record>], slot: Address) -> Vec<Task> {
-    let task = |(record, offset): (&Record, Bytes)| {
-        let (code, pattern) = match record.encoding {
-            Encoding::Raw => return None,
-            Encoding::Repeat(pattern) => (Code::NONE, pattern),
-            Encoding::Packed { code, .. } => (code, [0; 4]),
-        };
-        Some(Task {
-            chunk: record.chunk.start.0 as u64,
-            packed: (slot + offset).0 as u64,
-            len: record.chunk.len().0 as u32,
-            packed_len: record.stored_len().0 as u32,
-            code,
-            pattern,
-        })
+    let tasks = with_offsets(batch).map(|(it, offset)| task(it, slot + offset, it.chunk.start));
+    tasks.flatten().collect()
+}
+
+/// The kernel's work for one record, which is none if the record is stored as it is.
+fn task(record: &Record, packed: Address, plain: Address) -> Option<Task> {
+    let (code, pattern) = match record.encoding {
+        Encoding::Raw => return None,
+        Encoding::Repeat(pattern) => (Code::NONE, pattern),
+        Encoding::Packed { code, .. } => (code, [0; 4]),
     };
-    with_offsets(batch).filter_map(task).collect()
+    Some(Task {
+        chunk: plain.0 as u64,
+        packed: packed.0 as u64,
+        len: record.chunk.len().0 as u32,
+        packed_len: record.stored_len().0 as u32,
+        code,
+        pattern,
+    })
 }
 
 fn stored_bytes(records: &[impl Borrow<Record>]) -> Bytes {

@@ -5,6 +5,7 @@
 #include <tms/tms.h>
 
 #include <iostream>
+#include <thread>
 
 namespace {
 
@@ -84,6 +85,7 @@ void exercise_residency(c10::Device device) {
   const tms::Lease lease = residency.use(first);
   TORCH_CHECK(throws<tms::LeasedError>([&] { tms::pause(first); }));
   TORCH_CHECK(throws<tms::TimeoutError>([&] { return residency.use(second, tms::Seconds(0.01)); }));
+  TORCH_CHECK(throws<c10::OutOfMemoryError>([&] { return residency.use_all({first, second}); }));
   lease.release();
   for (int turn = 1; turn < 5; ++turn) {
     const tms::Lease next = residency.use(turn % 2 == 0 ? first : second);
@@ -92,14 +94,39 @@ void exercise_residency(c10::Device device) {
   }
 }
 
+void exercise_hand_over(c10::Device device) {
+  at::Tensor trained;
+  {
+    const tms::Region region("trainer", tms::Backup::Disk, tms::Retain::No, device);
+    std::thread([&, regions = tms::current_regions()] {
+      tms::join_regions(regions);
+      trained = at::rand({512, 512}, device);
+    }).join();
+  }
+  const at::Tensor expected = trained.to(at::kBFloat16);
+  const at::Tensor copy = expected.neg();
+  const tms::Coverage coverage = tms::coverage({{"trained", trained}, {"copy", copy}});
+  TORCH_CHECK(coverage.tags.at(0).first == "trainer" && coverage.untagged.at(0).first == "copy");
+  tms::pause("trainer");
+  TORCH_CHECK(throws<c10::ValueError>([&] { tms::copy_state({{"a", trained}}, {{"b", copy}}); }));
+  tms::copy_state({{"a", trained}}, {{"a", copy}});
+  TORCH_CHECK(copy.equal(expected));
+  TORCH_CHECK(throws<c10::Error>([] { tms::remove("trainer"); }));
+  trained.reset();
+  tms::remove("trainer");
+  TORCH_CHECK(throws<c10::ValueError>([] { return tms::is_paused("trainer"); }));
+}
+
 }  // namespace
 
 int main() try {
   exercise(c10::kCPU);
   exercise_residency(c10::kCPU);
+  exercise_hand_over(c10::kCPU);
   if (at::hasCUDA()) {
     exercise(c10::kCUDA);
     exercise_residency(c10::kCUDA);
+    exercise_hand_over(c10::kCUDA);
     const at::Tensor host = at::rand({1024});
     const tms::Pin pin = tms::pin(host);
     TORCH_CHECK(host.is_pinned());

@@ -5,9 +5,9 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use tms::backend::PAGE;
-use tms::{Address, Bytes, Error, Packing};
+use tms::{Bytes, Error, Packing};
 
-use crate::rig::{BACKED, Contents, DISCARD, DISK, HOST, RETAINED, RETAINED_DISK, Rig};
+use crate::rig::{Contents, DISCARD, DISK, HOST, RETAINED, RETAINED_DISK, Rig};
 
 on_both_backends!(
     only_changed_chunks_are_copied,
@@ -15,7 +15,6 @@ on_both_backends!(
     weights_are_packed_and_noise_is_not,
     packing_can_be_off_or_impossible,
     a_backup_goes_at_resume_unless_retained,
-    a_paused_block_can_be_read,
     a_missing_directory_leaves_the_tag_resident,
     a_damaged_file_is_detected,
 );
@@ -84,23 +83,6 @@ fn a_backup_goes_at_resume_unless_retained(rig: &Rig) {
     assert_eq!([rig.stats("a").host, rig.stats("b").host], [Bytes::ZERO, PAGE]);
     rig.free(retained.start);
     assert_eq!(rig.stats("b").host, Bytes::ZERO);
-}
-
-fn a_paused_block_can_be_read(rig: &Rig) {
-    let read = |start: Address, len| {
-        let mut bytes = vec![0; len];
-        rig.core.read_backup(start, &mut bytes).map(|()| bytes)
-    };
-    let blocks = BACKED.map(|policy| rig.block("a", policy, PAGE * 2 + Bytes(77), Contents::Bf16));
-    let discarded = rig.block("a", DISCARD, PAGE, Contents::Noise);
-    assert!(read(blocks[0].start, 1).unwrap_err().to_string().ends_with("it is not paused"));
-    rig.core.pause(&[]).unwrap();
-    for block in &blocks {
-        assert!(
-            read(block.start + Bytes(3), block.expected.len() - 3).unwrap() == block.expected[3..]
-        );
-    }
-    assert!(read(discarded.start, 1).unwrap_err().to_string().ends_with("it has no backup"));
 }
 
 fn a_missing_directory_leaves_the_tag_resident(rig: &Rig) {

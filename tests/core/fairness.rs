@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use tms::{Lease, Residency};
 
-use crate::residency::{LONG, MODEL, SHORT, eventually, lease, model, models, open, resident};
+use crate::residency::{
+    LONG, MODEL, SHORT, eventually, lease, model, models, open, request, resident,
+};
 use crate::rig::{Contents, HOST, Rig};
 
 on_both_backends!(
@@ -21,7 +23,7 @@ on_both_backends!(
 
 /// A request from a thread that holds no lease.
 fn request_elsewhere(residency: &Residency, tag: &str) -> Lease {
-    thread::scope(|scope| scope.spawn(|| residency.request(tag).unwrap()).join().unwrap())
+    thread::scope(|scope| scope.spawn(|| request(residency, tag).unwrap()).join().unwrap())
 }
 
 fn is_a_hit(residency: &Residency, tag: &str) -> bool {
@@ -89,7 +91,7 @@ fn one_thread_s_overlapping_leases_cannot_starve_a_miss(rig: &Rig) {
     let residency = open(rig, MODEL * 2);
     let (_for_good, held) = (lease(&residency, "a"), lease(&residency, "b"));
     let miss = request_elsewhere(&residency, "c");
-    keep_busy(held, &miss, || residency.request("b").unwrap());
+    keep_busy(held, &miss, || request(&residency, "b").unwrap());
     assert_eq!(resident(rig), "ac");
 }
 
@@ -104,7 +106,7 @@ fn a_stalled_request_lets_others_by(rig: &Rig) {
 
     let held = request_elsewhere(&residency, "b");
     assert!(held.wait(LONG).unwrap());
-    let miss = residency.request("c").unwrap();
+    let miss = request(&residency, "c").unwrap();
     drop(keep_busy(held, &miss, || request_elsewhere(&residency, "b")));
     drop((miss, in_the_way));
     assert!(large.wait(LONG).unwrap());
@@ -128,7 +130,7 @@ fn a_graph_capture_is_waited_for(rig: &Rig) {
     let residency = open(rig, MODEL);
     drop(lease(&residency, "a"));
     rig.core.begin_capture(rig.device).unwrap();
-    let miss = residency.request("b").unwrap();
+    let miss = request(&residency, "b").unwrap();
     assert!(!miss.wait(SHORT).unwrap());
     rig.core.end_capture(rig.device);
     assert!(miss.wait(LONG).unwrap());

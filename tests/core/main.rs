@@ -21,10 +21,12 @@ mod faults;
 mod model;
 #[path = "../project/mod.rs"]
 mod project;
+mod reading;
 mod residency;
 mod rig;
 mod sharing;
 mod stitching;
 mod swapping;
 mod switching;
+mod tags;
 mod traces;

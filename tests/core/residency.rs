@@ -1,11 +1,12 @@
 //! Budgets, leases and the line for them.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use tms::backend::{Devices, PAGE};
-use tms::{Bytes, Error, Lease, Policy, Residency, Terms};
+use tms::{Bytes, Error, Lease, Owner, Policy, Residency, Terms};
 
 use crate::rig::{Block, Contents, DISCARD, DISK, HOST, RETAINED, Rig};
 
@@ -21,6 +22,9 @@ on_both_backends!(
     the_coldest_backups_move_to_disk,
     a_failed_switch_reaches_those_who_wait,
     closing_ends_waits_but_not_leases,
+    several_tags_come_together_or_not_at_all,
+    a_removed_tag_is_left_alone,
+    a_completion_is_dropped_however_a_wait_ends,
     many_threads_stay_within_the_budget,
 );
 
@@ -47,9 +51,13 @@ pub fn models(rig: &Rig, letters: &str) -> Vec<Block> {
     letters.chars().map(|tag| model(rig, &tag.to_string(), RETAINED, MODEL)).collect()
 }
 
+pub fn request(residency: &Residency, tag: &str) -> tms::Result<Lease> {
+    residency.request(&[tag], Owner::this_thread())
+}
+
 #[track_caller]
 pub fn lease(residency: &Residency, tag: &str) -> Lease {
-    let lease = residency.request(tag).unwrap();
+    let lease = request(residency, tag).unwrap();
     assert!(lease.wait(LONG).unwrap());
     lease
 }
@@ -89,7 +97,7 @@ fn a_leased_tag_is_never_paused(rig: &Rig) {
     for refused in [rig.core.pause(&[]), rig.core.pause(&["a"]), rig.core.swap(&["a"], &["b"])] {
         assert!(matches!(refused.unwrap_err().cause(), Error::Leased(tag) if tag == "a"));
     }
-    let waiting = residency.request("b").unwrap();
+    let waiting = request(&residency, "b").unwrap();
     assert!(!waiting.wait(SHORT).unwrap());
     rig.check(&blocks[..1]);
     drop(held);
@@ -105,7 +113,7 @@ fn requests_share_one_resume(rig: &Rig) {
     models(rig, "abc");
     let residency = open(rig, MODEL);
     let held = lease(&residency, "a");
-    let line = ["b", "c", "b", "b"].map(|tag| residency.request(tag).unwrap());
+    let line = ["b", "c", "b", "b"].map(|tag| request(&residency, tag).unwrap());
     drop(held);
     assert!([0, 2, 3].iter().all(|&index| line[index].wait(LONG).unwrap()));
     assert_eq!((residency.occupancy().resumes, residency.occupancy().waiting), (2, 1));
@@ -118,7 +126,7 @@ fn a_direct_pause_gives_the_room_up(rig: &Rig) {
     rig.core.pause(&["a"]).unwrap();
     let _held = lease(&residency, "b");
     rig.core.resume(&["a"]).unwrap();
-    assert!(!residency.request("a").unwrap().wait(SHORT).unwrap());
+    assert!(!request(&residency, "a").unwrap().wait(SHORT).unwrap());
 }
 
 fn what_can_never_fit_is_refused(rig: &Rig) {
@@ -126,14 +134,14 @@ fn what_can_never_fit_is_refused(rig: &Rig) {
     let parts = [MODEL, PAGE].map(|len| rig.block("X", HOST, len, Contents::Noise));
     let residency = open(rig, MODEL);
     let is_refused = || {
-        let request = residency.request("X");
-        request.is_err_and(|error| matches!(error.cause(), Error::LargerThanBudget { .. }))
+        let asked = request(&residency, "X");
+        asked.is_err_and(|error| matches!(error.cause(), Error::LargerThanBudget { .. }))
     };
     drop(lease(&residency, "a"));
     assert!(is_refused());
     rig.core.pause(&["X"]).unwrap();
     assert!(is_refused());
-    assert!(matches!(residency.request("z"), Err(Error::UnknownTag { .. })));
+    assert!(matches!(request(&residency, "z"), Err(Error::UnknownTag { .. })));
     assert_eq!(resident(rig), "a");
 
     rig.free(parts[1].start);
@@ -146,7 +154,7 @@ fn only_its_owner_lets_a_tag_be_discarded(rig: &Rig) {
     let cache = [HOST, DISCARD].map(|policy| rig.block("k", policy, PAGE, Contents::Noise));
     let residency = open(rig, MODEL);
     drop(lease(&residency, "k"));
-    let error = residency.request("a").unwrap().wait(LONG).unwrap_err();
+    let error = request(&residency, "a").unwrap().wait(LONG).unwrap_err();
     assert!(matches!(error.cause(), Error::BudgetTaken { holders, .. } if holders == &["k"]));
     rig.check(&cache);
     residency.add("k", true).unwrap();
@@ -160,11 +168,11 @@ fn a_prefetch_evicts_only_the_idle(rig: &Rig) {
     let residency = open(rig, MODEL * 2);
     let _held = lease(&residency, "a");
     drop(lease(&residency, "b"));
-    residency.prefetch("X").unwrap();
-    residency.prefetch("c").unwrap();
+    residency.prefetch(&["X"]).unwrap();
+    residency.prefetch(&["c"]).unwrap();
     eventually(|| residency.occupancy().resumes == 3);
     assert_eq!(resident(rig), "ac");
-    assert!(residency.request("c").unwrap().wait(Duration::ZERO).unwrap());
+    assert!(request(&residency, "c").unwrap().wait(Duration::ZERO).unwrap());
 }
 
 fn idle_tags_are_paused(rig: &Rig) {
@@ -205,9 +213,9 @@ fn a_failed_switch_reaches_those_who_wait(rig: &Rig) {
     let residency = open(rig, MODEL);
     drop(lease(&residency, "a"));
     rig.core.configure(|settings| settings.disk_directory = Some("/no/such/folder".into()));
-    let error = residency.request("b").unwrap().wait(LONG).unwrap_err();
+    let error = request(&residency, "b").unwrap().wait(LONG).unwrap_err();
     assert!(matches!(error.cause(), Error::Disk { .. }));
-    assert!(residency.request("a").unwrap().wait(Duration::ZERO).unwrap());
+    assert!(request(&residency, "a").unwrap().wait(Duration::ZERO).unwrap());
     rig.core.configure(|settings| settings.disk_directory = None);
     for (tag, block) in ["b", "a"].into_iter().zip(blocks.iter().rev()) {
         let _held = lease(&residency, tag);
@@ -218,13 +226,61 @@ fn a_failed_switch_reaches_those_who_wait(rig: &Rig) {
 fn closing_ends_waits_but_not_leases(rig: &Rig) {
     models(rig, "ab");
     let residency = open(rig, MODEL);
-    let (held, waiting) = (lease(&residency, "a"), residency.request("b").unwrap());
+    let (held, waiting) = (lease(&residency, "a"), request(&residency, "b").unwrap());
     residency.close();
-    assert!(waiting.wait(LONG).is_err() && residency.request("a").is_err());
+    assert!(waiting.wait(LONG).is_err() && request(&residency, "a").is_err());
     drop(residency);
     assert!(rig.core.pause(&[]).is_err());
     drop(held);
     rig.core.pause(&[]).unwrap();
+}
+
+fn several_tags_come_together_or_not_at_all(rig: &Rig) {
+    let blocks = models(rig, "abc");
+    let residency = open(rig, MODEL * 2);
+    let ask = |tags: &[&str]| residency.request(tags, Owner::Task(1));
+    assert!(
+        ask(&["a", "b", "c"]).is_err_and(|it| matches!(it.cause(), Error::LargerThanBudget { .. }))
+    );
+    let held = lease(&residency, "c");
+    let both = ask(&["a", "b", "a"]).unwrap();
+    assert!(!both.wait(SHORT).unwrap());
+    assert_eq!(resident(rig), "c");
+    drop(held);
+    assert!(both.wait(LONG).unwrap());
+    rig.check(&blocks[..2]);
+    assert!(["a", "b"].iter().all(|tag| rig.core.pause(&[tag]).is_err()));
+}
+
+fn a_removed_tag_is_left_alone(rig: &Rig) {
+    let blocks = models(rig, "abc");
+    let residency = open(rig, MODEL);
+    let (held, waiting) = (lease(&residency, "a"), request(&residency, "b").unwrap());
+    residency.remove("b").unwrap();
+    assert!(waiting.wait(LONG).unwrap_err().to_string().contains("removed"));
+    residency.remove("a").unwrap();
+    assert!(rig.core.pause(&["a"]).is_err());
+    drop((held, lease(&residency, "c")));
+    assert_eq!(resident(rig), "ac");
+    rig.check([&blocks[0], &blocks[2]]);
+}
+
+fn a_completion_is_dropped_however_a_wait_ends(rig: &Rig) {
+    models(rig, "abcd");
+    let residency = open(rig, MODEL);
+    let (held, token) = (lease(&residency, "a"), Arc::new(()));
+    let [granted, released, failed] = ["b", "c", "d"].map(|tag| request(&residency, tag).unwrap());
+    for lease in [&held, &granted, &released, &failed] {
+        lease.notify(Box::new(token.clone()));
+    }
+    let waiting = || Arc::strong_count(&token) - 1;
+    assert_eq!(waiting(), 3);
+    released.release();
+    residency.remove("d").unwrap();
+    assert_eq!(waiting(), 1);
+    drop(held);
+    eventually(|| waiting() == 0);
+    assert!(granted.wait(Duration::ZERO).unwrap());
 }
 
 fn many_threads_stay_within_the_budget(rig: &Rig) {
@@ -241,12 +297,12 @@ fn many_threads_stay_within_the_budget(rig: &Rig) {
         let mut rng = Rng::with_seed(seed);
         for _ in 0..60 {
             let index = rng.usize(..6).min(rng.usize(..6));
-            let request = residency.request(tags[index]).unwrap();
+            let asked = request(&residency, tags[index]).unwrap();
             match rng.u8(..10) {
-                0 => residency.prefetch(tags[rng.usize(..6)]).unwrap(),
+                0 => residency.prefetch(&[tags[rng.usize(..6)]]).unwrap(),
                 1 => drop(rig.core.pause(&[tags[rng.usize(..6)]])),
                 _ => {
-                    assert!(request.wait(LONG).unwrap());
+                    assert!(asked.wait(LONG).unwrap());
                     rig.check([&blocks[index]]);
                 }
             }

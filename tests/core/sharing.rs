@@ -26,9 +26,7 @@ fn a_pause_leaves_what_is_mapped_and_takes_it_later() {
         view.expected.reverse();
         receiver.write(&view);
         shared.expected.reverse();
-        let mut read = vec![0; shared.expected.len()];
-        owner.core.read_backup(shared.start, &mut read).unwrap();
-        assert!(read == shared.expected);
+        assert!(owner.read_backup(shared.span()).unwrap() == shared.expected);
         assert_eq!(owner.core.resume(&[]).unwrap().bytes, Bytes::mib(18));
         owner.check([&shared, &private]);
 

@@ -54,7 +54,7 @@ fn switching_twice_is_harmless(rig: &Rig) {
 fn an_unknown_tag_lists_the_known_ones(rig: &Rig) {
     rig.block("known", HOST, PAGE, Contents::Noise);
     let error = rig.core.pause(&["known", "other"]).unwrap_err();
-    assert_eq!(error.to_string(), r#"unknown tag "other"; the known tags are ["known"]"#);
+    assert_eq!(error.to_string(), r#"unknown tag "other"; the nearest known tags are ["known"]"#);
     assert!(!rig.core.is_paused("known").unwrap());
 }
 

@@ -60,6 +60,20 @@ fn a_truncated_damaged_or_foreign_file_is_named_as_such() {
 }
 
 #[test]
+fn traces_that_are_joined_in_one_file_are_all_read() {
+    let (_folder, path, _) = record();
+    let (whole, events) =
+        (fs::read(&path).unwrap(), replay(&path, Ending::Required).unwrap().events);
+    for first in [&whole[..], whole.trim_ascii_end()] {
+        fs::write(&path, [first, &whole].concat()).unwrap();
+        assert_eq!(replay(&path, Ending::Required).unwrap().events, 2 * events);
+    }
+    fs::write(&path, [&whole[..whole.len() / 2], &whole].concat()).unwrap();
+    assert!(replay(&path, Ending::Required).is_err());
+    assert!(replay(&path, Ending::Optional).unwrap().events > events);
+}
+
+#[test]
 fn version_one_is_read() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/trace-v1.jsonl");
     let replayed = replay(path.as_ref(), Ending::Required).unwrap();

@@ -1,9 +1,13 @@
 /// Runs tms's real kernel source on the CPU. Each thread of a block is a fiber, and
 /// `__syncthreads` passes control on to the next.
 
+// A fortified `longjmp` refuses to jump to another stack.
+#undef _FORTIFY_SOURCE
+
 #include <ucontext.h>
 
 #include <algorithm>
+#include <csetjmp>
 #include <string_view>
 #include <utility>
 
@@ -38,38 +42,54 @@ void yield();
 
 namespace {
 
+/// `setcontext` makes a system call, so it only starts a fiber. Later switches are jumps.
 struct Fiber {
-  ucontext_t context;
+  std::jmp_buf resumption;
+  bool is_started;
   bool is_done;
   std::array<char, 32 << 10> stack;
 };
 
 // The machine's lock keeps these to one block at a time.
 std::array<Fiber, kThreads> fibers;
-ucontext_t scheduler;
+std::jmp_buf scheduler;
 const fake::Work* body;
 
-void yield() { swapcontext(&fibers[threadIdx.x].context, &scheduler); }
-
-void run_thread() {
-  (*body)();
-  fibers[threadIdx.x].is_done = true;
+[[gnu::noinline]] void jump(std::jmp_buf from, std::jmp_buf to) {
+  if (_setjmp(from) == 0) {
+    _longjmp(to, 1);
+  }
 }
 
-void reset(Fiber& fiber) {
-  getcontext(&fiber.context);
-  fiber.context.uc_stack = {fiber.stack.data(), 0, fiber.stack.size()};
-  fiber.context.uc_link = &scheduler;
-  fiber.is_done = false;
-  makecontext(&fiber.context, run_thread, 0);
+void yield() { jump(fibers[threadIdx.x].resumption, scheduler); }
+
+void run_threads() {
+  for (;;) {
+    (*body)();
+    fibers[threadIdx.x].is_done = true;
+    yield();
+  }
+}
+
+[[gnu::noinline]] void start(Fiber& fiber) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {fiber.stack.data(), 0, fiber.stack.size()};
+  makecontext(&context, run_threads, 0);
+  if (_setjmp(scheduler) == 0) {
+    setcontext(&context);
+  }
 }
 
 void run_block() {
-  std::for_each(fibers.begin(), fibers.end(), reset);
+  std::for_each(fibers.begin(), fibers.end(), [](Fiber& fiber) { fiber.is_done = false; });
   while (!std::all_of(fibers.begin(), fibers.end(), [](const Fiber& it) { return it.is_done; })) {
     for (threadIdx.x = 0; threadIdx.x < kThreads; ++threadIdx.x) {
-      if (!fibers[threadIdx.x].is_done) {
-        swapcontext(&scheduler, &fibers[threadIdx.x].context);
+      Fiber& fiber = fibers[threadIdx.x];
+      if (!std::exchange(fiber.is_started, true)) {
+        start(fiber);
+      } else if (!fiber.is_done) {
+        jump(scheduler, fiber.resumption);
       }
     }
   }

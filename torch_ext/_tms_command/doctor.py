@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import resource
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -153,6 +154,8 @@ def _trial() -> Iterator[Finding]:
 
 
 def doctor(options: argparse.Namespace) -> None:
+    # The findings say what these warnings would.
+    warnings.filterwarnings("ignore", "tms:")
     checks = {
         "torch": _torch,
         "driver": _driver,

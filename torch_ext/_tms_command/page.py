@@ -5,7 +5,7 @@ import html
 from collections.abc import Iterator
 from typing import Any
 
-from tms._summary import size_text, tag_text
+from tms._table import name_text, size_text
 
 WIDTH, HEIGHT, LEFT, TOP = 860, 110, 76, 10
 
@@ -49,7 +49,7 @@ def _panel(series: dict[str, Any], micros: int) -> Iterator[str]:
 
 
 def page(name: str, timeline: dict[str, Any]) -> str:
-    title = html.escape(f"tms: {tag_text(name)}")
+    title = html.escape(f"tms: {name_text(name)}")
     keys = {"live": "in tensors", "resident": "resident but idle", "paused": "paused"}
     legend = "".join(f'<span class="key {key}"></span>{label}' for key, label in keys.items())
     parts = [
@@ -60,6 +60,6 @@ def page(name: str, timeline: dict[str, Any]) -> str:
     for tag, series in timeline["tags"].items():
         peak = size_text(max(point[1] for point in series["points"]))
         note = f"<small>peak in tensors: {peak}; pauses: {len(series['pauses'])}</small>"
-        parts.append(f"<h2>{html.escape(tag_text(tag) or '(no tag)')} {note}</h2>")
+        parts.append(f"<h2>{html.escape(name_text(tag) or '(no tag)')} {note}</h2>")
         parts.extend(_panel(series, max(timeline["micros"], 1)))
     return "\n".join([*parts, "</html>\n"])

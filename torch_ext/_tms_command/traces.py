@@ -5,11 +5,13 @@ import json
 import os
 
 from tms._library import ops
-from tms._summary import size_text
+from tms._logs import logged
+from tms._table import size_text
 
 from .page import page
 
 
+@logged
 def report(options: argparse.Namespace) -> None:
     timeline = json.loads(ops._timeline(os.fsencode(options.trace), options.partial))
     output = options.output or options.trace.with_suffix(".html")
@@ -19,6 +21,7 @@ def report(options: argparse.Namespace) -> None:
     print(output)
 
 
+@logged
 def replay(options: argparse.Namespace) -> None:
     events, seconds, stats = ops._replay(os.fsencode(options.trace), options.partial)
     live, resident = stats["peak_live_bytes"], stats["peak_resident_bytes"]

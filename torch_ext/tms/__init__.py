@@ -1,27 +1,41 @@
 """Give tensor memory back, and take it again at the same addresses.
 
-with tms.region("weights", backup="host"):
-    model = load_model()
-tms.pause("weights")
-tms.resume("weights")
+model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device)
+tms.adopt(model, "weights", backup="disk")  # On a GPU, backup="host" is faster.
+tms.pause("weights")  # The model's memory is free.
+tms.resume("weights")  # The model is back where it was.
 """
 
 from . import _ipc, _launch, distributed  # noqa: F401
+from ._adopt import adopt, keep
 from ._callbacks import MemoryEvent, Shortage, Subscription, observe, on_out_of_memory, set_limit
+from ._copy import copy_state, read_backup
+from ._coverage import Coverage, coverage, tag_of
 from ._guard import guard
 from ._library import cmake_prefix_path, library_path
 from ._pin import Pin, pin
-from ._queries import device_stats, is_paused, read_backup, reset_peak_stats, stats, tag_of, tags
+from ._queries import device_stats, is_paused, reset_peak_stats, stats, tags
 from ._raw import pluggable_allocator
 from ._regions import Backup, capture_all, graph, outside, region, stop_capture
-from ._residency import Lease, Residency
+from ._residency import AsyncLease, Lease, Residency
 from ._summary import summary
-from ._switching import Pending, Report, configure, empty_cache, pause, resume, resume_async, swap
-from ._tensors import adopt, keep
+from ._switching import (
+    Pending,
+    Report,
+    configure,
+    empty_cache,
+    pause,
+    remove,
+    resume,
+    resume_async,
+    swap,
+)
 from ._trace import trace
 
 __all__ = [
+    "AsyncLease",
     "Backup",
+    "Coverage",
     "Lease",
     "MemoryEvent",
     "Pending",
@@ -34,6 +48,8 @@ __all__ = [
     "capture_all",
     "cmake_prefix_path",
     "configure",
+    "copy_state",
+    "coverage",
     "device_stats",
     "distributed",
     "empty_cache",
@@ -50,6 +66,7 @@ __all__ = [
     "pluggable_allocator",
     "read_backup",
     "region",
+    "remove",
     "reset_peak_stats",
     "resume",
     "resume_async",

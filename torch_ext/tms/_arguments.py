@@ -1,7 +1,10 @@
 """Checks and conversions that give a plainer error than a schema mismatch would."""
 
+import math
+import numbers
+import operator
 from collections.abc import Iterable
-from typing import Literal, TypeAlias
+from typing import Literal, SupportsIndex, TypeAlias
 
 import torch
 
@@ -20,13 +23,29 @@ def tag_name(tag: object) -> str:
     return tag
 
 
-def tag_names(tags: Tags) -> list[str]:
-    several = isinstance(tags, Iterable) and not isinstance(tags, str | bytes)
-    return [tag_name(tag) for tag in (tags if several else [tags])]
+def tag_names(*arguments: Tags) -> list[str]:
+    """The tags in arguments that are each a tag or a list of tags, without repeats."""
+    names: list[object] = []
+    for tags in arguments:
+        names += (
+            tags if isinstance(tags, Iterable) and not isinstance(tags, str | bytes) else [tags]
+        )
+    return list(dict.fromkeys(map(tag_name, names)))
+
+
+def size(nbytes: SupportsIndex | float) -> int:
+    """A number of bytes, which may be written as `4e9`."""
+    if isinstance(nbytes, SupportsIndex):
+        nbytes = operator.index(nbytes)
+    elif not isinstance(nbytes, numbers.Real):
+        raise TypeError(f"tms: a size is a number of bytes, not {nbytes!r}")
+    elif math.isnan(nbytes):
+        raise ValueError("tms: a size cannot be NaN")
+    return int(max(-1, min(nbytes, 2**63 - 1)))
 
 
 def backup_name(backup: object) -> str:
-    """Whatever is not a known name is for the core to refuse."""
+    """The core refuses a name that it does not know."""
     return "none" if backup is None else str(backup)
 
 

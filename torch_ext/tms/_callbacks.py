@@ -11,18 +11,19 @@ from typing import Generic, Literal, TypeVar
 
 import torch
 
-from ._arguments import tag_name
+from ._arguments import size, tag_name
 from ._library import ops
-from ._logs import logger
+from ._logs import logged, logger
 from ._raw import library
 from ._regions import outside
 
 T = TypeVar("T")
 
 
-def set_limit(tag: str, nbytes: int | None) -> None:
+@logged
+def set_limit(tag: str, nbytes: float | None) -> None:
     """An allocation that would take the tag's live bytes over `nbytes` runs out of memory."""
-    ops.set_limit(tag_name(tag), nbytes)
+    ops.set_limit(tag_name(tag), None if nbytes is None else size(nbytes))
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,9 @@ class _Callbacks(Generic[T]):
                 self._switch(False)
 
 
-def _rescue(tag: int, tag_size: int, index: int, size: int) -> bool:
+def _rescue(tag: int, tag_size: int, index: int, nbytes: int) -> bool:
     device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
-    shortage = Shortage(ctypes.string_at(tag, tag_size).decode() or None, device, size)
+    shortage = Shortage(ctypes.string_at(tag, tag_size).decode() or None, device, nbytes)
     return any(_call(callback, shortage) for callback in _rescuers.all)
 
 

@@ -1,4 +1,4 @@
-"""`TMS_INIT_ENABLE` on a machine with no GPU. CUDA memory the core captures by itself."""
+"""`TMS_INIT_ENABLE` on a machine with no GPU. The core captures CUDA memory by itself."""
 
 import ctypes
 import os
@@ -6,6 +6,7 @@ import os
 import torch
 
 from ._library import ops
+from ._logs import forward_log
 
 
 def _may_have_a_gpu() -> bool:
@@ -21,3 +22,4 @@ def _may_have_a_gpu() -> bool:
 _captures_all, _backup = ops._launch()
 if _captures_all and not _may_have_a_gpu():
     ops.capture_all("default", _backup, False, torch.device("cpu"))
+forward_log()

@@ -1,5 +1,6 @@
 """Loads the native library, which defines `torch.ops.tms`."""
 
+import atexit
 import ctypes
 import importlib.metadata
 import json
@@ -66,3 +67,5 @@ def _load() -> Any:
 
 
 ops = _load()
+# Otherwise a daemon thread that is inside an op at exit would abort the process.
+atexit.register(ops._park_at_exit)

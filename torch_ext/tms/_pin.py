@@ -4,19 +4,21 @@ import torch
 
 from ._library import ops
 from ._logs import logged
+from ._tensors import Search, Tensors, unwrapped
 
 
 class Pin:
-    """Keeps a storage's memory alive and page-locked, until `unpin` or its own end."""
+    """Keeps memory alive and page-locked until you unpin it, leave its `with` block or drop it."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: Tensors) -> None:
         if torch.cuda.is_available():
             torch.cuda.init()
-        self._handle = ops.pin(tensor)
+        self._handles = [ops.pin(part) for _, part in unwrapped(Search()(tensor))]
 
     def unpin(self) -> None:
         """Wait for copies in flight and give this hold up. Doing so twice is harmless."""
-        ops.unpin(self._handle)
+        for handle in self._handles:
+            ops.unpin(handle)
 
     def __enter__(self) -> "Pin":
         return self
@@ -26,9 +28,9 @@ class Pin:
 
 
 @logged
-def pin(tensor: torch.Tensor) -> Pin:
-    """Page-lock the whole storage of a CPU tensor, with no second copy.
+def pin(tensor: Tensors) -> Pin:
+    """Page-lock the whole storage of a CPU tensor, or of several, with no second copy.
 
-    A read-only mapping, or a shared one of a file on disk, is pinned for copies to the GPU only.
+    A read-only mapping, or a shared mapping of a file on disk, is pinned only for copies to a GPU.
     """
     return Pin(tensor)

@@ -1,15 +1,14 @@
-"""Questions about tags and tensors."""
+"""Questions about tags and devices."""
 
 import torch
 
-from ._arguments import Device, device_of, tag_name
+from ._arguments import Device, Tags, device_of, tag_name, tag_names
 from ._library import ops
 from ._logs import logged
-from ._tensors import plain_tensors
 
 
 def tags() -> list[str]:
-    """Every tag that has been named in a region, in order."""
+    """Every tag that has been named and not removed, in order."""
     return list(ops.tags())
 
 
@@ -30,22 +29,12 @@ def stats(tag: str | None = None) -> dict[str, int]:
     return dict(ops.stats(None if tag is None else tag_name(tag)))
 
 
-def reset_peak_stats(tag: str | None = None) -> None:
-    """Start the peaks of `tag`, or all peaks, anew."""
-    ops.reset_peak_stats(None if tag is None else tag_name(tag))
+def reset_peak_stats(tag: Tags | None = None) -> None:
+    """Start the peaks of a tag or a list of tags anew. By default it resets all peaks."""
+    for name in [None] if tag is None else tag_names(tag):
+        ops.reset_peak_stats(name)
 
 
 def device_stats(device: Device = None) -> dict[str, int]:
     """A CUDA device's `total_bytes`: `free_bytes`, `tms_bytes`, `torch_bytes` and `other_bytes`."""
     return dict(ops.device_stats(device_of(device) or torch.device("cuda")))
-
-
-def tag_of(tensor: torch.Tensor) -> str | None:
-    """The tag that holds the tensor's memory."""
-    return next((ops.tag_of(part) for part in plain_tensors(tensor)), None)
-
-
-def read_backup(tensor: torch.Tensor) -> torch.Tensor:
-    """A paused tensor's contents, copied from its backup into an ordinary CPU tensor."""
-    copy: torch.Tensor = ops.read_backup(tensor)
-    return copy

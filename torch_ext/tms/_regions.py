@@ -8,26 +8,38 @@ import torch
 
 from ._arguments import Backup, Device, backup_name, device_of, tag_name
 from ._library import ops
+from ._logs import logged
+from ._region_scope import RegionScope
 from ._scope import Scope
 
 __all__ = ["Backup", "capture_all", "graph", "outside", "region", "stop_capture"]
 
 
 def region(
-    tag: str = "default", *, backup: Backup = None, retain: bool = False, device: Device = None
+    tag: str = "default",
+    *,
+    backup: Backup = None,
+    retain: bool = False,
+    device: Device = None,
+    threads: bool = False,
 ) -> Scope:
-    """Inside, this thread's new tensors join `tag`. The innermost region for a device wins.
+    """Inside, new tensors join `tag`. The innermost region for a device wins.
+
+    A region applies to the thread that enters it. If a coroutine or a generator enters it, it does
+    not apply to the code that runs while that coroutine or generator is suspended.
 
     Args:
         backup: What a pause does with the contents: `None` discards them, `"host"` and `"disk"`
             store them, and `"mapped"` keeps them usable in host RAM.
         retain: Keep the backup after a resume, so that the next pause copies only what changed.
         device: By default every CUDA device if there is one, else the CPU.
+        threads: Threads that are started inside the region are in it too, until it ends.
     """
     arguments = tag_name(tag), backup_name(backup), retain, device_of(device)
-    return Scope(lambda: ops.region_enter(*arguments), ops.region_exit)
+    return RegionScope(lambda: ops._open_region(*arguments), tag, threads)
 
 
+@logged
 def capture_all(
     tag: str = "default", *, backup: Backup = None, retain: bool = False, device: Device = None
 ) -> None:
@@ -41,8 +53,8 @@ def stop_capture() -> None:
 
 
 def outside() -> Scope:
-    """Inside, this thread's new tensors join no tag."""
-    return Scope(ops.outside_enter, ops.region_exit)
+    """Inside, new tensors join no tag, whatever region or `capture_all` is in force."""
+    return RegionScope(ops._open_outside)
 
 
 @contextmanager

@@ -1,26 +1,24 @@
 """Letting tms decide which tags are resident."""
 
-import ctypes
+import asyncio
 import math
-import operator
 import time
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any
 
 import torch
 
-from ._arguments import Device, device_of, tag_name
+from ._arguments import Device, Tags, device_of, size, tag_names
+from ._completions import until_over
 from ._library import ops
-from ._logs import logged
-from ._raw import library
+from ._logs import forward_log, logged
 
-# Python handles signals only between calls.
+# A wait is cut into slices of this many seconds, because Python handles signals only between calls.
 _SLICE = 0.05
-
-_is_wait_over = library.tms_python_is_wait_over
-_is_wait_over.argtypes, _is_wait_over.restype = [ctypes.c_void_p, ctypes.c_double], ctypes.c_bool
 
 
 class Lease:
-    """Keeps a tag resident until `release`, the end of a `with` block or its own end."""
+    """Keeps tags resident until you release it, leave its `with` block or drop it."""
 
     def __init__(self, handle: torch.ScriptObject) -> None:
         self._handle = handle
@@ -36,10 +34,29 @@ class Lease:
         self.release()
 
 
+class AsyncLease:
+    """A lease to come. Use it in `async with`, or await it to get the `Lease`."""
+
+    def __init__(self, acquire: Callable[[], Coroutine[Any, Any, Lease]]) -> None:
+        self._acquire = acquire
+        self._leases: list[Lease] = []
+
+    def __await__(self) -> Generator[Any, None, Lease]:
+        return self._acquire().__await__()
+
+    async def __aenter__(self) -> Lease:
+        self._leases.append(lease := await self)
+        return lease
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._leases.pop().release()
+
+
 class Residency:
     """Keeps the tags that are in use resident, and the least recently used paused.
 
-    Once it has been told of a tag, use that tag's tensors only under a lease.
+    It manages each tag that you name in one of its methods. Use the tensors of such a tag only
+    under a lease. Each method takes a tag or a list of tags.
 
     Args:
         budget_bytes: The most memory that its tags may have, on each device.
@@ -50,43 +67,70 @@ class Residency:
 
     def __init__(
         self,
-        budget_bytes: int,
+        budget_bytes: float,
         *,
         device: Device = None,
         idle_timeout: float | None = None,
-        host_budget_bytes: int | None = None,
+        host_budget_bytes: float | None = None,
     ) -> None:
-        host = None if host_budget_bytes is None else _size(host_budget_bytes)
-        self._handle = ops.residency(_size(budget_bytes), device_of(device), idle_timeout, host)
+        host = None if host_budget_bytes is None else size(host_budget_bytes)
+        self._handle = ops.residency(size(budget_bytes), device_of(device), idle_timeout, host)
 
-    def use(self, tag: str, *, timeout: float | None = None) -> Lease:
-        """Wait until `tag` is resident. Waits are served in order, and Ctrl-C ends one.
+    def use(self, tag: Tags, *, timeout: float | None = None) -> Lease:
+        """Wait until `tag` is resident. Several tags become resident together or not at all.
+
+        Requests are served in order, and Ctrl-C ends a wait.
 
         Raises:
-            TimeoutError: That took more than `timeout` seconds.
-            torch.OutOfMemoryError: The tag can never fit. This is raised at once.
+            TimeoutError: The wait took more than `timeout` seconds.
+            torch.OutOfMemoryError: The tags can never fit. This is raised at once.
         """
-        if timeout is not None and not timeout >= 0:
-            raise ValueError(f"tms: a timeout must be 0 or more, not {timeout}")
-        handle = ops.residency_request(self._handle, tag_name(tag))
+        tags, seconds = tag_names(tag), _seconds(timeout)
+        handle = ops.residency_request_all(self._handle, tags)
         try:
-            if not (ops.lease_wait(handle, 0.0) or _wait(handle, timeout)):
-                raise TimeoutError(
-                    f'tms: tag "{tag}" was not resident within {timeout} s; '
-                    "other leases may be holding its room"
-                )
+            if not (ops.lease_wait(handle, 0.0) or _wait(handle, seconds)):
+                raise _timed_out(tags, timeout)
         except BaseException:
             ops.lease_release(handle)
             raise
         return Lease(handle)
 
-    def prefetch(self, tag: str) -> None:
-        """Resume `tag` in the background, once no one is waiting, if idle tags can make room."""
-        ops.residency_prefetch(self._handle, tag_name(tag))
+    def use_async(self, tag: Tags, *, timeout: float | None = None) -> AsyncLease:
+        """`use` for asyncio, which never blocks the event loop. Write `async with` before it.
 
-    def add(self, tag: str, *, may_discard: bool = False) -> None:
-        """Take charge of `tag`, as `use` does. One with no backup is evicted only if allowed."""
-        ops.residency_add(self._handle, tag_name(tag), may_discard)
+        A task that is cancelled gives up its place in the queue, or its lease.
+        """
+        tags, seconds = tag_names(tag), _seconds(timeout)
+
+        async def acquire() -> Lease:
+            handle = ops.residency_request_all(self._handle, tags, id(asyncio.current_task()))
+            try:
+                if not ops.lease_wait(handle, 0.0):
+                    limit = seconds if math.isfinite(seconds) else None
+                    await until_over(lambda token: ops._notify_leased(handle, token), limit)
+                    forward_log()
+                    if not ops.lease_wait(handle, 0.0):
+                        raise _timed_out(tags, timeout)
+            except BaseException:
+                ops.lease_release(handle)
+                raise
+            return Lease(handle)
+
+        return AsyncLease(acquire)
+
+    def prefetch(self, tag: Tags) -> None:
+        """Resume `tag` in the background, once no one is waiting, if idle tags can make room."""
+        ops.residency_prefetch_all(self._handle, tag_names(tag))
+
+    def add(self, tag: Tags, *, may_discard: bool = False) -> None:
+        """Manage `tag`, as `use` does. A tag with no backup is evicted only if `may_discard`."""
+        for name in tag_names(tag):
+            ops.residency_add(self._handle, name, may_discard)
+
+    def remove(self, tag: Tags) -> None:
+        """Stop managing `tag`, which stays as it is. Its leases stay good, and its waits fail."""
+        for name in tag_names(tag):
+            ops.residency_remove(self._handle, name)
 
     @logged
     def stats(self) -> dict[str, int]:
@@ -105,15 +149,24 @@ class Residency:
         self.close()
 
 
-def _size(nbytes: int) -> int:
-    """`40e9` is a natural way to write one."""
-    return min(int(nbytes) if isinstance(nbytes, float) else operator.index(nbytes), 2**63 - 1)
+def _seconds(timeout: float | None) -> float:
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"tms: a timeout must be 0 or more, not {timeout}")
+    return math.inf if timeout is None else timeout
+
+
+def _timed_out(tags: list[str], timeout: float | None) -> TimeoutError:
+    names = " and ".join(f'"{tag}"' for tag in tags)
+    return TimeoutError(
+        f"tms: tag {names} was not resident within {timeout} s; "
+        "other leases or open regions may be holding its room"
+    )
 
 
 @logged
-def _wait(handle: torch.ScriptObject, timeout: float | None) -> bool:
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    lease = ops._lease_address(handle)
-    while (left := deadline - time.monotonic()) > 0 and not _is_wait_over(lease, min(left, _SLICE)):
-        pass
-    return bool(ops.lease_wait(handle, 0.0))
+def _wait(handle: torch.ScriptObject, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        if ops.lease_wait(handle, min(left, _SLICE)):
+            return True
+    return False

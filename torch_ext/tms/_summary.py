@@ -3,6 +3,7 @@
 import torch
 
 from ._queries import device_stats, is_paused, stats, tags
+from ._table import name_text, size_text, table
 
 _SIZES = {
     "live": "live_bytes",
@@ -14,17 +15,6 @@ _SIZES = {
 _COUNTS = {"allocations": "allocations", "stitches": "stitches", "driver calls": "driver_calls"}
 
 
-def size_text(nbytes: float) -> str:
-    for shift, unit in (30, "GiB"), (20, "MiB"), (10, "KiB"):
-        if nbytes >= 1 << shift:
-            return f"{nbytes / (1 << shift):.1f} {unit}"
-    return f"{nbytes:.0f} B"
-
-
-def tag_text(tag: str) -> str:
-    return tag if tag.isprintable() else repr(tag)
-
-
 def _row(name: str, state: str, figures: dict[str, int]) -> list[str]:
     sizes = [size_text(figures[key]) for key in _SIZES.values()]
     counts = [f"{figures[key]:,}" for key in _COUNTS.values()]
@@ -34,11 +24,9 @@ def _row(name: str, state: str, figures: dict[str, int]) -> list[str]:
 def summary() -> str:
     """A table of every tag, and who holds the rest of the current CUDA device."""
     rows = [["tag", "state", *_SIZES, "in use", *_COUNTS]]
-    rows += [_row(tag_text(t), "paused" if is_paused(t) else "resident", stats(t)) for t in tags()]
+    rows += [_row(name_text(t), "paused" if is_paused(t) else "resident", stats(t)) for t in tags()]
     rows.append(_row("(all)", "", stats()))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    layout = "  ".join(f"{{:{'<' if n < 2 else '>'}{width}}}" for n, width in enumerate(widths))
-    lines = [layout.format(*row) for row in rows]
+    lines = [table(rows)]
     if torch.cuda.is_initialized():
         held = {key.removesuffix("_bytes"): size_text(n) for key, n in device_stats().items()}
         parts = ", ".join(f"{name} {size}" for name, size in held.items())

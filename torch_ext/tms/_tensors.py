@@ -1,46 +1,129 @@
-"""Changing what happens to tensors that exist already."""
+"""Finding the tensors in modules, optimizers, pipelines, containers and wrapper subclasses."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
 
-from ._arguments import Backup, backup_name, tag_name
-from ._library import ops
+Tensors: TypeAlias = Any
+"""A tensor, a module, an optimizer or a pipeline, or any nesting of lists and dicts of them."""
 
-Tensors: TypeAlias = torch.nn.Module | torch.Tensor | Mapping[Any, Any] | Iterable[Any]
+Named: TypeAlias = Iterator[tuple[str, torch.Tensor]]
 
-
-def plain_tensors(source: Tensors) -> Iterator[torch.Tensor]:
-    """The tensors in `source` that have memory, looking inside wrappers such as DTensor."""
-    if isinstance(source, torch.nn.Module):
-        parameters = list(source.parameters())
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        yield from plain_tensors([*parameters, *source.buffers(), *gradients])
-    elif hasattr(source, "__tensor_flatten__"):
-        names, _ = source.__tensor_flatten__()
-        parts = (getattr(source, name) for name in names)
-        yield from plain_tensors(part for part in parts if isinstance(part, torch.Tensor))
-    elif isinstance(source, torch.Tensor):
-        if not source.is_meta:
-            yield source
-    elif isinstance(source, Iterable) and not isinstance(source, str | bytes):
-        for part in source.values() if isinstance(source, Mapping) else source:
-            yield from plain_tensors(part)
-    else:
-        raise TypeError(f"tms: expected a module or tensors, not {type(source).__name__}")
+_SETTINGS = type(None), numbers.Number, str, bytes, torch.dtype, torch.device
 
 
-def adopt(
-    module_or_tensors: Tensors, tag: str, *, backup: Backup = None, retain: bool = False
-) -> None:
-    """Move existing tensors, or a module's parameters, buffers and gradients, into `tag`.
+def joined(prefix: str, name: object) -> str:
+    return f"{prefix}.{name}" if prefix else str(name)
 
-    Their addresses change, this once. Views and tied weights stay tied.
+
+@dataclass(frozen=True)
+class Search:
+    """Finds tensors and their dotted names. Wrappers are returned whole.
+
+    A module stands for its parameters and buffers, also the buffers that `state_dict` omits. An
+    optimizer stands for its state.
     """
-    ops.adopt(list(plain_tensors(module_or_tensors)), tag_name(tag), backup_name(backup), retain)
+
+    gradients: bool = False
+    attributes: bool = False
+    """Tensors that a module holds as plain attributes."""
+    host_counters: bool = False
+    """The step counts that an optimizer keeps on the CPU for parameters that are on a GPU."""
+    on_stateless: Callable[[], None] = field(default=lambda: None)
+    """Called for an optimizer that has not made its state yet."""
+
+    def __call__(self, source: Tensors, name: str = "", in_mapping: bool = False) -> Named:
+        if isinstance(source, torch.Tensor):
+            yield name or "tensor", source
+        elif isinstance(source, torch.nn.Module):
+            yield from self._module(source, name)
+        elif isinstance(source, torch.optim.Optimizer):
+            yield from self._optimizer(source, name)
+        elif isinstance(source, Mapping):
+            for key, value in source.items():
+                yield from self(value, joined(name, key), in_mapping=True)
+        elif in_mapping and isinstance(source, _SETTINGS):
+            return
+        elif isinstance(source, Iterable) and not isinstance(source, str | bytes):
+            for index, item in enumerate(source):
+                is_named = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+                key, value = item if is_named else (index, item)
+                yield from self(value, joined(name, key), in_mapping)
+        elif (models := _models_of_pipeline(source)) is not None:
+            yield from self(models, name)
+        else:
+            raise TypeError(
+                "tms: expected a module, an optimizer, a pipeline or tensors, "
+                f"not {type(source).__name__}" + (f' at "{name}"' if name else "")
+            )
+
+    def _module(self, module: torch.nn.Module, prefix: str) -> Named:
+        parameters = list(module.named_parameters(prefix, remove_duplicate=False))
+        yield from parameters
+        yield from module.named_buffers(prefix, remove_duplicate=False)
+        if self.gradients:
+            yield from ((f"{name}.grad", it.grad) for name, it in parameters if it.grad is not None)
+        if self.attributes:
+            for name, part in module.named_modules(prefix=prefix):
+                yield from ((joined(name, key), it) for key, it in _attributes(part).items())
+
+    def _optimizer(self, optimizer: torch.optim.Optimizer, prefix: str) -> Named:
+        if not optimizer.state:
+            self.on_stateless()
+        groups = (group["params"] for group in optimizer.param_groups)
+        for index, parameter in enumerate(itertools.chain.from_iterable(groups)):
+            state = optimizer.state.get(parameter, {})
+            for name, tensor in self(state, joined(prefix, f"state.{index}")):
+                if self.host_counters or tensor.dim() > 0 or tensor.device == parameter.device:
+                    yield name, tensor
 
 
-def keep(module_or_tensors: Tensors) -> None:
-    """Have pauses back these up in host RAM although their region discards."""
-    ops.keep(list(plain_tensors(module_or_tensors)))
+def _models_of_pipeline(source: Any) -> Tensors:
+    """A diffusers pipeline has named components, and a transformers pipeline has one model."""
+    if not any(base.__name__.endswith("Pipeline") for base in type(source).__mro__):
+        return None
+    if isinstance(components := getattr(source, "components", None), Mapping):
+        return {name: it for name, it in components.items() if isinstance(it, torch.nn.Module)}
+    return getattr(source, "model", None)
+
+
+def _attributes(holder: object) -> dict[str, torch.Tensor]:
+    return {name: it for name, it in vars(holder).items() if isinstance(it, torch.Tensor)}
+
+
+def parts_of(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The tensors that a wrapper subclass such as DTensor is made of. A plain tensor has none."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+        return {name: part for name, part in parts.items() if isinstance(part, torch.Tensor)}
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return {}
+    with torch._C.DisableTorchFunctionSubclass():
+        parts = _attributes(tensor)
+        return parts if parts and tensor.data_ptr() == 0 else {}
+
+
+def unwrapped(tensors: Iterable[tuple[str, torch.Tensor]]) -> Named:
+    """Replaces each wrapper with the plain tensors inside it."""
+    for name, tensor in tensors:
+        if parts := parts_of(tensor):
+            yield from unwrapped((joined(name, key), part) for key, part in parts.items())
+        else:
+            yield name, tensor
+
+
+def plain_tensors(source: Tensors, *, gradients: bool = False) -> list[torch.Tensor]:
+    """The plain tensors in `source`, except those on the meta device."""
+    return [tensor for _, tensor in unwrapped(Search(gradients)(source)) if not tensor.is_meta]
+
+
+def by_name(tensors: Named) -> dict[str, torch.Tensor]:
+    found: dict[str, torch.Tensor] = {}
+    for name, tensor in tensors:
+        if found.setdefault(name, tensor) is not tensor:
+            raise ValueError(f'tms: two different tensors have the name "{name}"')
+    return found

@@ -3,7 +3,7 @@
 import os
 
 from ._library import ops
-from ._scope import Scope
+from ._scope import Calls, Scope
 
 
 def trace(path: str | os.PathLike[str]) -> Scope:
@@ -11,4 +11,4 @@ def trace(path: str | os.PathLike[str]) -> Scope:
 
     `tms report` draws the file, and `tms replay` runs it against the heap.
     """
-    return Scope(lambda: ops.start_trace(os.fsencode(path)), ops.stop_trace)
+    return Calls(lambda: ops.start_trace(os.fsencode(path)), ops.stop_trace)

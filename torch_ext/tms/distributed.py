@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from . import _queries, _switching
+from ._arguments import Tags, tag_names
 from ._switching import Report
 
 __all__ = ["pause", "resume"]
@@ -27,7 +28,7 @@ _MISSING = "tms: a rank has died, or did not come in time"
 
 
 def pause(
-    *tags: str, group: "dist.ProcessGroup | None" = None, timeout: float | None = None
+    *tags: Tags, group: "dist.ProcessGroup | None" = None, timeout: float | None = None
 ) -> Report:
     """`tms.pause` on every rank of `group`, each with its own tags.
 
@@ -38,28 +39,30 @@ def pause(
 
 
 def resume(
-    *tags: str, group: "dist.ProcessGroup | None" = None, timeout: float | None = None
+    *tags: Tags, group: "dist.ProcessGroup | None" = None, timeout: float | None = None
 ) -> Report:
     """`tms.resume` on every rank of `group`. If one fails, all pause again and raise its error."""
     return _switch("resume", tags, _Meeting(group, timeout))
 
 
-def _switch(verb: str, tags: tuple[str, ...], meeting: "_Meeting") -> Report:
+def _switch(verb: str, tags: tuple[Tags, ...], meeting: "_Meeting") -> Report:
     pauses = verb == "pause"
     do = _switching.pause if pauses else _switching.resume
     undo = _switching.resume if pauses else _switching.pause
+    names: list[str] = []
 
     def changing() -> list[str]:
-        return [tag for tag in tags or _queries.tags() if _queries.is_paused(tag) != pauses]
+        names.extend(tag_names(*tags) if tags else _queries.tags())
+        return [tag for tag in names if _queries.is_paused(tag) != pauses]
 
     # Nothing is discarded until every rank is here, with tags that it knows.
     changed = meeting.agree(verb, changing)
     try:
-        return meeting.agree(verb, lambda: do(*tags))
+        return meeting.agree(verb, lambda: do(names))
     except BaseException as error:
         failure = error
     try:
-        meeting.agree(f"undo its {verb}", lambda: changed and undo(*changed))
+        meeting.agree(f"undo its {verb}", lambda: undo(changed))
     except Exception as second:
         raise _kind(failure)(f"{failure}\nThe ranks may now differ. {second}") from failure
     raise failure

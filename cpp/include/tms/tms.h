@@ -51,6 +51,9 @@ class Tags {
   std::vector<std::string> names_;
 };
 
+/// Tensors by name, such as a module's parameters and buffers.
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
 /// What a pause, a resume or a swap did.
 struct Report {
   std::int64_t bytes = 0;         ///< Live bytes that were paused or resumed.
@@ -107,6 +110,13 @@ class TMS_API Region : Scoped {
   ~Region();
 };
 
+/// The ids of the regions that this thread is in, innermost last, for `join_regions`.
+TMS_API std::vector<std::int64_t> current_regions();
+
+/// Puts this thread in another thread's regions, each until that thread leaves it. Call it at the
+/// start of a thread that loads tensors for the thread that started it.
+TMS_API void join_regions(c10::ArrayRef<std::int64_t> ids);
+
 /// From now on, every thread that is in no region is in this one.
 TMS_API void capture_all(std::string_view tag = "default", Backup backup = Backup::None,
                          Retain retain = Retain::No,
@@ -131,12 +141,22 @@ class TMS_API GraphRegion : Scoped {
   ~GraphRegion();
 };
 
-/// Moves existing tensors into `tag`. Their addresses change, this once; views stay views.
+/// Moves existing tensors into `tag`. Their addresses change, this once; views stay views. A
+/// storage stays in the tag when it is resized.
+///
+/// What is not given is never taken away. Tensors that are in `tag` already stay as they are, and
+/// the others get the backup that the tag's tensors have, or else keep their own.
 TMS_API void adopt(c10::ArrayRef<at::Tensor> tensors, std::string_view tag,
-                   Backup backup = Backup::None, Retain retain = Retain::No);
+                   std::optional<Backup> backup = std::nullopt,
+                   std::optional<Retain> retain = std::nullopt);
+TMS_API void adopt(c10::ArrayRef<at::Tensor> tensors, std::string_view tag, Backup backup,
+                   Retain retain);
 
 /// Has pauses back these up in host RAM although their region discards.
 TMS_API void keep(c10::ArrayRef<at::Tensor> tensors);
+
+/// Forgets a tag that has no tensors, and gives back all that it holds.
+TMS_API void remove(std::string_view tag);
 
 // Switching.
 
@@ -163,6 +183,7 @@ class TMS_API Pending {
 
  private:
   friend TMS_API Pending resume_async(const Tags& tags);
+  friend struct Internals;
   struct State;
   std::shared_ptr<const State> state_;
 };
@@ -187,8 +208,8 @@ class TMS_API LeasedError : public c10::Error {
   using Error::Error;
 };
 
-/// Keeps a tag resident until `release`, or the end of the last copy. It may move to another
-/// thread.
+/// Keeps tags resident until you call `release` or destroy the last copy of the lease. A lease may
+/// move to another thread.
 class TMS_API Lease {
  public:
   /// For a lease from `Residency::request`: whether the tag became usable within `timeout`. It
@@ -199,7 +220,7 @@ class TMS_API Lease {
   void release() const;
 
  private:
-  friend class Residency;
+  friend struct Internals;
   struct State;
   std::shared_ptr<const State> state_;
 };
@@ -235,17 +256,25 @@ class TMS_API Residency {
   Residency(std::int64_t budget_bytes, c10::Device device)
       : Residency(budget_bytes, ResidencyOptions{device}) {}
 
-  /// Waits until `tag` is resident. One that can never fit is a `c10::OutOfMemoryError` at once.
+  /// Waits until `tag` is resident. A tag that can never fit is a `c10::OutOfMemoryError` at once.
   [[nodiscard]] Lease use(std::string_view tag, Seconds timeout = Seconds::max()) const;
 
-  /// Joins the line for `tag`, and returns at once.
+  /// Joins the queue for `tag`, and returns at once.
   [[nodiscard]] Lease request(std::string_view tag) const;
 
   /// Resumes `tag` once no one is waiting, if evicting idle tags makes room for it.
   void prefetch(std::string_view tag) const;
 
-  /// Takes charge of `tag`, as the calls above do.
+  /// The same three calls for several tags, which become resident all together or not at all.
+  [[nodiscard]] Lease use_all(const Tags& tags, Seconds timeout = Seconds::max()) const;
+  [[nodiscard]] Lease request_all(const Tags& tags) const;
+  void prefetch_all(const Tags& tags) const;
+
+  /// Manages `tag`, as the calls above do.
   void add(std::string_view tag, MayDiscard may_discard = MayDiscard::No) const;
+
+  /// Stops managing `tag`, which stays as it is. Its leases stay good, and waits for it fail.
+  void remove(std::string_view tag) const;
 
   [[nodiscard]] ResidencyStats stats() const;
 
@@ -253,6 +282,7 @@ class TMS_API Residency {
   void close() const;
 
  private:
+  friend struct Internals;
   struct State;
   std::shared_ptr<const State> state_;
 };
@@ -273,8 +303,26 @@ TMS_API std::optional<std::string> tag_of(const at::Tensor& tensor);
 /// A paused tensor's contents, copied from its backup into an ordinary CPU tensor.
 TMS_API at::Tensor read_backup(const at::Tensor& tensor);
 
-/// An op on a paused tensor throws, on this thread and in its backward passes. Discarded bytes
-/// come back as 0xFF.
+/// The same, into `out` on any device. On a GPU the copy is queued on the current stream.
+TMS_API void read_backup(const at::Tensor& tensor, const at::Tensor& out);
+
+/// Copies each tensor of `source`, resident or paused, into the tensor of the same name in
+/// `target`, converting dtypes and strides. If any name, shape or state does not match, it lists
+/// them in a `c10::ValueError` and writes nothing.
+TMS_API void copy_state(const NamedTensors& source, const NamedTensors& target);
+
+/// Which tags hold some tensors. Tied tensors count once, under their first name.
+struct Coverage {
+  using Bytes = std::vector<std::pair<std::string, std::int64_t>>;
+  Bytes tags;       ///< By tag.
+  Bytes untagged;   ///< By name, the tensors that no pause frees.
+  Bytes discarded;  ///< By name, the tensors whose contents a pause discards.
+};
+
+TMS_API Coverage coverage(const NamedTensors& tensors);
+
+/// An op that would read or write a paused tensor throws, on this thread and in its backward
+/// passes. Discarded bytes come back as 0xFF.
 class TMS_API Guard : Scoped {
  public:
   Guard();

@@ -20,6 +20,7 @@ void require_allocator(c10::DeviceIndex /*device*/) { refuse(); }
 std::int16_t start() { refuse(); }
 void synchronize(c10::DeviceIndex /*device*/) { refuse(); }
 std::size_t handle_of(c10::Stream /*stream*/) { refuse(); }
+std::size_t uncaptured_stream(c10::DeviceIndex /*device*/) { refuse(); }
 bool is_pinned_by_torch(c10::StorageImpl& /*storage*/) { refuse(); }
 DeviceStats device_stats(c10::DeviceIndex /*device*/) { refuse(); }
 void free_raw(void* /*data*/) { refuse(); }

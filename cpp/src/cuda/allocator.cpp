@@ -45,7 +45,7 @@ Allocator& Allocator::get() {
 }
 
 c10::DataPtr Allocator::allocate(size_t len) {
-  if (len == 0 || !(core::are_any_regions_open() || pools_.are_any_open())) {
+  if (len == 0 || !(may_be_in_a_region() || pools_.are_any_open())) {
     return from_torch(len);
   }
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
@@ -85,6 +85,8 @@ auto Allocator::with_room(size_t len, const Attempt& attempt) {
 }
 
 bool Allocator::is_filling_a_pool() const noexcept { return is_in_torch_pool; }
+
+void Allocator::refresh_regions() const noexcept { python::refresh_regions(); }
 
 c10::DataPtr Allocator::from_torch(size_t len) {
   return adopted(with_room(len, [&] { return inner_.allocate(len); }));

@@ -84,6 +84,7 @@ class Allocator final : public Forwarding, core::Host {
   void announce_out_of_memory(Index device, size_t len);
   void reclaim(std::int16_t device) const noexcept override;
   void settle() const noexcept override;
+  void refresh_regions() const noexcept override;
 
   Accounts accounts_;
   Pools pools_;

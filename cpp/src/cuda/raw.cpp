@@ -12,9 +12,13 @@ void* allocate_raw(std::size_t len, int device, CUstream_st* stream, const void*
   TORCH_CHECK_VALUE(0 <= device && device < devices, "tms: there is no cuda:", device, " among ",
                     devices, " devices");
   const auto index = static_cast<c10::DeviceIndex>(device);
+  Allocator& allocator = Allocator::get();
+  // While it fills a pool, torch holds its lock, and its `allocate` has refreshed the regions.
+  if (!allocator.is_filling_a_pool()) {
+    python::refresh_regions();
+  }
   const bool is_hidden = core::is_routed(index) && is_workspace(caller);
   rust::Box<core::Route> route = is_hidden ? core::untagged_route() : core::current_route(index);
-  Allocator& allocator = Allocator::get();
   if (allocator.is_filling_a_pool()) {
     Allocator::share_with_peers(index);
     return allocator.pools().bound_segment(std::move(route), index, stream, len);

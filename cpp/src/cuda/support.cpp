@@ -93,10 +93,20 @@ void synchronize(c10::DeviceIndex device) {
   c10::cuda::device_synchronize();
 }
 
-void empty_torch_cache() { Allocator::get().empty_torch_cache(); }
+void empty_torch_cache() {
+  if (caching::get() == &Allocator::get()) {
+    Allocator::get().empty_torch_cache();
+  }
+}
 
 std::size_t handle_of(c10::Stream stream) {
   return address(c10::cuda::CUDAStream(stream).stream());
+}
+
+std::size_t uncaptured_stream(c10::DeviceIndex device) {
+  cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device).stream();
+  TORCH_CHECK(!is_capturing(stream), "tms: a backup cannot be read inside a CUDA graph capture");
+  return address(stream);
 }
 
 bool is_pinned_by_torch(c10::StorageImpl& storage) {

@@ -20,7 +20,7 @@ bool is_available();
 /// Throws unless there is such a device (any, if negative) and torch asks tms for its memory.
 void require_allocator(c10::DeviceIndex device);
 
-/// Has every switch from now on check the latter.
+/// Makes each later switch fail if torch has replaced our allocator.
 void expect_allocator();
 
 /// Settles torch's statistics and limits before the core changes what is resident.
@@ -33,6 +33,8 @@ std::vector<std::int16_t> started_devices();
 void synchronize(c10::DeviceIndex device);
 void empty_torch_cache();
 std::size_t handle_of(c10::Stream stream);
+/// The handle of the current stream of `device`. It throws if that stream is being captured.
+std::size_t uncaptured_stream(c10::DeviceIndex device);
 bool is_pinned_by_torch(c10::StorageImpl& storage);
 
 DeviceStats device_stats(c10::DeviceIndex device);

@@ -1,4 +1,5 @@
 #include "cuda/support.h"
+#include "internals.h"
 #include "ops/define.h"
 #include "scopes.h"
 
@@ -8,6 +9,16 @@ namespace {
 using ReportTuple = std::tuple<std::int64_t, std::int64_t, double>;
 using HeldPending = c10::intrusive_ptr<Held<Pending>>;
 using HeldPin = c10::intrusive_ptr<Held<Pin>>;
+
+using TensorDict = c10::Dict<std::string, at::Tensor>;
+
+NamedTensors named(const TensorDict& tensors) {
+  NamedTensors entries;
+  for (const auto& entry : tensors) {
+    entries.emplace_back(entry.key(), entry.value());
+  }
+  return entries;
+}
 
 ReportTuple tuple(const Report& report) {
   return {report.bytes, report.bytes_copied, report.seconds};
@@ -20,16 +31,14 @@ void define_scopes(torch::Library& library) {
          [](Name tag, Name backup, bool retain, MaybeDevice device) {
            enter_region(tag, parse_backup(backup), Retain{retain}, device);
          });
-  define(library, "outside_enter() -> ()", [] { core::enter_outside(); });
+  define(library, "outside_enter() -> ()", [] { enter_outside(); });
   define(library, "region_exit() -> ()", [] { exit_region(); });
+  define(library, "current_regions() -> int[]", [] { return current_regions(); });
+  define(library, "join_regions(int[] ids) -> ()", [](c10::IntArrayRef ids) { join_regions(ids); });
   define(library, "capture_all" + region,
          [](Name tag, Name backup, bool retain, MaybeDevice device) {
            capture_all(tag, parse_backup(backup), Retain{retain}, device);
          });
-  define(library, "_launch() -> (bool, str)", [] {
-    const core::Launch launch = checked(core::launch);
-    return std::tuple(launch.captures_all, std::string(launch.backup));
-  });
   define(library, "stop_capture() -> ()", [] { stop_capture(); });
   define(library, R"(graph_enter(str tag="cuda_graph", str backup="none", int[2] pool=0) -> ())",
          [](Name tag, Name backup, c10::IntArrayRef pool) {
@@ -38,8 +47,6 @@ void define_scopes(torch::Library& library) {
   define(library, "graph_exit() -> ()", [] { cuda::exit_graph_region(); });
   define(library, "guard_enter() -> ()", [] { enter_guard(); });
   define(library, "guard_exit() -> ()", [] { exit_guard(); });
-  define(library, "_is_guard_requested() -> bool",
-         [] { return checked(core::is_guard_requested); });
 }
 
 void define_switches(torch::Library& library) {
@@ -56,7 +63,7 @@ void define_switches(torch::Library& library) {
   define(library, "swap_tags(str[] pause, str[] resume) -> (int, int, float)",
          [](NameList out, NameList in) { return tuple(swap(Tags(out), Tags(in))); });
   define(library, "empty_cache() -> ()", [] { empty_cache(); });
-  define(library, "_empty_torch_cache() -> ()", [] { cuda::empty_torch_cache(); });
+  define(library, "remove(str tag) -> ()", [](Name tag) { tms::remove(tag); });
 
   library.class_<Held<Pending>>("Pending");
   const std::string pending = "__torch__.torch.classes.tms.Pending";
@@ -68,6 +75,9 @@ void define_switches(torch::Library& library) {
          [](const HeldPending& held) { return tuple(held->handle.wait()); });
   define(library, "wait_stream(" + pending + " pending, Stream stream) -> ()",
          [](const HeldPending& held, c10::Stream stream) { held->handle.wait(stream); });
+  define(
+      library, "_notify_resumed(" + pending + " pending, int token) -> ()",
+      [](const HeldPending& held, std::int64_t token) { Internals::notify(held->handle, token); });
 }
 
 void define_settings(torch::Library& library) {
@@ -87,13 +97,27 @@ void define_settings(torch::Library& library) {
 void define_tensor_ops(torch::Library& library) {
   define(library, "tag_of(Tensor tensor) -> str?",
          [](const at::Tensor& tensor) { return tag_of(tensor); });
-  define(library, R"(adopt(Tensor[] tensors, str tag, str backup="none", bool retain=False) -> ())",
-         [](at::TensorList tensors, Name tag, Name backup, bool retain) {
-           adopt(tensors, tag, parse_backup(backup), Retain{retain});
+  define(library, "adopt(Tensor[] tensors, str tag, str? backup=None, bool? retain=None) -> ()",
+         [](at::TensorList tensors, Name tag, MaybeName backup, std::optional<bool> retain) {
+           adopt(tensors, tag, backup ? std::optional(parse_backup(*backup)) : std::nullopt,
+                 retain ? std::optional(Retain{*retain}) : std::nullopt);
          });
   define(library, "keep(Tensor[] tensors) -> ()", [](at::TensorList tensors) { keep(tensors); });
   define(library, "read_backup(Tensor tensor) -> Tensor",
          [](const at::Tensor& tensor) { return read_backup(tensor); });
+  define(library, "read_backup_into(Tensor tensor, Tensor out) -> ()",
+         [](const at::Tensor& tensor, const at::Tensor& out) { read_backup(tensor, out); });
+  define(library, "copy_state(Dict(str, Tensor) source, Dict(str, Tensor) target) -> ()",
+         [](const TensorDict& source, const TensorDict& target) {
+           copy_state(named(source), named(target));
+         });
+  define(library,
+         "coverage(Dict(str, Tensor) tensors) -> (Dict(str, int), Dict(str, int), Dict(str, int))",
+         [](const TensorDict& tensors) {
+           const Coverage found = coverage(named(tensors));
+           return std::tuple(figures(found.tags), figures(found.untagged),
+                             figures(found.discarded));
+         });
 
   library.class_<Held<Pin>>("Pin");
   const std::string handle = "__torch__.torch.classes.tms.Pin";
@@ -103,7 +127,7 @@ void define_tensor_ops(torch::Library& library) {
          [](const HeldPin& held) { held->handle.unpin(); });
 
   // These would hand the kernel a copy of a conjugate or negated view, made by reading it.
-  for (const char* name : {"tag_of", "adopt", "keep", "read_backup", "pin"}) {
+  for (const char* name : {"tag_of", "adopt", "keep", "read_backup", "read_backup_into", "pin"}) {
     using Key = c10::DispatchKey;
     for (const Key key : {Key::Conjugate, Key::Negative, Key::Autograd}) {
       library.impl(name, key, torch::CppFunction::makeFallthrough());

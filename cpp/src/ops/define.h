@@ -21,7 +21,7 @@ struct Held : torch::CustomClassHolder {
   Handle handle;
 };
 
-inline Figures figures(std::initializer_list<std::pair<const char*, std::int64_t>> entries) {
+inline Figures figures(const std::vector<std::pair<std::string, std::int64_t>>& entries) {
   Figures result;
   for (const auto& [name, value] : entries) {
     result.insert(name, value);

@@ -88,13 +88,6 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
                checked([&] { return core::replay_trace(bytes(path), partial); });
            return std::tuple(count(run.events), run.seconds, figures_of(from(run.stats)));
          });
-  define(library, "_take_log() -> ((int, float, str)[])", [] {
-    std::vector<std::tuple<std::int64_t, double, std::string>> entries;
-    for (LogEntry& entry : take_log()) {
-      entries.emplace_back(entry.level, entry.time, std::move(entry.message));
-    }
-    return entries;
-  });
   define(library, "_collect_events(bool on) -> ()", [](bool on) { Mailbox::get().set_open(on); });
   define(library, "_take_events() -> ((bool, str, Device, int, int)[])",
          [] { return Mailbox::get().take(); });

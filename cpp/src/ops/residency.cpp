@@ -1,3 +1,4 @@
+#include "internals.h"
 #include "ops/define.h"
 
 namespace tms::ops {
@@ -48,6 +49,18 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
          });
   define(library, "residency_prefetch" + self + ", str tag) -> ()",
          [](const HeldResidency& held, Name tag) { held->handle.prefetch(tag); });
+  define(library, "residency_use_all" + self + ", str[] tags, float? timeout=None) -> " + lease,
+         [](const HeldResidency& held, NameList tags, std::optional<double> timeout) {
+           return HeldLease::make(held->handle.use_all(tags, or_for_ever(timeout)));
+         });
+  define(library, "residency_request_all" + self + ", str[] tags, int task=0) -> " + lease,
+         [](const HeldResidency& held, NameList tags, std::int64_t task) {
+           return HeldLease::make(Internals::request(held->handle, Names(tags).slice(), task));
+         });
+  define(library, "residency_prefetch_all" + self + ", str[] tags) -> ()",
+         [](const HeldResidency& held, NameList tags) { held->handle.prefetch_all(tags); });
+  define(library, "residency_remove" + self + ", str tag) -> ()",
+         [](const HeldResidency& held, Name tag) { held->handle.remove(tag); });
   define(library, "residency_add" + self + ", str tag, bool may_discard=False) -> ()",
          [](const HeldResidency& held, Name tag, bool may_discard) {
            held->handle.add(tag, MayDiscard{may_discard});
@@ -62,16 +75,8 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
          });
   define(library, "lease_release(" + lease + " lease) -> ()",
          [](const HeldLease& held) { held->handle.release(); });
-  define(library, "_lease_address(" + lease + " lease) -> int",
-         [](const HeldLease& held) { return reinterpret_cast<std::int64_t>(&held->handle); });
-}
-
-/// Python waits through ctypes. A daemon thread that returned from an op while the interpreter was
-/// shutting down would abort the process.
-extern "C" TMS_API bool tms_python_is_wait_over(const Lease* lease, double seconds) try {
-  return lease->wait(Seconds(seconds));
-} catch (const std::exception&) {
-  return true;
+  define(library, "_notify_leased(" + lease + " lease, int token) -> ()",
+         [](const HeldLease& held, std::int64_t token) { Internals::notify(held->handle, token); });
 }
 
 }  // namespace tms::ops

@@ -93,6 +93,14 @@ impl Rig {
         bytes
     }
 
+    /// The contents of `span`, whether it is resident or paused.
+    pub fn read_backup(&self, span: Span) -> tms::Result<Vec<u8>> {
+        let mut bytes = vec![0; span.len().0];
+        let copy = (span, Address::of(bytes.as_mut_ptr()));
+        // SAFETY: the vector is ours, and a read into host memory ends before it returns.
+        unsafe { self.core.read(&[copy], DeviceId::Cpu, Stream::default()) }.map(|()| bytes)
+    }
+
     #[track_caller]
     pub fn check<'a>(&self, blocks: impl IntoIterator<Item = &'a Block>) {
         for block in blocks {

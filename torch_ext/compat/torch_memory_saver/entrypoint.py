@@ -11,6 +11,7 @@ import torch
 
 import tms
 from tms._library import ops
+from tms._tensors import plain_tensors
 
 from .binary_wrapper import BinaryWrapper
 
@@ -31,7 +32,11 @@ def _substitute(pool: Any, tag: str) -> Any:
 
 
 def _require_backend(backend: object, name: str) -> None:
-    if backend not in (None, "", "mmap", "pinned"):
+    if backend is not None and str(backend).strip().strip("'\"").lower() not in (
+        "",
+        "mmap",
+        "pinned",
+    ):
         raise ValueError(f'tms: {name} is {backend!r}; use "mmap" or "pinned"')
 
 
@@ -129,7 +134,8 @@ class TorchMemorySaver:
     def get_cpu_backup(self, x: torch.Tensor, zero_copy: bool = False) -> torch.Tensor | None:
         """A paused tensor's contents, always as a copy. None if `x` itself can be read."""
         self._ensure_initialized()
-        return tms.read_backup(x) if ops._paused_tag_at(x.untyped_storage().data_ptr()) else None
+        starts = (part.untyped_storage().data_ptr() for part in plain_tensors(x))
+        return tms.read_backup(x) if any(map(ops._paused_tag_at, starts)) else None
 
     def set_disk_backup_dir(self, path: str | os.PathLike[str]) -> None:
         """It is created if it is missing."""

@@ -1,0 +1,42 @@
+/// The core's objects behind the public handles.
+#pragma once
+
+#include <tms/tms.h>
+
+#include "bridge.h"
+
+namespace tms {
+
+struct Pending::State {
+  rust::Box<core::Pending> resume;
+};
+
+struct Lease::State {
+  rust::Box<core::Lease> lease;
+};
+
+struct Residency::State {
+  rust::Box<core::Residency> residency;
+};
+
+struct Internals {
+  /// `task` tells an event loop's tasks apart. It is 0 if the calling thread will wait.
+  static Lease request(const Residency& residency, rust::Slice<const rust::Str> tags,
+                       std::uint64_t task) {
+    Lease lease;
+    lease.state_ = std::make_shared<Lease::State>(
+        Lease::State{checked([&] { return residency.state_->residency->request(tags, task); })});
+    return lease;
+  }
+
+  /// Has `core::take_completions` return `token` once the wait is over.
+  static void notify(const Lease& lease, std::int64_t token) {
+    checked([&] { lease.state_->lease->notify(token); });
+  }
+
+  static void notify(const Pending& pending, std::int64_t token) {
+    checked([&] { pending.state_->resume->notify(token); });
+  }
+};
+
+}  // namespace tms

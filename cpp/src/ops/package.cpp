@@ -1,0 +1,48 @@
+/// The ops that only the Python package uses.
+
+#include "python.h"
+
+#include "cuda/support.h"
+#include "ops/define.h"
+#include "scopes.h"
+
+namespace tms::ops {
+
+TORCH_LIBRARY_FRAGMENT(tms, library) {
+  define(library, "_launch() -> (bool, str)", [] {
+    const core::Launch launch = checked(core::launch);
+    core::check_variables();
+    return std::tuple(launch.captures_all, std::string(launch.backup));
+  });
+  define(library, "_is_guard_requested() -> bool",
+         [] { return checked(core::is_guard_requested); });
+  define(library, "_empty_torch_cache() -> ()", [] { cuda::empty_torch_cache(); });
+
+  define(library, "_open_region(str tag, str backup, bool retain, Device? device) -> int",
+         [](Name tag, Name backup, bool retain, MaybeDevice device) {
+           return count(enter_region(tag, parse_backup(backup), Retain{retain}, device));
+         });
+  define(library, "_open_outside() -> int", [] { return count(enter_outside()); });
+  define(library, "_close_region(int id) -> ()", [](std::int64_t id) { core::close_region(id); });
+  define(library, "_bind_region(int id, bool is_generator, int owner) -> ()",
+         [](std::int64_t id, bool is_generator, std::int64_t owner) {
+           using python::Owner;
+           python::bind_region(id, is_generator ? Owner::Generator : Owner::Context,
+                               pointer(owner));
+         });
+  define(library, "_park_at_exit() -> ()", [] { python::park_at_exit(); });
+
+  define(library, "_take_completions() -> int[]", [] {
+    const rust::Vec<std::int64_t> tokens = core::take_completions();
+    return std::vector<std::int64_t>(tokens.begin(), tokens.end());
+  });
+  define(library, "_take_log() -> ((int, float, str, bool)[])", [] {
+    std::vector<std::tuple<std::int64_t, double, std::string, bool>> entries;
+    for (const core::LogEntry& entry : core::take_log()) {
+      entries.emplace_back(entry.level, entry.time, std::string(entry.message), entry.is_misuse);
+    }
+    return entries;
+  });
+}
+
+}  // namespace tms::ops

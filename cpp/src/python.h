@@ -1,0 +1,28 @@
+/// What the library does for a Python host alone.
+#pragma once
+
+#include <cstdint>
+
+namespace tms::python {
+
+/// What decides whether a region applies at a given moment.
+enum class Owner : std::uint8_t {
+  Context,    ///< A `ContextVar`, which is set in one task and in the tasks that it starts.
+  Generator,  ///< A generator's frame, which must be running.
+};
+
+/// Makes one of this thread's regions apply only while its owner, `object`, is running. The caller
+/// keeps `object` alive until the region is closed.
+void bind_region(std::uint64_t id, Owner owner, void* object);
+
+/// Suspends this thread's bound regions whose owners are not running, and resumes the others.
+///
+/// Python tells no one when it switches between coroutines, so this is called before each use of
+/// the regions. It takes the GIL, but only on a thread that has a bound region.
+void refresh_regions() noexcept;
+
+/// Has every other thread stop quietly if it returns from an op while this thread is shutting the
+/// interpreter down.
+void park_at_exit();
+
+}  // namespace tms::python

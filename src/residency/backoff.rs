@@ -1,0 +1,40 @@
+//! For how long a request may turn other requests away.
+//!
+//! A busy tag becomes idle only if it stops taking leases, which is called *draining*. But a lease
+//! may last for good, and draining then gains nothing. So a request first waits for the leases that
+//! are older than it. It then drains the tags in its way for one period. If they are not idle by
+//! then, they serve again until those leases have ended too, and the next period is twice as long.
+#![deny(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+/// After each step of a period, one more tag drains, because the first may be under a long lease.
+pub(super) const STEP: Duration = Duration::from_millis(100);
+
+const FIRST_PERIOD: Duration = Duration::from_millis(500);
+
+pub(super) struct DrainBackoff {
+    /// Leases up to this number are waited for with no draining.
+    pub horizon: u64,
+    period: Duration,
+    began: Option<Instant>,
+}
+
+impl DrainBackoff {
+    pub fn new(horizon: u64) -> Self {
+        Self { horizon, period: FIRST_PERIOD, began: None }
+    }
+
+    /// Ends a period that has run out. `newest` is the number of the newest request.
+    pub fn review(&mut self, newest: u64) {
+        if self.began.is_some_and(|began| began.elapsed() >= self.period) {
+            *self = Self { horizon: newest, period: self.period.saturating_mul(2), began: None };
+        }
+    }
+
+    /// Begins a period or goes on with one, and returns how many extra tags should drain by now.
+    pub fn drain(&mut self) -> usize {
+        (self.began.get_or_insert_with(Instant::now).elapsed().as_nanos() / STEP.as_nanos())
+            as usize
+    }
+}

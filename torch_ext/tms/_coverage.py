@@ -1,0 +1,60 @@
+"""Which tags hold a model's tensors."""
+
+from dataclasses import dataclass
+
+from ._library import ops
+from ._logs import warn
+from ._table import name_text, size_text, table
+from ._tensors import Search, Tensors, by_name, plain_tensors, unwrapped
+
+_MOST_NAMES_SHOWN = 10
+
+
+@dataclass(frozen=True, repr=False)
+class Coverage:
+    """Where some tensors are, in bytes. Tied tensors count once. It prints as a table."""
+
+    tags: dict[str, int]
+    """The bytes in each tag."""
+    untagged: dict[str, int]
+    """By name, the tensors that are in no tag, and that no pause frees."""
+    discarded: dict[str, int]
+    """By name, the tensors whose contents a pause discards."""
+
+    def __repr__(self) -> str:
+        total = sum(self.tags.values()) + sum(self.untagged.values())
+
+        def row(place: str, name: str, nbytes: int) -> list[str]:
+            return [place, name_text(name), size_text(nbytes), f"{nbytes / (total or 1):.1%}"]
+
+        rows = [["", "name", "size", "share"], *(row("tag", *it) for it in self.tags.items())]
+        for place, sizes in ("in no tag", self.untagged), ("discarded by a pause", self.discarded):
+            largest = sorted(sizes.items(), key=lambda item: -item[1])
+            shown, rest = largest[:_MOST_NAMES_SHOWN], largest[_MOST_NAMES_SHOWN:]
+            if rest:
+                shown.append((f"and {len(rest):,} more", sum(nbytes for _, nbytes in rest)))
+            rows += [row(place, *it) for it in shown or [("nothing", 0)]]
+        return table(rows)
+
+
+def coverage(tensors: Tensors) -> Coverage:
+    """The bytes of `tensors` in each tag, and those that a pause would not free or would lose.
+
+    A module's gradients count, and so do tensors that it holds as plain attributes.
+    """
+    found = by_name(unwrapped(Search(gradients=True, attributes=True)(tensors)))
+    return Coverage(*ops.coverage(found))
+
+
+def tag_of(tensor: Tensors) -> str | None:
+    """The tag that holds a tensor's memory, or all of a module's parameters and buffers.
+
+    If they are in several tags, or only some are in a tag, it warns and returns None.
+    """
+    parts = plain_tensors(tensor)
+    tags = {ops.tag_of(part) for part in [it for it in parts if it.numel() > 0] or parts}
+    if len(tags) <= 1:
+        return next(iter(tags), None)
+    places = sorted("no tag" if tag is None else f'tag "{tag}"' for tag in tags)
+    warn(f"the tensors are split among {' and '.join(places)}; tms.coverage lists them")
+    return None

@@ -1,0 +1,145 @@
+"""Entering and leaving regions, for a thread, a task or a generator."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar, Token
+from dataclasses import dataclass, field
+
+import torch
+
+from ._library import ops
+from ._logs import forward_log
+from ._owners import Owner, is_in_event_loop, owner_of
+from ._scope import Scope
+from ._strays import Weights
+
+
+@dataclass(eq=False)
+class _Entry:
+    """A region that is open."""
+
+    id: int
+    tag: str | None
+    has_threads: bool
+    owner: Owner
+    frame_id: int
+    thread: int = field(default_factory=threading.get_ident)
+    token: Token[bool] | None = None
+    weights: Weights | None = None
+
+
+# By id. This also keeps each owner alive for as long as the allocator may look at it.
+_open: dict[int, _Entry] = {}
+
+
+class RegionScope(Scope):
+    """What `region` and `outside` return. `open_region` opens one in the core and gives its id."""
+
+    def __init__(
+        self, open_region: Callable[[], int], tag: str | None = None, threads: bool = False
+    ) -> None:
+        self._open_region, self._tag, self._threads = open_region, tag, threads
+        self._entries: list[_Entry] = []
+
+    def __enter__(self) -> None:
+        if self._tag is not None:
+            _watch_parameters()
+        if self._threads:
+            _watch_threads()
+        frame = sys._getframe(1)
+        owner = owner_of(frame)
+        entry = _Entry(self._open_region(), self._tag, self._threads, owner, id(frame))
+        _open[entry.id] = entry
+        try:
+            if isinstance(owner, ContextVar):
+                entry.token = owner.set(True)
+            if owner is not None:
+                ops._bind_region(entry.id, entry.token is None, id(owner))
+            forward_log()
+        except BaseException:
+            _close(entry)
+            raise
+        self._entries.append(entry)
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        here, frame_id = threading.get_ident(), id(sys._getframe(1))
+        entries = self._entries[::-1]
+        if not entries:
+            return ops.region_exit()  # type: ignore[no-any-return]
+        entry = max(entries, key=lambda it: (it.frame_id == frame_id, it.thread == here))
+        self._entries.remove(entry)
+        _close(entry)
+        if kind is None:
+            _require_clean_exit(entry)
+            if entry.weights is not None:
+                entry.weights.check_at_exit()
+
+
+def _close(entry: _Entry) -> None:
+    ops._close_region(entry.id)
+    del _open[entry.id]
+    if entry.token is not None:
+        # The variable cannot be reset from another task.
+        with contextlib.suppress(ValueError):
+            entry.token.var.reset(entry.token)
+
+
+def _require_clean_exit(entry: _Entry) -> None:
+    if entry.thread != threading.get_ident():
+        raise RuntimeError(
+            "tms: cannot exit a region that another thread has entered, because it did not apply "
+            "on this thread. In a generator, leave the region before each yield, or use the "
+            "region as the generator's decorator."
+        )
+    if entry.owner is None and is_in_event_loop():
+        inner = [it for it in list(_open.values()) if it.id > entry.id and it.owner is None]
+        if any(it.thread == entry.thread for it in inner):
+            raise RuntimeError(
+                "tms: two regions overlapped across an await, so tensors may have joined the "
+                "wrong tag. Enter each region with a `with` statement in the coroutine that awaits."
+            )
+
+
+def _current() -> list[_Entry]:
+    """The regions that apply to the caller, innermost last."""
+    entries = map(_open.get, ops.current_regions()) if _open else ()
+    return [entry for entry in entries if entry is not None]
+
+
+@functools.cache
+def _watch_parameters() -> None:
+    def note(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+        if torch.compiler.is_compiling():
+            return
+        for entry in list(_open.values()):
+            if entry.weights is not None:
+                entry.weights.discard(module, name)
+        for entry in _current()[-1:]:
+            entry.weights = entry.weights or Weights(str(entry.tag))
+            entry.weights.add(module, name)
+
+    torch.nn.modules.module.register_module_parameter_registration_hook(note)
+
+
+@functools.cache
+def _watch_threads() -> None:
+    """Python has no hook that runs in the parent of a new thread, so this wraps `Thread.start`."""
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def start_in_regions(thread: threading.Thread) -> None:
+        if ids := [entry.id for entry in _current() if entry.has_threads]:
+            run = thread.run
+
+            def join_and_run() -> None:
+                vars(thread).pop("run", None)
+                ops.join_regions(ids)
+                run()
+
+            vars(thread)["run"] = join_and_run
+        start(thread)
+
+    threading.Thread.start = start_in_regions  # type: ignore[method-assign, assignment]

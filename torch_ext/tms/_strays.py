@@ -1,0 +1,71 @@
+"""Warns when a model's weights are not in the tag of the region that the model was built in."""
+
+from collections.abc import Callable, Iterable
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ._library import ops
+from ._logs import warn
+from ._table import size_text
+from ._tensors import plain_tensors
+
+
+class Weights:
+    """The parameters that were given to modules in a region. It keeps none of them alive."""
+
+    def __init__(self, tag: str) -> None:
+        self._tag = tag
+        self._names: WeakKeyDictionary[torch.nn.Module, set[str]] = WeakKeyDictionary()
+
+    def add(self, module: torch.nn.Module, name: str) -> None:
+        self._names.setdefault(module, set()).add(name)
+
+    def discard(self, module: torch.nn.Module, name: str) -> None:
+        self._names.get(module, set()).discard(name)
+
+    def check_at_exit(self) -> None:
+        self._check(
+            lambda tag: tag != self._tag,
+            "A loader may make them on other threads or on another device, or map them from a "
+            "file. For other threads, pass threads=True to the region. In any case",
+        )
+        _before_first_pause.setdefault(self._tag, Weights(self._tag))._names.update(self._names)
+
+    def check_at_pause(self) -> None:
+        self._check(lambda tag: tag is None, "Calls such as .to() make new tensors. After them")
+
+    def _check(self, is_stray: Callable[[str | None], bool], cause: str) -> None:
+        if self._tag in _warned:
+            return
+        parameters = [
+            it._parameters.get(name) for it, names in self._names.items() for name in names
+        ]
+        # The parameter of a lazy module has no size yet.
+        made = {
+            id(it): it for it in parameters if not isinstance(it, torch.nn.UninitializedParameter)
+        }
+        dense = [it for it in plain_tensors(made) if it.layout == torch.strided]
+        if stray := sum(it.nbytes for it in dense if is_stray(ops.tag_of(it))):
+            _warned.add(self._tag)
+            warn(
+                f'{size_text(stray)} of the weights that were built in region "{self._tag}" are '
+                f"not in its tag, so pausing it does not free them. {cause}, "
+                f'tms.adopt(model, "{self._tag}", backup=...) moves them into the tag.'
+            )
+
+
+_before_first_pause: dict[str, Weights] = {}
+_warned: set[str] = set()
+
+
+def check_before_pause(tags: Iterable[str] | None) -> None:
+    """Checks the tags that are paused for the first time since a model was built. None is all."""
+    for tag in list(_before_first_pause) if tags is None else tags:
+        if weights := _before_first_pause.pop(tag, None):
+            weights.check_at_pause()
+
+
+def forget(tag: str) -> None:
+    _before_first_pause.pop(tag, None)
+    _warned.discard(tag)
