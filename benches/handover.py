@@ -106,7 +106,6 @@ def through_the_link(name: str) -> None:
     bench.time_hand_over("retained")
     if isinstance(tool, Tms):
         bench.time_copy("loop", lambda: read_each(tool, trainer, bench.generator))
-        bench.time_copy("list", lambda: tool.tms.read_backup(trainer, out=bench.generator))
         # The other tools have only one kind of host backup to read from, which is pinned.
         bench.paused_trainer("plain", "host")
         bench.time_hand_over("plain")

@@ -63,7 +63,6 @@ HANDOVER_ROWS = [
     HandoverRow("`copy_state`, fp32 into bf16", "handover", ["fp32"], speedup=1.2),
     HandoverRow("`copy_state`, disk backup", "handover-host", ["disk"]),
     HandoverRow("`read_backup(out=GPU)`, in a loop", "handover", ["loop"], ["retained"], 1.2),
-    HandoverRow("`read_backup(out=GPU)`, one list", "handover", ["list"], ["retained"], 1.2),
     HandoverRow("`read_backup`, new host memory", "handover-host", ["new host memory"], rate=5),
     HandoverRow("`read_backup(out=host)`", "handover-host", ["existing host memory"], rate=5),
     HandoverRow("job: from a training step to a ready generator", "handover", JOB[:1]),

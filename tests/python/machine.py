@@ -85,5 +85,14 @@ def import_stand_in():
     return module
 
 
+def require_hub():
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "config.json")
+    except OSError as error:
+        pytest.skip(f"needs models from the Hugging Face hub: {error}")
+
+
 def rss():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tms
-from machine import HAS_GPU, ROOT, SITE, execute, import_stand_in
+from machine import HAS_GPU, ROOT, SITE, execute, import_stand_in, require_hub
 
 PAGES = [ROOT / "README.md", ROOT / "torch_ext/compat/README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -34,6 +34,10 @@ def test_the_python_and_shell_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     if any("torch_memory_saver" in code for code in blocks(page, "python")):
         import_stand_in()
+    if any("from_pretrained" in code for code in blocks(page, "python")):
+        require_hub()
+        monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "error")
     for command in runnable(page):
         execute(*command, cuda=HAS_GPU)
 

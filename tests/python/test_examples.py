@@ -3,7 +3,7 @@
 import re
 import sys
 
-from machine import HAS_GPU, ROOT, built_with_tms, execute
+from machine import HAS_GPU, ROOT, built_with_tms, execute, require_hub
 
 
 def python(script, *arguments):
@@ -18,14 +18,23 @@ def test_the_rl_loop_learns_in_less_room_than_its_two_halves():
     assert max(trainer, generator) < budget < trainer + generator
 
 
+def test_the_asyncio_server_replaces_a_hub_model_while_it_serves():
+    require_hub()
+    *answers, last = python("examples/asyncio_server.py").splitlines()
+    # Each version gives one answer, however often it was evicted.
+    assert sorted(it.split(":")[0] for it in set(answers)) == ["chat v1", "story v2", "story v3"]
+    assert re.fullmatch(r"tags \['chat v1', 'story v3'\], [1-9]\d* evictions", last)
+
+
 def test_an_aot_inductor_package_is_paused_from_cxx(tmp_path):
     python("examples/aoti/compile.py", tmp_path)
     output = execute(built_with_tms("examples") / "aoti", tmp_path, cuda=HAS_GPU)
     assert re.fullmatch(r"paused 64 MiB on \S+\nresumed, with the same output", output)
 
 
-def test_the_residency_benchmark_checks_every_answer(tmp_path):
-    output = execute(built_with_tms("benches/residency") / "residency", tmp_path, cuda=False)
-    requests, misses = map(int, re.search(r"\| tms \| (\d+) \| (\d+)", output).groups())
-    assert 0 < misses < requests == 1000
+def test_the_residency_benchmark_checks_every_answer():
+    output = execute(built_with_tms("benches/residency") / "residency", cuda=False)
+    for host in "tms", "baseline":
+        requests, misses = map(int, re.search(rf"\| {host} \| (\d+) \| (\d+)", output).groups())
+        assert 0 < misses < requests == 1000
     assert re.search(r"peak resident bytes \| (\d+) \| <= \1 ", output)

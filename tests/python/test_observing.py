@@ -44,7 +44,7 @@ def test_the_cores_log_reaches_logging():
     records = []
     logger = logging.getLogger("tms")
     logger.addFilter(records.append)
-    tensor = tagged(noise(MIB), "cpu", "100%s", backup="host")
+    tensor = tagged(noise(MIB), "cpu", "100%s", backup="disk")
     tms.pause()
     assert records == []
     logger.setLevel(logging.INFO)

@@ -7,9 +7,11 @@ import pytest
 from machine import ROOT, run
 
 
-def test_a_wheel_from_a_git_url_works_elsewhere(tmp_path):
+def test_a_wheel_from_a_git_url_works_elsewhere(tmp_path, monkeypatch):
     if not shutil.which("cargo") or not (ROOT / ".git").exists():
         pytest.skip("builds the last commit, and so needs Rust and a git checkout")
+    # Cargo would mistake what it builds from the commit for a build of the working tree.
+    monkeypatch.delenv("CARGO_TARGET_DIR", raising=False)
     pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
     build = ["wheel", "--no-build-isolation", "--no-deps", "--no-cache-dir", f"git+{ROOT.as_uri()}"]
     subprocess.run([*pip, *build], cwd=tmp_path, check=True)
