@@ -26,12 +26,14 @@ add_library(tms SHARED
   cpp/src/callbacks.cpp
   cpp/src/copy.cpp
   cpp/src/cpu_allocator.cpp
+  cpp/src/dispatch.cpp
   cpp/src/guard.cpp
   cpp/src/inspection.cpp
   cpp/src/ops/control.cpp
   cpp/src/ops/inspection.cpp
   cpp/src/ops/package.cpp
   cpp/src/ops/residency.cpp
+  cpp/src/overlap.cpp
   cpp/src/pin.cpp
   cpp/src/python.cpp
   cpp/src/regions.cpp

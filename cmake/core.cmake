@@ -18,7 +18,7 @@ add_custom_target(tms_cargo
   COMMAND "${CMAKE_COMMAND}" -E env "CARGO_TARGET_DIR=${cargo_dir}"
     "${CARGO}" build --release --locked --lib
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
-  BYPRODUCTS "${archive}" "${bridge_dir}/tms/src/bridge/mod.rs.h"
+  BYPRODUCTS "${archive}" "${bridge_dir}/tms/src/ffi/mod.rs.h"
   USES_TERMINAL VERBATIM)
 
 file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/empty.cpp" CONTENT "")
@@ -31,6 +31,6 @@ target_link_options(tms_core PRIVATE
   LINKER:--gc-sections LINKER:-z,nodelete LINKER:-Bsymbolic-functions
   "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cpp/core.map")
 # The generated header names host.h by the crate's name, whatever the checkout is called.
-configure_file(src/bridge/host.h bridge/tms/src/bridge/host.h COPYONLY)
+configure_file(src/ffi/host.h bridge/tms/src/ffi/host.h COPYONLY)
 target_include_directories(tms_core SYSTEM INTERFACE
   "$<BUILD_INTERFACE:${bridge_dir};${PROJECT_BINARY_DIR}/bridge>")

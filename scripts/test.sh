@@ -4,7 +4,8 @@ source "$(dirname "$0")/environment.sh"
 [ $# -gt 0 ] || set -- 2.11 newest
 
 use_torch "$1"
-cargo test --locked --lib --test core
+cargo test --locked --lib --test core --test layers
+cargo test --locked --doc
 for version in "$@"; do
   use_torch "$version"
   install_tms

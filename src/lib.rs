@@ -1,40 +1,44 @@
 //! The virtual-memory core of tms: give memory back, and take it again at the same addresses.
 //!
-//! It knows nothing of torch. [`Core`] is the way in; `docs/architecture.md` is the map.
+//! It knows nothing of torch. [`Core`] is the way in, and `docs/architecture.md` is the map.
 
-pub mod backend;
-mod backup;
-mod bridge;
+// The layers, from the bottom. Each imports only from those before it, as `tests/layers.rs` checks.
+// The blank lines keep rustfmt from sorting them.
+
+mod base;
+
 pub mod codec;
-mod core;
-mod device;
-mod directory;
-mod error;
-mod heap;
-mod ipc;
-mod policy;
-mod process;
-mod residency;
-mod settings;
-mod span_set;
-mod stats;
-mod switch;
-mod system;
-mod tag;
-pub mod trace;
-mod transfer;
-mod units;
-mod watch;
 
-pub use crate::core::{Contents, Core, Freed, Route};
-pub use crate::device::{Class, Gauge, Ledger, Meter};
-pub use crate::error::{Error, Result};
-pub use crate::heap::{Segment, Size};
-pub use crate::ipc::{Export, Import};
-pub use crate::policy::{BackupKind, Policy};
-pub use crate::residency::{Lease, Occupancy, Owner, Residency, Terms};
-pub use crate::settings::{Packing, Settings};
-pub use crate::stats::{Activity, Stats, Usage};
+pub mod driver;
+
+mod alloc;
+
+mod store;
+
+mod pages;
+
+mod transfer;
+
+mod heap;
+
+mod switch;
+
+mod runtime;
+
+mod ffi;
+
+pub use crate::alloc::Size;
+pub use crate::base::error::{Error, Result};
+pub use crate::base::policy::{BackupKind, Policy};
+pub use crate::base::settings::{Packing, Settings};
+pub use crate::base::stats::{Activity, Stats, Usage};
+pub use crate::base::units::{Address, Bytes, Span};
+pub use crate::base::watch::Completion;
+pub use crate::driver::{Class, Gauge, Ledger, Meter};
+pub use crate::heap::{Contents, Segment};
+pub use crate::runtime::core::{Core, Freed, Route};
+pub use crate::runtime::ipc::{Export, Import};
+pub use crate::runtime::replay::{Replay, replay};
+pub use crate::runtime::residency::{Lease, Occupancy, Owner, Readiness, Residency, Terms};
+pub use crate::runtime::trace::{Ending, timeline};
 pub use crate::switch::{Pending, Report};
-pub use crate::units::{Address, Bytes, Span};
-pub use crate::watch::Completion;

@@ -1,4 +1,4 @@
-/// The core's functions, from src/bridge/preload.rs. They are looked up, never linked to.
+/// The core's functions, from src/ffi/preload.rs. They are looked up, never linked to.
 #pragma once
 
 #include <cstddef>

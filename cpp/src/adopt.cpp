@@ -43,10 +43,10 @@ void require_apart(std::vector<c10::StorageImpl*> storages) {
 
 /// Why moving `storage` would break something, or null.
 const char* obstacle(c10::StorageImpl& storage) {
-  if (!core::paused_tag_of(start_of(storage)).empty()) {
+  if (!core::paused_tag_of(start_of(storage), storage.nbytes()).empty()) {
     return "it is paused; resume it first";
   }
-  if (core::is_lent(start_of(storage))) {
+  if (core::is_in_segment(start_of(storage))) {
     return "a CUDA graph depends on its address";
   }
   if (core::is_pinned(start_of(storage))) {
@@ -104,7 +104,7 @@ void move(c10::StorageImpl& storage) {
   const c10::DeviceGuard on_device(storage.device());
   c10::Allocator& allocator = allocator_for(storage.device_type());
   c10::DataPtr moved = allocator.allocate(storage.nbytes());
-  TORCH_CHECK(core::is_claimed(address(moved.get())) && !core::is_lent(address(moved.get())),
+  TORCH_CHECK(core::is_claimed(address(moved.get())) && !core::is_in_segment(address(moved.get())),
               "tms: cannot adopt a tensor while a memory pool or a graph capture is open");
   wait_for(storage.device());
   allocator.copy_data(moved.get(), storage.data(), storage.nbytes());
@@ -152,6 +152,10 @@ void adopt(c10::ArrayRef<at::Tensor> tensors, std::string_view tag, Backup backu
 void keep(c10::ArrayRef<at::Tensor> tensors) {
   for (c10::StorageImpl* storage : storages_of(tensors, "keep")) {
     checked([&] { core::keep(start_of(*storage), storage->nbytes()); });
+    const std::string tag(core::tag_of(start_of(*storage)));
+    if (storage->resizable() && is_resized_in_tag(*storage) && !tag.empty()) {
+      resize_in_tag(*storage, tag, core::backup_at(start_of(*storage)));
+    }
   }
 }
 

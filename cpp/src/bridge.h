@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "rust/cxx.h"
-#include "tms/src/bridge/mod.rs.h"
+#include "tms/src/ffi/mod.rs.h"
 
 namespace tms {
 

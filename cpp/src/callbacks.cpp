@@ -100,12 +100,12 @@ core::Block take_block(std::int16_t device, const void* stream, std::size_t len,
     return route != nullptr ? core::allocate_on(*route, device, address(stream), len)
                             : core::allocate(device, address(stream), len);
   };
-  const auto describe = [&] {
+  const auto make_room = [&](int attempt) {
     const rust::Box<core::Route> current = core::current_route(device);
     const rust::Str tag = core::tag_of_route(route != nullptr ? *route : *current);
-    return Shortage{std::string(tag), device_at(device), len};
+    return should_retry({std::string(tag), device_at(device), len}, attempt);
   };
-  const core::Block block = retrying([&] { return checked(allocate); }, describe);
+  const core::Block block = retrying([&] { return checked(allocate); }, make_room);
   if (block.start != 0 && !Observers::get().is_empty()) {
     announce({MemoryEvent::Kind::Allocate, std::string(core::tag_of(block.start)),
               device_at(device), pointer(block.start), block.len});

@@ -15,20 +15,21 @@ inline c10::Device device_at(std::int16_t index) {
 
 /// False if no thread is in a region. Otherwise this thread's regions are now up to date.
 inline bool may_be_in_a_region() {
-  return core::are_any_regions_open() && (python::refresh_regions(), true);
+  return core::are_any_regions_open() && (python::refresh_regions_in_allocator(), true);
 }
 
 /// Whether a callback has made room and asks for the attempt after this one.
 bool should_retry(const Shortage& shortage, int attempt);
 
-/// Runs `call` until it does not run out of memory, or no callback wants it tried again.
-template <typename Call, typename Describe>
-auto retrying(const Call& call, const Describe& describe) {
+/// Runs `call` again each time that it runs out of memory, for as long as `make_room` returns true.
+/// `make_room` is given the number of the attempt that has failed.
+template <typename Call, typename MakeRoom>
+auto retrying(const Call& call, const MakeRoom& make_room) {
   for (int attempt = 1;; ++attempt) {
     try {
       return call();
     } catch (const c10::OutOfMemoryError&) {
-      if (!should_retry(describe(), attempt)) {
+      if (!make_room(attempt)) {
         throw;
       }
     }

@@ -176,7 +176,7 @@ std::string obstacle(const Copy& copy) {
     return c10::str("the source has no backup, so pausing tag \"", tag_of(source).value_or(""),
                     "\" discarded it");
   }
-  if (const std::string tag(core::paused_tag_of(extent_of(target).start)); !tag.empty()) {
+  if (const std::string tag(paused_tag_of(extent_of(target))); !tag.empty()) {
     return c10::str("the target's tag \"", tag, "\" is paused; resume it first");
   }
   const at::AutoDispatchBelowADInplaceOrView no_autograd;

@@ -7,27 +7,27 @@
 #include "storage.h"
 
 namespace tms {
+namespace {
 
-Stats from(const core::Stats& stats) {
-  Stats result;
-  result.live_bytes = count(stats.live);
-  result.resident_bytes = count(stats.resident);
-  result.paused_bytes = count(stats.paused);
-  result.host_bytes = count(stats.host);
-  result.disk_bytes = count(stats.disk);
-  result.peak_live_bytes = count(stats.peak_live);
-  result.peak_resident_bytes = count(stats.peak_resident);
-  const std::size_t in_use = std::min(stats.live - stats.paused, stats.resident);
-  result.efficiency_percent = stats.resident > 0 ? count(100 * in_use / stats.resident) : 100;
-  result.pauses = count(stats.pauses);
-  result.allocations = count(stats.allocations);
-  result.frees = count(stats.frees);
-  result.stitches = count(stats.stitches);
-  result.stitch_microseconds = count(stats.stitch_nanos / 1000);
-  result.stream_waits = count(stats.stream_waits);
-  result.driver_calls = count(stats.driver_calls);
-  return result;
+Stats from(const rust::Vec<core::Figure>& figures) {
+  return filled<Stats>(figures, {{"live_bytes", &Stats::live_bytes},
+                                 {"resident_bytes", &Stats::resident_bytes},
+                                 {"paused_bytes", &Stats::paused_bytes},
+                                 {"host_bytes", &Stats::host_bytes},
+                                 {"disk_bytes", &Stats::disk_bytes},
+                                 {"peak_live_bytes", &Stats::peak_live_bytes},
+                                 {"peak_resident_bytes", &Stats::peak_resident_bytes},
+                                 {"efficiency_percent", &Stats::efficiency_percent},
+                                 {"pauses", &Stats::pauses},
+                                 {"allocations", &Stats::allocations},
+                                 {"frees", &Stats::frees},
+                                 {"stitches", &Stats::stitches},
+                                 {"stitch_microseconds", &Stats::stitch_microseconds},
+                                 {"stream_waits", &Stats::stream_waits},
+                                 {"driver_calls", &Stats::driver_calls}});
 }
+
+}  // namespace
 
 std::vector<std::string> tags() {
   const rust::Vec<rust::String> names = core::tags();

@@ -22,11 +22,22 @@ struct Residency::State {
 struct Internals {
   /// `task` tells an event loop's tasks apart. It is 0 if the calling thread will wait.
   static Lease request(const Residency& residency, rust::Slice<const rust::Str> tags,
-                       std::uint64_t task) {
+                       std::uint64_t task, Readiness readiness) {
+    const bool is_early = readiness == Readiness::Arriving;
     Lease lease;
-    lease.state_ = std::make_shared<Lease::State>(
-        Lease::State{checked([&] { return residency.state_->residency->request(tags, task); })});
+    lease.state_ = std::make_shared<Lease::State>(Lease::State{
+        checked([&] { return residency.state_->residency->request(tags, task, is_early); })});
     return lease;
+  }
+
+  static rust::Vec<core::Figure> figures(const Residency& residency) {
+    return checked([&] { return residency.state_->residency->occupancy(); });
+  }
+
+  static Pending pending(rust::Box<core::Pending> switches) {
+    Pending pending;
+    pending.state_ = std::make_shared<Pending::State>(Pending::State{std::move(switches)});
+    return pending;
   }
 
   /// Has `core::take_completions` return `token` once the wait is over.

@@ -6,11 +6,12 @@
 namespace tms {
 namespace {
 
+/// An exit fails if an op has left the scope already, or if a resume has failed and been logged.
 template <typename Exit>
 void leave(Exit exit) noexcept {
   try {
     exit();
-  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): an op has left the scope for us.
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
   }
 }
 
@@ -104,5 +105,9 @@ GraphRegion::~GraphRegion() { leave(cuda::exit_graph_region); }
 Guard::Guard() { enter_guard(); }
 
 Guard::~Guard() { leave(exit_guard); }
+
+Overlap::Overlap(const Tags& tags) { enter_overlap(tags); }
+
+Overlap::~Overlap() { leave(exit_overlap); }
 
 }  // namespace tms

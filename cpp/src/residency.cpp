@@ -1,3 +1,4 @@
+#include "inspection.h"
 #include "internals.h"
 #include "scopes.h"
 
@@ -15,7 +16,7 @@ std::size_t budget(std::int64_t bytes) {
   return bytes;
 }
 
-Lease wait_for(Lease lease, Seconds timeout, const Tags& tags) {
+Lease granted(Lease lease, Seconds timeout, const Tags& tags) {
   if (!lease.wait(timeout)) {
     throw TimeoutError(c10::str("tms: tag \"", c10::Join("\" and \"", tags.names()),
                                 "\" was not resident within ", timeout.count(),
@@ -38,31 +39,31 @@ void Lease::release() const {
 }
 
 Residency::Residency(std::int64_t budget_bytes, const ResidencyOptions& options) {
-  const core::Terms terms{
-      budget(budget_bytes), covered(options.device),
-      seconds(options.idle_timeout.value_or(Seconds::max())),
-      options.host_budget_bytes ? budget(*options.host_budget_bytes) : SIZE_MAX};
+  const core::Terms terms{budget(budget_bytes), covered(options.device),
+                          seconds(options.idle_timeout.value_or(Seconds::max())),
+                          options.host_budget_bytes ? budget(*options.host_budget_bytes) : SIZE_MAX,
+                          options.partial};
   state_ = std::make_shared<State>(State{checked([&] { return core::open_residency(terms); })});
 }
 
 Lease Residency::use(std::string_view tag, Seconds timeout) const {
   seconds(timeout);
   Lease lease = request(tag);
-  return lease.wait(Seconds(0)) ? lease : wait_for(lease, timeout, tag);
+  return lease.wait(Seconds(0)) ? lease : granted(lease, timeout, tag);
 }
 
-Lease Residency::use_all(const Tags& tags, Seconds timeout) const {
+Lease Residency::use_all(const Tags& tags, Seconds timeout, Readiness readiness) const {
   seconds(timeout);
-  return wait_for(request_all(tags), timeout, tags);
+  return granted(request_all(tags, readiness), timeout, tags);
 }
 
 Lease Residency::request(std::string_view tag) const {
   const rust::Str name = text(tag);
-  return Internals::request(*this, {&name, 1}, 0);
+  return Internals::request(*this, {&name, 1}, 0, Readiness::Resident);
 }
 
-Lease Residency::request_all(const Tags& tags) const {
-  return Internals::request(*this, Names(tags.names()).slice(), 0);
+Lease Residency::request_all(const Tags& tags, Readiness readiness) const {
+  return Internals::request(*this, Names(tags.names()).slice(), 0, readiness);
 }
 
 void Residency::prefetch(std::string_view tag) const { prefetch_all(tag); }
@@ -80,9 +81,15 @@ void Residency::add(std::string_view tag, MayDiscard may_discard) const {
 }
 
 ResidencyStats Residency::stats() const {
-  const core::Occupancy now = checked([&] { return state_->residency->occupancy(); });
-  return {count(now.resident), count(now.leases),  count(now.waiting),   count(now.hits),
-          count(now.misses),   count(now.resumes), count(now.evictions), count(now.spills)};
+  return filled<ResidencyStats>(Internals::figures(*this),
+                                {{"resident_bytes", &ResidencyStats::resident_bytes},
+                                 {"leases", &ResidencyStats::leases},
+                                 {"waiting", &ResidencyStats::waiting},
+                                 {"hits", &ResidencyStats::hits},
+                                 {"misses", &ResidencyStats::misses},
+                                 {"resumes", &ResidencyStats::resumes},
+                                 {"evictions", &ResidencyStats::evictions},
+                                 {"spills", &ResidencyStats::spills}});
 }
 
 void Residency::close() const { state_->residency->close(); }

@@ -23,7 +23,11 @@ void enter_graph_region(std::string_view tag, Backup backup, c10::MempoolId_t po
 
 void enter_guard();
 void exit_guard();
-/// Guards this thread for good if `TMS_GUARD` says so, and returns whether it does.
-bool guard_if_requested();
+/// Guards this thread for good if `TMS_GUARD` says so.
+void guard_if_requested();
+
+void enter_overlap(const Tags& tags);
+/// Throws the resume's failure, unless an op has thrown it already.
+void exit_overlap();
 
 }  // namespace tms

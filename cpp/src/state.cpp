@@ -58,6 +58,7 @@ class Matching {
         problems.push_back(name + ": missing from the target");
       }
     }
+    find_overwritten_sources();
   }
 
   std::vector<Copy> copies;
@@ -74,6 +75,7 @@ class Matching {
     const auto& [first_name, first_source] = first->second;
     if (is_new) {
       copies.push_back(copy);
+      named_copies_.emplace_back(name, copy);
     } else if (view_of(first_source) != view_of(copy.source) &&
                !have_equal_values(first_source, copy.source)) {
       problems.push_back(name + ": tied to " + first_name +
@@ -81,6 +83,32 @@ class Matching {
     }
   }
 
+  /// The copies run in no set order, so a target must not lie in the source of another copy.
+  void find_overwritten_sources() {
+    std::map<std::size_t, std::size_t> source_ends;
+    for (const Copy& copy : copies) {
+      const Extent extent = extent_of(copy.source);
+      if (view_of(copy.source) != view_of(copy.target) &&
+          copy.source.is_non_overlapping_and_dense()) {
+        source_ends[extent.start] = std::max(source_ends[extent.start], extent.start + extent.len);
+      }
+    }
+    std::size_t furthest = 0;
+    for (auto& [start, end] : source_ends) {
+      furthest = end = std::max(end, furthest);
+    }
+    for (const auto& [name, copy] : named_copies_) {
+      const Extent extent = extent_of(copy.target);
+      const auto after = source_ends.lower_bound(extent.start + extent.len);
+      if (extent.len > 0 && view_of(copy.source) != view_of(copy.target) &&
+          copy.target.is_non_overlapping_and_dense() && after != source_ends.begin() &&
+          std::prev(after)->second > extent.start) {
+        problems.push_back(name + ": the target overlaps the source of another name");
+      }
+    }
+  }
+
+  std::vector<std::pair<std::string, Copy>> named_copies_;
   std::set<View> read_;
   std::map<View, std::pair<std::string, at::Tensor>> written_;
 };
@@ -96,7 +124,9 @@ void require_paused(const at::Tensor& tensor) {
   const std::optional<std::string> tag = tag_of(tensor);
   TORCH_CHECK_VALUE(tag.has_value(), "tms: the tensor is in no tag");
   const core::Contents contents = contents_of(tensor);
-  TORCH_CHECK(contents == core::Contents::Stored || contents == core::Contents::Mapped,
+  // A partial pause leaves some tensors in place, and the caller does not know which.
+  TORCH_CHECK(contents == core::Contents::Resident ? is_paused(*tag)
+                                                   : contents != core::Contents::Discarded,
               "tms: cannot read a tensor of tag \"", *tag, "\": ",
               contents == core::Contents::Resident ? "it is not paused" : "it has no backup");
 }

@@ -43,6 +43,21 @@ inline Extent extent_of(const at::Tensor& tensor) {
   return {is_there ? start_of(*storage) + offset : 0, len};
 }
 
+/// The memory that an op on `tensor` may touch. A nested tensor may touch all of its storage.
+inline Extent memory_of(const at::Tensor& tensor) {
+  c10::StorageImpl* storage = storage_of(tensor);
+  if (storage == nullptr) {
+    return {};
+  }
+  const Extent extent = tensor.is_nested() ? Extent{} : extent_of(tensor);
+  return extent.start != 0 ? extent : Extent{start_of(*storage), storage->nbytes()};
+}
+
+/// The tag of `extent` if any of it is paused, and otherwise the empty string.
+inline std::string paused_tag_of(Extent extent) {
+  return std::string(core::paused_tag_of(extent.start, extent.len));
+}
+
 enum class Mapping : std::uint8_t { None, Private, Shared };
 
 /// Whether torch has mapped the storage from a file or from shared memory.

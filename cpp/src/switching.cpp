@@ -33,7 +33,7 @@ class NvtxRange : Scoped {
 /// Runs a switch that brings `incoming` back, with the out-of-memory callbacks behind it.
 template <typename Switch>
 Report bring_back(const Tags& incoming, const Switch& run) {
-  const auto describe = [&] {
+  const auto make_room = [&](int attempt) {
     Shortage shortage{"", device_at(core::last_exhausted_device()), 0};
     for (const std::string& tag : incoming.names().empty() ? tags() : incoming.names()) {
       if (is_paused(tag)) {
@@ -41,9 +41,15 @@ Report bring_back(const Tags& incoming, const Switch& run) {
         shortage.bytes += stats(tag).paused_bytes;
       }
     }
-    return shortage;
+    return should_retry(shortage, attempt);
   };
-  return from(retrying([&] { return cuda::before_switch(), checked(run); }, describe));
+  return from(retrying([&] { return cuda::before_switch(), checked(run); }, make_room));
+}
+
+template <typename Start>
+Pending in_background(const Start& start) {
+  cuda::before_switch();
+  return Internals::pending(checked(start));
 }
 
 }  // namespace
@@ -52,6 +58,13 @@ Report pause(const Tags& tags) {
   const NvtxRange range("tms.pause", tags);
   cuda::before_switch();
   return from(checked([&] { return core::pause(Names(tags.names()).slice()); }));
+}
+
+Report pause_at_least(std::int64_t bytes, const Tags& tags) {
+  TORCH_CHECK_VALUE(bytes >= 0, "tms: a pause cannot free a negative number of bytes");
+  const NvtxRange range("tms.pause", tags);
+  cuda::before_switch();
+  return from(checked([&] { return core::pause_part(Names(tags.names()).slice(), bytes); }));
 }
 
 Report resume(const Tags& tags) {
@@ -66,11 +79,17 @@ Report swap(const Tags& pause, const Tags& resume) {
 }
 
 Pending resume_async(const Tags& tags) {
-  cuda::before_switch();
-  auto resume = checked([&] { return core::resume_async(Names(tags.names()).slice()); });
-  Pending pending;
-  pending.state_ = std::make_shared<Pending::State>(Pending::State{std::move(resume)});
-  return pending;
+  return in_background([&] { return core::resume_async(Names(tags.names()).slice()); });
+}
+
+Pending swap_async(const Tags& pause, const Tags& resume) {
+  const Names out(pause.names());
+  return in_background(
+      [&] { return core::swap_async(out.slice(), Names(resume.names()).slice()); });
+}
+
+Pending wake(const Tags& tags) {
+  return in_background([&] { return core::wake(Names(tags.names()).slice()); });
 }
 
 bool Pending::done() const {
@@ -82,7 +101,7 @@ Report Pending::wait() const {
 }
 
 void Pending::wait(c10::Stream stream) const {
-  if (!state_ || stream.device_type() != c10::kCUDA) {
+  if (!state_ || stream.device_type() != c10::kCUDA || cuda::is_capturing(stream)) {
     wait();
     return;
   }

@@ -99,6 +99,10 @@ c10::Allocator& allocator_for(c10::DeviceType type) {
                             : *c10::GetAllocator(c10::kCPU);
 }
 
+bool is_resized_in_tag(const c10::StorageImpl& storage) {
+  return dynamic_cast<const TagAllocator*>(storage.allocator()) != nullptr;
+}
+
 void resize_in_tag(c10::StorageImpl& storage, std::string_view tag, core::Policy policy) {
   static auto* const registry = new Registry;
   const std::scoped_lock lock(mutex);

@@ -16,4 +16,7 @@ c10::Allocator& allocator_for(c10::DeviceType type);
 /// `tag`, whatever region is open then.
 void resize_in_tag(c10::StorageImpl& storage, std::string_view tag, core::Policy policy);
 
+/// Whether `resize_in_tag` has been called for `storage`.
+bool is_resized_in_tag(const c10::StorageImpl& storage);
+
 }  // namespace tms

@@ -14,7 +14,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::Pattern;
-use crate::units::Bytes;
+use crate::base::units::Bytes;
 
 const UNIT: usize = 32;
 const STRANDS: usize = 512;

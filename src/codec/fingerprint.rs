@@ -7,8 +7,8 @@
 use std::sync::OnceLock;
 
 use super::CHUNK;
-use crate::error::Result;
-use crate::system::random;
+use crate::base::error::Result;
+use crate::base::system::random;
 
 /// A chunk's fingerprint.
 pub type Digest = [u64; 4];

@@ -11,7 +11,7 @@ use bytemuck::{Pod, Zeroable};
 
 pub use self::exponent::{Code, pack, unpack};
 pub use self::fingerprint::{Digest, key};
-use crate::units::Bytes;
+use crate::base::units::Bytes;
 
 /// The most that is fingerprinted, packed and stored as one piece.
 pub const CHUNK: Bytes = Bytes::mib(2);

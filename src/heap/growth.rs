@@ -1,14 +1,14 @@
 //! Giving a heap more addresses and more memory.
 
-use super::extents::Extent;
-use super::layout::Site;
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::placement::{GRAIN, enough, succeeded_or_full};
-use super::{Arena, State, Surroundings};
-use crate::backend::{PAGE, Place, Stream};
-use crate::device::Class;
-use crate::error::{Error, Result};
-use crate::switch::Supply;
-use crate::units::{Bytes, Span};
+use super::{HeapContext, HeapState};
+use crate::alloc::Site;
+use crate::base::error::{Error, Result};
+use crate::base::units::{Bytes, Span};
+use crate::driver::{Class, Memory, PAGE, Place};
+use crate::pages::{Extent, Supply};
 
 /// The most by which a heap grows ahead of its needs.
 const LONGEST_STEP: Bytes = Bytes::mib(128);
@@ -16,67 +16,83 @@ const LONGEST_STEP: Bytes = Bytes::mib(128);
 /// A block this large is a cache or a buffer that stays, whatever its neighbours do.
 const HUGE: Bytes = Bytes::gib(4);
 
-impl Arena {
-    pub(super) fn find_site(
-        &mut self,
-        stream: Stream,
-        len: Bytes,
-        around: &Surroundings<'_>,
-    ) -> Result<Site> {
-        self.with_space(len, around, |arena| arena.layout.site(stream, len))
+/// Once all heaps have reserved this much, new heaps start small so that addresses do not run out.
+const CROWDED: Bytes = Bytes::gib(8 << 10);
+
+/// What a heap remembers, in order to decide how to grow.
+#[derive(Default)]
+pub(super) struct Growth {
+    /// Blocks of differing sizes have come and gone, so the heap grows in extents that stitch well.
+    pub is_fine_grained: bool,
+    /// The most bytes in use since memory was last given up.
+    pub peak: Bytes,
+    /// The memory that other heaps have taken.
+    pub owed: Bytes,
+    /// A pause has taken all that it could, and the heap has not grown since.
+    pub is_exhausted: bool,
+}
+
+impl Growth {
+    pub fn restart(&mut self, in_use: Bytes) {
+        (self.peak, self.owed) = (in_use, Bytes::ZERO);
+    }
+}
+
+impl HeapState {
+    pub(super) fn find_site(&mut self, len: Bytes, context: HeapContext<'_>) -> Result<Site> {
+        self.with_space(len, context, |state| state.addresses.site(context.stream, len))
     }
 
     /// The lowest `len` vacant bytes.
-    pub(super) fn find_vacancy(&mut self, len: Bytes, around: &Surroundings<'_>) -> Result<Span> {
-        self.with_space(len, around, |arena| arena.layout.vacancy(len))
+    pub(super) fn find_vacancy(&mut self, len: Bytes, context: HeapContext<'_>) -> Result<Span> {
+        self.with_space(len, context, |state| state.addresses.vacancy(len))
     }
 
-    pub(super) fn take_aside(&mut self, len: Bytes, around: &Surroundings<'_>) -> Result<Span> {
-        self.with_space(len, around, |arena| arena.layout.take_aside(len))
+    pub(super) fn take_aside(&mut self, len: Bytes, context: HeapContext<'_>) -> Result<Span> {
+        self.with_space(len, context, |state| state.addresses.take_aside(len))
     }
 
     /// Runs `find`, and again with more addresses if it must.
     fn with_space<T>(
         &mut self,
         len: Bytes,
-        around: &Surroundings<'_>,
+        context: HeapContext<'_>,
         find: impl Fn(&mut Self) -> Option<T>,
     ) -> Result<T> {
         if let Some(found) = find(self) {
             return Ok(found);
         }
         // Runs cannot merge across reservations, so a GPU's large blocks start with plenty.
-        let is_roomy = self.kind.class == Class::Large && !self.device.traits.is_host;
-        let claimed: Bytes = self.territories.iter().map(|known| known.span().len()).sum();
+        let directory = &context.heap.all.directory;
+        let is_roomy = self.kind.class == Class::Large
+            && !self.device.traits.is_host
+            && directory.reserved() < CROWDED;
+        let claimed: Bytes = self.ranges.iter().map(|known| known.span().len()).sum();
         let wanted = (len.max(claimed) * 4).max(Bytes::gib(if is_roomy { 64 } else { 1 }));
-        let territory = (around.claim)(wanted)?;
+        let range = directory.claim(&context.heap.this, &self.device, wanted)?;
         // The last page stays out, so that no block or extent spans two reservations.
-        self.layout.add_space(territory.span().head(territory.span().len() - PAGE));
-        self.territories.push(territory);
+        self.addresses.add_space(range.span().head(range.span().len() - PAGE));
+        self.ranges.push(range);
         find(self).ok_or_else(|| Error::Internal("a reservation is too small".into()))
     }
 
-    pub(super) fn grow(
-        &mut self,
-        stream: Stream,
-        site: &Site,
-        around: &Surroundings<'_>,
-    ) -> Result<()> {
+    pub(super) fn grow(&mut self, site: &Site, context: HeapContext<'_>) -> Result<()> {
         let (len, missing) = (site.block.len(), site.missing);
-        let (grain, step) = if self.is_fine_grained && len < HUGE {
+        let (grain, step) = if self.growth.is_fine_grained && len < HUGE {
             (GRAIN, missing.len().round_up(GRAIN))
         } else if len >= GRAIN {
-            // Extents of its own, so that freeing it frees them. The next block shares the edge.
+            // The block gets its own extents, so that freeing it frees them. Its last page is an
+            // extent by itself, which the next block shares.
             let edge = site.block.end.round_down(PAGE).clamp(missing.start, missing.end);
             let parts = [Span::between(missing.start, edge), Span::between(edge, missing.end)];
-            return self.back(stream, &parts, Bytes::MAX, around);
+            return self.back(&parts, Bytes::MAX, context);
         } else {
-            let step = (self.extents.bytes_in(Place::Device) / 32).round_up(PAGE).min(LONGEST_STEP);
+            let step = (self.pages.bytes_in(Place::Device) / 32).round_up(PAGE).min(LONGEST_STEP);
             (Bytes::MAX, step.max(missing.len()))
         };
         let ample = Span::between(missing.start, site.bound).head(step);
-        if ample == missing || !succeeded_or_full(self.back(stream, &[ample], grain, around))? {
-            self.back(stream, &[missing], grain, around)?;
+        if ample == missing || !succeeded_or_full(self.back(&[ample], grain, context))? {
+            self.back(&[missing], grain, context)?;
         }
         Ok(())
     }
@@ -84,41 +100,48 @@ impl Arena {
     /// Maps memory behind all of `spans`, or none of them, in extents of at most `grain`.
     pub(super) fn back(
         &mut self,
-        stream: Stream,
         spans: &[Span],
         grain: Bytes,
-        around: &Surroundings<'_>,
+        context: HeapContext<'_>,
     ) -> Result<()> {
         let wanted: Bytes = spans.iter().map(|span| span.len()).sum();
         let grain = grain.min(self.device.traits.largest_extent);
         let supply = Supply::closed();
-        let lacking = wanted.saturating_sub(self.collect(stream, wanted, &supply, around)?);
-        // A few extents can simply be tried. More would hog the device before they failed, and the
-        // CPU's never fail.
+        let lacking = wanted.saturating_sub(self.collect(wanted, &supply, context)?);
+        // A few extents can simply be tried. Trying many would take all of the device's memory
+        // before it failed, and on the CPU it would never fail.
         if lacking > (grain * 8).min(Bytes::gib(1))
             || lacking > self.device.ledger.lock().allowance()
         {
             self.device.require(lacking)?;
         }
-        if lacking > Bytes::ZERO && around.margin > Bytes::ZERO {
-            let available = self.device.backend.available().saturating_sub(around.margin);
+        let margin = Bytes(context.heap.all.margin.load(Relaxed));
+        let keeps_margin =
+            margin > Bytes::ZERO && !context.is_replacing && !self.device.traits.is_host;
+        if lacking > Bytes::ZERO && keeps_margin {
+            let available = self.device.backend.available().saturating_sub(margin);
             if lacking > available {
                 return Err(Error::OutOfMemory { device: self.device.id, wanted, available });
             }
         }
-        let take = supply.source(&self.device, self.kind.class);
         let mut extents = Vec::new();
         for &(mut rest) in spans {
             while rest.non_empty().is_some() {
-                let memory = take(grain.min(rest.len()), rest.len())?;
-                let extent = Extent::new(memory, rest.start, false)?;
+                let memory = supply.take(
+                    &self.device,
+                    self.kind.class,
+                    grain.min(rest.len()),
+                    PAGE..=rest.len(),
+                )?;
+                let extent = Extent::new(memory, rest.start)?;
                 rest.start = extent.span().end;
                 extents.push(extent);
             }
         }
         for extent in extents {
-            self.layout.back(Some(stream), extent.span());
-            self.extents.insert(extent);
+            self.growth.is_exhausted = false;
+            self.addresses.back(Some(context.stream), extent.span());
+            self.pages.insert(extent);
         }
         Ok(())
     }
@@ -129,50 +152,71 @@ impl Arena {
     /// take turns would otherwise move the same memory at every step.
     fn collect(
         &mut self,
-        stream: Stream,
         wanted: Bytes,
         supply: &Supply,
-        around: &Surroundings<'_>,
+        context: HeapContext<'_>,
     ) -> Result<Bytes> {
-        let owed = self.owed;
-        self.owed = owed.saturating_sub(wanted);
+        let owed = self.growth.owed;
+        self.growth.owed = owed.saturating_sub(wanted);
         let mut collected = Bytes::ZERO;
-        if self.kind.class != Class::Large || wanted <= owed {
+        if self.kind.class != Class::Large || wanted <= owed || context.is_replacing {
             return Ok(collected);
         }
-        for neighbour in (around.neighbours)() {
+        for neighbour in context.heap.all.donors_on(self.device.id) {
             // Our own lock is held, so we wait for no other.
-            if let Some(mut arena) = neighbour.try_lock().filter(|_| collected < wanted) {
-                collected += arena.surrender(stream, wanted - collected, supply)?;
+            if let Some(mut state) = neighbour.try_lock().filter(|_| collected < wanted) {
+                collected += state.surrender(wanted - collected, supply, context)?;
             }
         }
         Ok(collected)
     }
 
+    /// Unmaps the idle extents within `span`, which no queued work may be using.
+    pub(super) fn release_idle(&mut self, span: Span, mut sink: impl FnMut(Memory)) -> Result<()> {
+        let own = self.pages.extents(span).filter(|extent| !extent.is_shared()).map(Extent::span);
+        for span in own.filter(|&it| self.addresses.is_idle_for_anyone(it)).collect::<Vec<_>>() {
+            self.pages.edit(span.start, |extent| extent.mapping.unmap()).transpose()?;
+            self.addresses.unback(span);
+            if let Some(extent) = self.pages.remove(span.start) {
+                sink(extent.memory);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn idle_bytes(&self) -> Bytes {
+        self.pages.bytes_in(Place::Device).saturating_sub(self.bytes_in_use())
+    }
+
     pub(super) fn can_donate(&self) -> bool {
-        let is_able = self.state == State::Resident && self.kind.class == Class::Large;
+        let is_able = !self.is_checked_out() && self.kind.class == Class::Large;
         is_able && self.idle_bytes() >= GRAIN * 2
     }
 
-    fn surrender(&mut self, stream: Stream, wanted: Bytes, supply: &Supply) -> Result<Bytes> {
-        let spare = |arena: &Self| -> Vec<_> {
-            let idle = arena.layout.owners().flat_map(|owner| arena.spare_extents(owner));
-            idle.filter(|span| !arena.extents.is_shared(span.start)).collect()
+    fn surrender(
+        &mut self,
+        wanted: Bytes,
+        supply: &Supply,
+        context: HeapContext<'_>,
+    ) -> Result<Bytes> {
+        let spare = |state: &Self| -> Vec<_> {
+            let idle = state.addresses.owners().flat_map(|owner| state.spare_extents(owner));
+            idle.filter(|span| !state.pages.extent_at(span.start).is_some_and(Extent::is_shared))
+                .collect()
         };
         if !self.can_donate() || spare(self).into_iter().map(Span::len).sum::<Bytes>() < GRAIN * 2 {
             return Ok(Bytes::ZERO);
         }
-        if !self.try_settle(stream)? {
+        if !self.try_settle(context)? {
             return Ok(Bytes::ZERO);
         }
         let mut given = Bytes::ZERO;
         for span in enough(spare(self).into_iter(), wanted) {
-            self.extents.remove(span, |_| true, |extent| supply.give(extent.memory))?;
-            self.layout.unback(span);
+            self.release_idle(span, |memory| supply.give(memory))?;
             given += span.len();
         }
-        self.owed += given;
-        self.peak = self.layout.total().len;
+        self.growth.owed += given;
+        self.growth.peak = self.bytes_in_use();
         Ok(given)
     }
 }

@@ -2,17 +2,27 @@
 
 use std::sync::Arc;
 
-use super::extents::Extent;
-use super::{Arena, Size, State};
-use crate::backend::{DeviceId, PAGE, Place, Stream};
-use crate::backup::{Backup, Read};
-use crate::device::{self, Class, Device};
-use crate::error::{Error, Result};
-use crate::policy::{BackupKind, Policy};
-use crate::span_set::SpanSet;
-use crate::stats::Usage;
-use crate::transfer::{self, Crew};
-use crate::units::{Address, Bytes, Span, coalesce};
+use super::HeapState;
+use crate::alloc::Size;
+use crate::base::policy::{BackupKind, Policy};
+use crate::base::span_set::SpanSet;
+use crate::base::stats::Usage;
+use crate::base::units::{Address, Bytes, Span};
+use crate::driver::{Class, DeviceId, Place, Stream};
+use crate::pages::{Extent, PageState};
+
+/// Where the contents of some addresses are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents {
+    /// At those addresses, which are resident or in no tag.
+    Resident,
+    /// At those addresses, although they are paused.
+    Mapped,
+    /// At least partly in a backup.
+    Stored,
+    /// At least partly lost, because a pause has discarded them.
+    Discarded,
+}
 
 /// A run of device memory and the blocks in it, as a memory snapshot shows them.
 #[derive(Clone, Debug)]
@@ -20,7 +30,7 @@ use crate::units::{Address, Bytes, Span, coalesce};
 pub struct Segment {
     pub tag: Arc<str>,
     pub device: DeviceId,
-    /// That of its first block.
+    /// The stream of the segment's first block.
     pub stream: Stream,
     pub class: Class,
     pub span: Span,
@@ -28,55 +38,65 @@ pub struct Segment {
     pub blocks: Vec<(Address, Size)>,
 }
 
-type Copies = Vec<(Span, Address)>;
-
-impl Arena {
+impl HeapState {
     pub fn usage(&self) -> Usage {
-        let live = self.layout.total().len;
-        let is_paused = self.state == State::Paused;
-        let [mut resident, mut host] =
-            [Place::Device, Place::Host].map(|it| self.extents.bytes_in(it));
-        if is_paused && self.is_mapped() && self.device.traits.is_host {
-            (resident, host) = (host, resident);
-        }
-        let (in_ram, disk) = self.backup.as_ref().map(Backup::held).unwrap_or_default();
-        let paused = if is_paused { live - self.left_behind() } else { Bytes::ZERO };
-        Usage { live, resident, paused, host: host + in_ram, disk }
+        let [resident, host] = [Place::Device, Place::Host].map(|it| self.pages.bytes_in(it));
+        // The CPU's mapped pages have not moved, but count as a backup all the same.
+        let unmoved = if self.device.traits.is_host {
+            self.pages.bytes_that_are(PageState::Mapped).min(resident)
+        } else {
+            Bytes::ZERO
+        };
+        let (in_ram, disk) = self.backup.held();
+        let (live, paused) = (self.addresses.total().len, self.paused.len());
+        Usage { live, resident: resident - unmoved, paused, host: host + unmoved + in_ram, disk }
     }
 
-    /// The live bytes that a pause has left for other processes.
-    fn left_behind(&self) -> Bytes {
-        let stayed = self.extents.within(Span::ALL).filter(|extent| extent.has_stayed);
-        stayed.map(|extent| self.layout.live_in(extent.span())).sum()
+    /// Whether any of `span` is paused.
+    pub fn is_paused(&self, span: Span) -> bool {
+        self.paused.spans().intersects(span)
+    }
+
+    pub fn contents(&self, span: Span) -> Contents {
+        let is_lost = |part| self.kind.discards() && !self.kept.covers(part);
+        match self.is_paused(span) {
+            false => Contents::Resident,
+            true if self.kind.is_mapped() => Contents::Mapped,
+            true if self.paused.spans().within(span).any(is_lost) => Contents::Discarded,
+            true => Contents::Stored,
+        }
     }
 
     /// The memory that other processes map.
-    pub fn shared_bytes(&self) -> Bytes {
-        self.extents.within(Span::ALL).filter(|it| it.is_shared()).map(|it| it.memory.len).sum()
+    pub(super) fn shared_bytes(&self) -> Bytes {
+        self.pages.extents(Span::ALL).filter(|it| it.is_shared()).map(|it| it.memory.len).sum()
     }
 
     pub fn mapped_spans(&self) -> Vec<Span> {
-        self.extents
-            .within(Span::ALL)
+        self.pages
+            .extents(Span::ALL)
             .map(Extent::span)
             .chain(self.stitches.dormant_spans())
             .collect()
     }
 
     pub fn segments(&self, tag: &Arc<str>) -> Vec<Segment> {
-        if self.state != State::Resident {
-            return Vec::new();
-        }
-        let mut blocks: Vec<_> = self.layout.blocks().collect();
+        let resident = self
+            .addresses
+            .blocks()
+            .filter(|&(start, it)| !self.is_paused(Span::new(start, it.len)));
+        let mut blocks: Vec<_> = resident.collect();
         blocks.sort_unstable_by_key(|&(start, _)| start);
-        let runs: SpanSet = self.extents.within(Span::ALL).map(Extent::span).collect();
+        let extents = self.pages.extents(Span::ALL).map(Extent::span);
+        let runs: SpanSet =
+            extents.filter(|it| self.pages.state_at(it.start) != PageState::Mapped).collect();
         let position = |address| blocks.partition_point(|&(start, _)| start < address);
         let segment = |span: Span| Segment {
             tag: tag.clone(),
             device: self.device.id,
             stream: blocks
                 .get(position(span.start))
-                .and_then(|&(start, _)| self.layout.stream_of(start))
+                .and_then(|&(start, _)| self.addresses.stream_of(start))
                 .unwrap_or_default(),
             class: self.kind.class,
             span,
@@ -85,53 +105,10 @@ impl Arena {
         runs.iter().map(segment).collect()
     }
 
-    /// Whether every byte of `span` is in memory or in the backup.
-    pub fn has_contents(&self, span: Span) -> bool {
-        self.locate(&[(span, span.start)]).is_ok()
-    }
-
-    /// Copies each span's contents, wherever they are, to its address on `target`.
-    ///
-    /// # Safety
-    /// As for [`crate::Core::read`].
-    pub unsafe fn read(
-        &self,
-        copies: &[(Span, Address)],
-        target: &Arc<Device>,
-        stream: Stream,
-    ) -> Result<()> {
-        let (mapped, reads) = self.locate(copies)?;
-        if !mapped.is_empty() {
-            device::synchronize_all([&self.device, target].into_iter())?;
-            let engine = if self.device.traits.is_host { target } else { &self.device };
-            // SAFETY: the sources are mapped while we hold the lock; the caller vouches for the rest.
-            unsafe { Crew::copy(engine, &mapped) }?;
-        }
-        let Some(backup) = self.backup.as_ref().filter(|_| !reads.is_empty()) else {
-            return Ok(());
-        };
-        // SAFETY: as the caller promises.
-        unsafe { transfer::read(backup.store(), &reads, target, stream) }
-    }
-
-    /// Splits `copies` into those from mapped memory and the reads from the backup.
-    fn locate(&self, copies: &[(Span, Address)]) -> Result<(Copies, Vec<Read<'_>>)> {
-        let pages = copies.iter().flat_map(|&(span, to)| {
-            span.split_aligned(PAGE).map(move |page| (page, to + (page.start - span.start)))
-        });
-        let (mapped, stored): (Vec<_>, _) = pages.partition(|it| self.extents.holds(it.0.start));
-        let reads = match &self.backup {
-            Some(backup) => backup.reads(&stored),
-            None => stored.is_empty().then(Vec::new),
-        };
-        let lost = || Error::InvalidState("it has no backup, so the pause discarded it".into());
-        Ok((coalesce(mapped), reads.ok_or_else(lost)?))
-    }
-
     /// The policy under which the contents at `address` survive a pause, if they do.
     pub fn backup_at(&self, address: Address) -> Option<Policy> {
         let kept = Policy { backup: BackupKind::Host, ..self.kind.policy };
-        if self.discards() {
+        if self.kind.discards() {
             self.kept.run_at(address).map(|_| kept)
         } else {
             Some(self.kind.policy)

@@ -1,43 +1,47 @@
-//! Heaps: the blocks of one tag that share a device, a policy and a size class.
+//! Heaps. A heap has the blocks of one tag that share a device, a policy and a size class.
 //!
-//! A heap is wholly resident or wholly paused. A tag that is asked for a block while it is paused
-//! opens another heap.
+//! It joins an address allocator to a page table, in a [`HeapState`] behind a lock that is only ever
+//! held briefly. Work that copies or waits takes a [`Checkout`] instead, which excludes only other
+//! such work. So allocating, freeing and queries go on during a switch.
 
-mod arena;
+mod checkout;
 mod exports;
-mod extents;
 mod footprint;
-mod free_list;
 mod growth;
+mod incoming;
 mod inspect;
-mod layout;
-mod loans;
-mod migrate;
+mod mapped;
+mod order;
+mod outgoing;
+mod paused;
 mod placement;
-mod residence;
-mod stitches;
+mod state;
+mod stream_uses;
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
-pub(crate) use self::arena::{Arena, State};
-pub(crate) use self::exports::{Hold, Piece, Secret};
+pub(crate) use self::checkout::Checkout;
+pub(crate) use self::exports::{Piece, Secret};
 pub(crate) use self::footprint::Footprint;
 use self::footprint::SharedFootprint;
-pub use self::inspect::Segment;
-pub use self::layout::Size;
-use crate::backend::DeviceId;
-use crate::device::{Class, Device};
-use crate::directory::Territory;
-use crate::error::Result;
-use crate::policy::Policy;
-use crate::stats::{Counters, Usage};
-use crate::units::Bytes;
-use crate::watch::Watchers;
+pub(crate) use self::incoming::Incoming;
+pub use self::inspect::{Contents, Segment};
+pub(crate) use self::outgoing::{Amount, EarlyRelease, Outgoing};
+pub(crate) use self::state::HeapState;
+use crate::alloc::Size;
+use crate::base::error::{Error, Result};
+use crate::base::policy::{BackupKind, Policy};
+use crate::base::stats::{Counters, Usage};
+use crate::base::units::{Address, Bytes};
+use crate::base::watch::Watchers;
+use crate::driver::{Class, Device, DeviceId, Stream};
+use crate::pages::directory::Directory;
+use crate::transfer::Options;
 
 /// What the blocks of one heap have in common, besides their tag and device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,73 +50,91 @@ pub(crate) struct Kind {
     pub class: Class,
 }
 
-/// What a heap that must grow can draw on.
-#[derive(Clone, Copy)]
-pub(crate) struct Surroundings<'a> {
-    /// Reserves at least so many addresses.
-    pub claim: &'a dyn Fn(Bytes) -> Result<Territory>,
-    /// The device's heaps that may have memory to spare.
-    pub neighbours: &'a dyn Fn() -> Vec<Arc<Heap>>,
-    /// What must stay free on the device.
-    pub margin: Bytes,
+impl Kind {
+    pub fn discards(self) -> bool {
+        self.policy.backup == BackupKind::None
+    }
+
+    pub fn is_mapped(self) -> bool {
+        self.policy.backup == BackupKind::Mapped
+    }
 }
 
 /// What a tag shares with its heaps.
 pub(crate) struct Account {
     pub name: Arc<str>,
-    /// Each heap updates these when it is unlocked, so that no query waits for a switch.
+    /// Each heap updates these when it is unlocked.
     pub counters: Counters,
     pub watchers: Watchers,
 }
 
-/// The heaps that have enough idle memory to give some to another, by age.
-#[derive(Default)]
-pub(crate) struct Donors {
-    heaps: Mutex<BTreeMap<usize, Weak<Heap>>>,
+/// What all the heaps of a core share.
+pub(crate) struct Heaps {
+    pub directory: Arc<Directory<Heap>>,
+    /// The bytes that an allocation must leave free on a GPU.
+    pub margin: AtomicUsize,
+    /// The heaps that have enough idle memory to give some to another heap, oldest first.
+    donors: Mutex<BTreeMap<usize, Weak<Heap>>>,
     next_number: AtomicUsize,
 }
 
-impl Donors {
-    pub fn on(&self, device: DeviceId) -> Vec<Arc<Heap>> {
-        let heaps: Vec<_> = self.heaps.lock().values().filter_map(Weak::upgrade).collect();
+impl Default for Heaps {
+    fn default() -> Self {
+        let (margin, donors, next_number) = Default::default();
+        Self { directory: Directory::new(), margin, donors, next_number }
+    }
+}
+
+impl Heaps {
+    fn donors_on(&self, device: DeviceId) -> Vec<Arc<Heap>> {
+        let heaps: Vec<_> = self.donors.lock().values().filter_map(Weak::upgrade).collect();
         heaps.into_iter().filter(|heap| heap.device.id == device).collect()
     }
+}
+
+/// What one attempt at an allocation may do.
+#[derive(Clone, Copy)]
+struct HeapContext<'a> {
+    heap: &'a Heap,
+    stream: Stream,
+    /// The attempt may fail with [`Error::StreamBusy`], so that its caller waits for the stream.
+    may_wait: bool,
+    /// The heap is replacing its own memory, so it ignores other heaps and the margin.
+    is_replacing: bool,
 }
 
 pub(crate) struct Heap {
     pub account: Arc<Account>,
     pub device: Arc<Device>,
     pub kind: Kind,
-    donors: Arc<Donors>,
+    all: Arc<Heaps>,
     number: usize,
     this: Weak<Self>,
     footprint: SharedFootprint,
-    is_paused: AtomicBool,
-    is_retired: AtomicBool,
     is_donor: AtomicBool,
-    /// The arena, and its usage when the counters were last updated.
-    arena: Mutex<(Arena, Usage)>,
+    /// The state, and its usage when the counters were last updated.
+    state: Mutex<(HeapState, Usage)>,
+    checked_in: Condvar,
 }
 
 impl Heap {
     pub fn new(
         account: Arc<Account>,
-        donors: Arc<Donors>,
+        all: Arc<Heaps>,
         device: Arc<Device>,
         kind: Kind,
     ) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             account,
-            arena: Mutex::new((Arena::new(device.clone(), kind), Usage::default())),
+            state: Mutex::new((HeapState::new(device.clone(), kind), Usage::default())),
             device,
             kind,
-            number: donors.next_number.fetch_add(1, Relaxed),
-            donors,
+            number: all.next_number.fetch_add(1, Relaxed),
+            all,
             this: this.clone(),
             footprint: SharedFootprint::default(),
-            is_paused: AtomicBool::new(false),
-            is_retired: AtomicBool::new(false),
             is_donor: AtomicBool::new(false),
+            checked_in: Condvar::new(),
         })
     }
 
@@ -120,59 +142,95 @@ impl Heap {
         &self.account.name
     }
 
-    fn set_donor(&self, is_donor: bool) {
-        if self.is_donor.load(Relaxed) != is_donor {
-            self.is_donor.store(is_donor, Relaxed);
-            let mut heaps = self.donors.heaps.lock();
-            if is_donor {
-                heaps.insert(self.number, self.this.clone());
-            } else {
-                heaps.remove(&self.number);
-            }
-        }
-    }
-
-    pub fn lock(&self) -> Locked<'_> {
-        Locked { heap: self, guard: self.arena.lock() }
-    }
-
-    pub fn try_lock(&self) -> Option<Locked<'_>> {
-        self.arena.try_lock().map(|guard| Locked { heap: self, guard })
-    }
-
     pub fn footprint(&self) -> Footprint {
         self.footprint.load()
     }
 
-    pub fn is_paused(&self) -> bool {
-        self.is_paused.load(Relaxed)
+    pub fn lock(&self) -> Locked<'_> {
+        Locked { heap: self, guard: self.state.lock() }
     }
 
-    pub fn is_retired(&self) -> bool {
-        self.is_retired.load(Relaxed)
+    fn try_lock(&self) -> Option<Locked<'_>> {
+        self.state.try_lock().map(|guard| Locked { heap: self, guard })
     }
 
-    /// Says ahead of the unlocking that a resume has queued all its work.
-    pub fn announce_resumed(&self) {
-        self.is_paused.store(false, Relaxed);
+    /// Places a resident block, and returns it with the heap still locked. It returns `None` if the
+    /// heap has been closed.
+    pub fn allocate(
+        self: &Arc<Self>,
+        stream: Stream,
+        len: Bytes,
+        options: impl FnOnce() -> Result<Options>,
+    ) -> Result<Option<(Address, Locked<'_>)>> {
+        let mut state = self.lock();
+        if state.hole_for(stream, len).is_some() {
+            drop(state);
+            // The heap can still grow if this fails.
+            let reopened =
+                self.try_check_out().map(|mut it| it.reopen_hole(stream, len, &options()?));
+            reopened
+                .and_then(Result::err)
+                .inspect(|error| tracing::info!("a paused page is not reused: {error}"));
+            state = self.lock();
+        }
+        // During a resume the stream may be waiting for a copy, and an allocation must not.
+        let mut may_wait = Arc::strong_count(&self.device.resumes) == 1;
+        while !state.is_closed {
+            match state
+                .allocate(len, HeapContext { heap: self, stream, may_wait, is_replacing: false })
+            {
+                Err(Error::StreamBusy) => may_wait = false,
+                placed => return placed.map(|start| Some((start, state))),
+            }
+            MutexGuard::unlocked(&mut state.guard, || self.device.backend.finish(stream))?;
+        }
+        Ok(None)
+    }
+
+    /// Frees the block at `start`, if there is one. `freed` is called before the heap is unlocked.
+    pub fn free(
+        self: &Arc<Self>,
+        start: Address,
+        freed: impl FnOnce(&mut Locked<'_>),
+    ) -> Option<Size> {
+        let mut state = self.lock();
+        let size = state.free(start)?;
+        freed(&mut state);
+        if state.has_backup_to_free() {
+            drop(state);
+            // Checking in frees it. If the heap is checked out, that work's check-in does so.
+            drop(self.try_check_out());
+        }
+        Some(size)
+    }
+
+    fn set_donor(&self, is_donor: bool) {
+        if self.is_donor.load(Relaxed) != is_donor {
+            self.is_donor.store(is_donor, Relaxed);
+            let mut donors = self.all.donors.lock();
+            if is_donor {
+                donors.insert(self.number, self.this.clone());
+            } else {
+                donors.remove(&self.number);
+            }
+        }
     }
 }
 
+/// A heap's state. Unlocking publishes its figures, which can then be read with no lock.
 pub(crate) struct Locked<'a> {
     heap: &'a Heap,
-    guard: MutexGuard<'a, (Arena, Usage)>,
+    guard: MutexGuard<'a, (HeapState, Usage)>,
 }
 
 impl Locked<'_> {
     pub fn publish(&mut self) {
-        let (arena, published) = &mut *self.guard;
-        let usage = arena.usage();
+        let (state, published) = &mut *self.guard;
+        let usage = state.usage();
         let before = std::mem::replace(published, usage);
-        self.heap.account.counters.update(before, usage, std::mem::take(&mut arena.activity));
-        self.heap.footprint.store(arena.footprint(usage));
-        self.heap.is_paused.store(arena.state == State::Paused, Relaxed);
-        self.heap.is_retired.store(arena.state == State::Retired, Relaxed);
-        self.heap.set_donor(arena.can_donate());
+        self.heap.account.counters.update(before, usage, std::mem::take(&mut state.activity));
+        self.heap.footprint.store(state.footprint(usage));
+        self.heap.set_donor(state.can_donate());
         if (before.resident, before.host) != (usage.resident, usage.host) {
             self.heap.account.watchers.notify(self.heap.tag());
         }
@@ -180,14 +238,14 @@ impl Locked<'_> {
 }
 
 impl Deref for Locked<'_> {
-    type Target = Arena;
-    fn deref(&self) -> &Arena {
+    type Target = HeapState;
+    fn deref(&self) -> &HeapState {
         &self.guard.0
     }
 }
 
 impl DerefMut for Locked<'_> {
-    fn deref_mut(&mut self) -> &mut Arena {
+    fn deref_mut(&mut self) -> &mut HeapState {
         &mut self.guard.0
     }
 }

@@ -1,36 +1,26 @@
-//! The handle of a resume that runs in the background.
+//! The handle of a switch that may still be running.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use super::Report;
-use crate::backend::{Backend, Stream};
-use crate::device::Marker;
-use crate::error::{Error, Result};
-use crate::watch::Completion;
+use crate::base::error::{Error, Result};
+use crate::base::watch::Completion;
+use crate::transfer::Progress;
 
-#[derive(Default)]
-enum Stage {
-    #[default]
-    Running,
-    /// All that is left is the device's work up to these markers.
-    Queued(Vec<Marker>),
-    Done(std::result::Result<Report, Arc<Error>>),
-}
-
-/// A resume that may not have finished. Dropping the handle does not stop it.
+/// A switch that may not have finished. Dropping the handle does not stop it.
 #[derive(Default)]
 pub struct Pending {
-    stage: Mutex<Stage>,
-    advanced: Condvar,
+    pub(crate) progress: Progress,
+    report: OnceLock<Report>,
     completions: Mutex<Vec<Completion>>,
 }
 
 impl Pending {
     /// Whether [`Self::wait`] would return at once.
     pub fn is_done(&self) -> bool {
-        matches!(*self.stage.lock(), Stage::Done(_))
+        self.progress.has_ended()
     }
 
     /// Drops `completion` once [`Self::is_done`].
@@ -41,45 +31,13 @@ impl Pending {
         }
     }
 
-    /// Waits until the data is usable.
+    /// Waits until the switch has ended.
     pub fn wait(&self) -> Result<Report> {
-        let mut stage = self.stage.lock();
-        loop {
-            match &*stage {
-                Stage::Done(result) => return result.clone().map_err(Error::Shared),
-                _ => self.advanced.wait(&mut stage),
-            }
-        }
+        self.progress.wait_for_end().map(|()| self.report.get().copied().unwrap_or_default())
     }
 
-    /// Waits until the rest is up to the device, and has `stream` wait for that.
-    ///
-    /// A stream is never made to wait for the host: a driver call that waits for the device, on
-    /// the resuming thread or any other, would then wait for ever.
-    pub(crate) fn hold(&self, owner: &dyn Backend, stream: Stream) -> Result<()> {
-        let mut stage = self.stage.lock();
-        loop {
-            match &*stage {
-                Stage::Running => self.advanced.wait(&mut stage),
-                Stage::Queued(markers) => {
-                    return markers.iter().try_for_each(|marker| marker.hold(owner, stream));
-                }
-                Stage::Done(result) => return result.clone().map(drop).map_err(Error::Shared),
-            }
-        }
-    }
-
-    pub(crate) fn set_queued(&self, markers: Vec<Marker>) {
-        self.advance(Stage::Queued(markers));
-    }
-
-    pub(crate) fn set_done(&self, result: Result<Report>) {
-        self.advance(Stage::Done(result.map_err(Arc::new)));
+    pub(crate) fn end(&self, result: std::result::Result<Report, Arc<Error>>) {
+        self.progress.end(result.map(|report| _ = self.report.set(report)));
         self.completions.lock().clear();
-    }
-
-    fn advance(&self, stage: Stage) {
-        *self.stage.lock() = stage;
-        self.advanced.notify_all();
     }
 }

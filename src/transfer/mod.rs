@@ -1,11 +1,14 @@
-//! Moving chunks between a heap and its backup.
+//! Moving ranges between a heap's pages and its store.
 //!
-//! Chunks travel in batches. A batch goes down one *lane*, a stream with a slot of device staging
-//! for packed bytes and, unless the device can reach the store, a pinned slot on the host. Within
-//! a lane the steps follow each other; it is the other lanes that keep the link busy meanwhile.
-//! Where the device can reach the store, one lane has all the copies and the others the kernels.
+//! Chunks travel in batches, and a batch goes down one *lane*. A lane is a stream with a slot of
+//! device staging for packed bytes. If the device cannot reach the store, the lane also has a pinned
+//! slot on the host, and a thread that fills or empties that slot. The steps of one lane follow each
+//! other, and the other lanes keep the link busy meanwhile. If the device can reach the store, one
+//! lane has all the copies and the others have the kernels.
 
-mod crew;
+mod lanes;
+mod options;
+mod progress;
 mod read;
 mod restore;
 mod save;
@@ -14,21 +17,33 @@ mod survey;
 
 use std::borrow::Borrow;
 
-pub(crate) use self::crew::{Crew, Lane, prepare};
-pub(crate) use self::read::{Reader, read};
-pub(crate) use self::save::Save;
+pub(crate) use self::lanes::{Needs, Transfer, Transfers, prepare};
+pub(crate) use self::options::Options;
+pub(crate) use self::progress::{Progress, Waiter};
+pub(crate) use self::read::{ReaderCache, read};
+pub(crate) use self::restore::Restore;
+pub(crate) use self::save::{Save, Saved};
 use self::shape::Shape;
-use crate::backup::{Ram, Record};
+use crate::base::units::{Address, Bytes, Span, coalesce};
 use crate::codec::{Code, Encoding, MAX_TASKS, Task};
-use crate::units::{Address, Bytes, Span, coalesce};
+use crate::driver::Lane;
+use crate::store::{Ram, Record};
 
 /// The most device memory that the two directions of a swap take for staging.
-pub(crate) const MOST_STAGING: Bytes = Bytes(2 * Shape::RING.staging().0);
+pub(crate) const MOST_STAGING: Bytes = Bytes(2 * Shape::RING.staging().0 + survey::KEY_ROOM.0);
 
-/// How many of `records` make the next batch.
-fn batch_len(records: &[impl Borrow<Record>], slot: Bytes) -> usize {
-    let fits = |&(record, offset): &(&Record, Bytes)| offset + record.footprint() <= slot;
-    with_offsets(records).take(MAX_TASKS).take_while(fits).count()
+/// Cuts `records` into batches that each fit a slot and one kernel launch.
+fn batches<T: Borrow<Record>>(mut records: &[T], slot: Bytes) -> impl Iterator<Item = &[T]> {
+    std::iter::from_fn(move || {
+        let fits = |&(record, offset): &(&Record, Bytes)| offset + record.footprint() <= slot;
+        let count = with_offsets(records).take(MAX_TASKS).take_while(fits).count();
+        records.split_off(..count).filter(|batch| !batch.is_empty())
+    })
+}
+
+/// The lane for the kernel of the batch with this number, when the first lane has all the copies.
+fn kernel_lane(lanes: &[Lane], number: usize) -> &Lane {
+    number.checked_rem(lanes.len() - 1).map_or(&lanes[0], |turn| &lanes[1 + turn])
 }
 
 /// Each record with its offset into a slot.

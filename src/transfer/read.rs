@@ -1,21 +1,22 @@
-//! From a backup into memory other than the heap that it belongs to.
+//! Copying from a backup into memory other than the heap that the backup belongs to.
 //!
 //! The bytes are decoded where they are wanted. For a GPU, a batch of records crosses the link as it
 //! is stored, is unpacked beside that copy in staging memory, and is copied from there to its
 //! destinations. Only that last step has to wait for the caller's stream.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::{Crew, Shape, task, with_offsets};
-use crate::backend::{Stream, Work};
-use crate::backup::{Ram, Read, Store};
+use parking_lot::Mutex;
+
+use super::{Needs, Shape, Transfer, task, with_offsets};
+use crate::base::error::Result;
+use crate::base::system::pages::{self, Pages};
+use crate::base::system::parallel;
+use crate::base::units::{Address, Bytes, Span, coalesce};
 use crate::codec::{CHUNK, Encoding, MAX_TASKS};
-use crate::device::{Device, Marker, Queue};
-use crate::error::Result;
-use crate::system::pages::{self, Pages};
-use crate::system::parallel;
-use crate::units::{Address, Bytes, Span, coalesce};
+use crate::driver::{Device, DeviceId, Event, OwnedStream, Stream, Work};
+use crate::store::{Ram, Read, Store};
 
 /// The staging that one lane needs: its slot's bytes, as stored and as unpacked.
 const LANE_STAGING: Bytes = Bytes(2 * Shape::RING.slot.0);
@@ -37,13 +38,14 @@ pub(crate) unsafe fn read(
     reads: &[Read<'_>],
     target: &Arc<Device>,
     stream: Stream,
+    cache: &ReaderCache,
 ) -> Result<()> {
     if target.traits.is_host {
         // SAFETY: as the caller promises.
         return unsafe { decode(store, reads) };
     }
-    let mut cached = target.reader.lock();
-    let mut reader = cached.take().map_or_else(|| Reader::new(target), Ok)?;
+    let cached = cache.0.lock().remove(&target.id);
+    let mut reader = cached.map_or_else(|| Reader::new(target), Ok)?;
     // SAFETY: as the caller promises.
     unsafe {
         match store {
@@ -51,8 +53,25 @@ pub(crate) unsafe fn read(
             _ => reader.read_through_slots(store, reads, stream),
         }
     }?;
-    *cached = Some(reader);
+    let _another_thread_s = cache.0.lock().insert(target.id, reader);
     Ok(())
+}
+
+/// The reader that each GPU has used last.
+#[derive(Default)]
+pub(crate) struct ReaderCache(Mutex<BTreeMap<DeviceId, Reader>>);
+
+impl ReaderCache {
+    /// Waits for the reads that are queued on `device`, and frees their staging.
+    pub fn finish(&self, device: DeviceId) -> Result<()> {
+        let reader = self.0.lock().remove(&device);
+        reader.map_or(Ok(()), |mut reader| reader.finish())
+    }
+
+    /// The same for every device. A failure shows at the next wait for that device.
+    pub fn clear(&self) {
+        let _readers = std::mem::take(&mut *self.0.lock());
+    }
 }
 
 /// # Safety
@@ -94,41 +113,41 @@ unsafe fn decode(store: &Store, reads: &[Read<'_>]) -> Result<()> {
 
 /// A GPU's streams and staging for reads. They outlive a read, so that the copies of the next one
 /// follow without a gap. Dropping a reader waits for its work.
-pub(crate) struct Reader {
-    crew: Crew,
+struct Reader {
+    transfer: Transfer,
     staging: Span,
     /// The parts of the staging that are in use, oldest first, each until its event has passed.
-    in_use: VecDeque<(Span, Marker)>,
+    in_use: VecDeque<(Span, Event)>,
 }
 
 impl Reader {
     fn new(device: &Arc<Device>) -> Result<Self> {
         device.has_kernels();
         for lanes in [LANES, 1] {
-            let crew = Crew::hire(device, Shape { lanes, ..Shape::RING }, LANE_STAGING * lanes)?;
-            if let Some(staging) = crew.staging() {
-                return Ok(Self { crew, staging, in_use: VecDeque::new() });
+            let transfer = Transfer::begin(device, Needs { lanes, staging: LANE_STAGING * lanes })?;
+            if let Some(staging) = transfer.staging() {
+                return Ok(Self { transfer, staging, in_use: VecDeque::new() });
             }
         }
         Err(device.exhausted(LANE_STAGING))
     }
 
     /// Waits for the reads that are queued.
-    pub fn finish(&mut self) -> Result<()> {
+    fn finish(&mut self) -> Result<()> {
         self.in_use.drain(..).try_for_each(|(_, emptied)| emptied.finish())
     }
 
     /// Queues everything and waits for nothing. The first lane has all the copies over the link.
     unsafe fn queue_pinned(&mut self, ram: &Ram, reads: &[Read<'_>], stream: Stream) -> Result<()> {
-        let device = self.crew.device.clone();
+        let device = self.transfer.device.clone();
         let mut batches = batches(reads, PINNED_BATCH.min(self.staging.len() / 2));
         let queued = batches.try_for_each(|batch| {
             let area = self.take_staging(stored_len(batch) + plain_len(batch))?;
-            let unpacking = 1.min(self.crew.lanes.len() - 1)..self.crew.lanes.len();
+            let unpacking = 1.min(self.transfer.lanes.len() - 1)..self.transfer.lanes.len();
             let turns = unpacking.start..unpacking.end.min(1 + UNPACKING_LANES);
-            self.crew.lanes[turns].rotate_left(1);
+            self.transfer.lanes[turns].rotate_left(1);
             let (link, unpacker) =
-                (&self.crew.lanes[0].queue, &self.crew.lanes[unpacking.start].queue);
+                (&self.transfer.lanes[0].stream, &self.transfer.lanes[unpacking.start].stream);
             let places = with_offsets(batch).flat_map(|(record, offset)| {
                 let start = area.start + offset;
                 record.parts().map(move |(within, place)| (ram.locate(place), start + within))
@@ -138,16 +157,16 @@ impl Reader {
                 coalesce(places)
                     .into_iter()
                     .try_for_each(|it| link.submit(Work::Copy(it.0, it.1)))?;
-                unpacker.wait_for(&link.mark()?)?;
+                unpacker.wait_for(&link.record()?)?;
                 let copies = unpack(unpacker, batch, area.start)?;
-                unpacker.mark()?.hold(&*device.backend, stream)?;
+                unpacker.record()?.hold(&*device.backend, stream)?;
                 let scatter = |(from, to)| device.backend.submit(stream, Work::Copy(from, to));
                 copies.into_iter().try_for_each(scatter)?;
             }
-            Marker::new(&device.backend, stream)
+            Event::new(&device.backend, stream)
                 .map(|emptied| self.in_use.push_back((area, emptied)))
         });
-        let copied = queued.and_then(|()| self.crew.lanes[0].queue.mark());
+        let copied = queued.and_then(|()| self.transfer.lanes[0].stream.record());
         // No event covers the work of a batch that failed half way.
         let copied = copied.inspect_err(|_| _ = device.backend.finish(stream))?;
         ram.add_reader(device.id, copied);
@@ -161,7 +180,7 @@ impl Reader {
             next.filter(|next| next.end <= self.staging.end).unwrap_or(self.staging.head(len));
         let overlapping = self.in_use.iter().rposition(|(used, _)| used.intersect(area).is_some());
         for _ in 0..overlapping.map_or(0, |last| last + 1) {
-            self.crew.lanes[0].queue.wait_for(&self.in_use[0].1)?;
+            self.transfer.lanes[0].stream.wait_for(&self.in_use[0].1)?;
             self.in_use.pop_front();
         }
         Ok(area)
@@ -175,32 +194,33 @@ impl Reader {
         stream: Stream,
     ) -> Result<()> {
         self.finish()?;
-        let device = self.crew.device.clone();
-        let writable = Marker::new(&device.backend, stream)?;
+        let device = self.transfer.device.clone();
+        let writable = Event::new(&device.backend, stream)?;
         let batches: Vec<_> = batches(reads, Shape::RING.slot).collect();
         let width = Shape::of(store, &device, Bytes::gib(1)).lanes.min(batches.len());
-        let lanes = self.crew.lanes.iter_mut().zip(self.staging.split(LANE_STAGING)).take(width);
+        let lanes =
+            self.transfer.lanes.iter_mut().zip(self.staging.split(LANE_STAGING)).take(width);
         parallel::drain(lanes, batches.into_iter().map(Ok), |(lane, area), batch| {
             // The batch before this one has to leave the slot.
-            lane.queue.finish()?;
-            let slot = lane.slot(&device)?;
+            lane.stream.finish()?;
+            let slot = lane.slot()?;
             store.read(batch, slot)?;
             let stored = Span::of(slot).head(stored_len(batch));
             // SAFETY: the slot and the area are this lane's; the caller vouches for the rest.
             unsafe {
                 if stored.non_empty().is_some() {
-                    lane.queue.submit(Work::Copy(stored, area.start))?;
+                    lane.stream.submit(Work::Copy(stored, area.start))?;
                 }
-                let copies = unpack(&lane.queue, batch, area.start)?;
-                lane.queue.wait_for(&writable)?;
+                let copies = unpack(&lane.stream, batch, area.start)?;
+                lane.stream.wait_for(&writable)?;
                 copies
                     .into_iter()
-                    .try_for_each(|(from, to)| lane.queue.submit(Work::Copy(from, to)))
+                    .try_for_each(|(from, to)| lane.stream.submit(Work::Copy(from, to)))
             }
         })?;
-        self.crew.lanes[..width.min(self.crew.lanes.len())]
+        self.transfer.lanes[..width.min(self.transfer.lanes.len())]
             .iter()
-            .try_for_each(|it| it.queue.finish())
+            .try_for_each(|it| it.stream.finish())
     }
 }
 
@@ -236,7 +256,11 @@ fn plain_len(batch: &[Read<'_>]) -> Bytes {
 ///
 /// # Safety
 /// The area holds the batch both as stored and as unpacked, and is left alone until the copies end.
-unsafe fn unpack(queue: &Queue, batch: &[Read<'_>], area: Address) -> Result<Vec<(Span, Address)>> {
+unsafe fn unpack(
+    queue: &OwnedStream,
+    batch: &[Read<'_>],
+    area: Address,
+) -> Result<Vec<(Span, Address)>> {
     let (mut tasks, mut copies) = (Vec::new(), Vec::new());
     let mut plain = area + stored_len(batch);
     for (read, (record, offset)) in batch.iter().zip(with_offsets(batch)) {

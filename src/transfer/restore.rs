@@ -1,112 +1,192 @@
-//! From a backup into its heap.
+//! Copying from a backup into its heap.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::{Crew, HostEnd, Lane, Shape, batch_len, crossings, stored_bytes, tasks};
-use crate::backend::Work;
-use crate::backup::{Ram, Record, Store};
+use super::{
+    HostEnd, Needs, Options, Progress, Shape, Transfer, batches, crossings, kernel_lane,
+    stored_bytes, tasks,
+};
+use crate::base::error::Result;
+use crate::base::system::parallel;
+use crate::base::units::{Address, Bytes, Span};
 use crate::codec::Encoding;
-use crate::device::{Device, Marker};
-use crate::error::Result;
-use crate::switch::Options;
-use crate::system::parallel;
-use crate::units::{Address, Bytes, Span};
+use crate::driver::{Device, Event, Lane, Work};
+use crate::store::{Ram, Record, Store};
 
-impl Crew {
-    pub fn to_restore(
-        device: &Arc<Device>,
-        store: Option<&Store>,
-        records: &[&Record],
-        options: &Options,
-    ) -> Result<Self> {
-        let len = records.iter().map(|record| record.chunk.len()).sum();
-        let shape = store.map_or(Shape::SINGLE, |store| Shape::of(store, device, len));
-        let stages = options.may_stage && records.iter().any(|record| is_packed(record));
-        Self::hire(device, shape, if stages { shape.staging() } else { Bytes::ZERO })
+type Batch = [Arc<Record>];
+
+pub(crate) struct Restore {
+    /// In the order in which they are expected to be used.
+    records: Vec<Arc<Record>>,
+    shape: Shape,
+    is_packed: bool,
+}
+
+impl Restore {
+    pub fn new(device: &Device, store: &Store, records: Vec<Arc<Record>>) -> Self {
+        let shape = Shape::of(store, device, records.iter().map(|it| it.chunk.len()).sum());
+        let is_packed = records.iter().any(|it| matches!(it.encoding, Encoding::Packed { .. }));
+        Self { records, shape, is_packed }
     }
 
-    /// Queues the restoring of `records`, and returns the bytes copied. `map_below` is called
-    /// before the addresses below its argument are written to.
-    pub fn restore(
-        &mut self,
-        store: &Store,
-        records: &[&Record],
-        map_below: &mut (impl FnMut(Address) -> Result<()> + Send),
-    ) -> Result<Bytes> {
-        // With no staging, the kernel reads packed bytes from the host's slot, across the link.
-        let needs_slots = self.staging().is_none() && records.iter().any(|r| is_packed(r));
-        let direct = store.direct().filter(|_| !needs_slots);
-        let (mut rest, slot) = (records, self.slot_for(direct));
-        let batches = std::iter::from_fn(|| {
-            let batch = rest.split_off(..batch_len(rest, slot))?;
-            Some(map_below(batch.last()?.chunk.end).map(|()| batch))
-        });
-        let device = self.device.clone();
-        match direct {
-            Some(ram) if !device.traits.is_host => self.fetch_ahead(ram, batches)?,
-            _ => parallel::drain(self.members(), batches, |(lane, staging), batch| {
-                if let Some(ram) = direct {
-                    copy_in(lane, *staging, HostEnd::Store(ram), batch)?;
-                    return unpack(lane, staging.unwrap_or_default(), batch);
-                }
-                // The batch before this one has to leave the slot.
-                lane.queue.finish()?;
-                let slot = lane.slot(&device)?;
-                store.read(batch, slot)?;
-                let slot = Address::of(slot.as_mut_ptr());
-                copy_in(lane, *staging, HostEnd::Slot(slot), batch)?;
-                unpack(lane, staging.unwrap_or(slot), batch)
-            })?,
+    pub fn needs(&self, options: &Options) -> Needs {
+        let stages = self.is_packed && options.may_stage;
+        Needs {
+            lanes: self.shape.lanes,
+            staging: if stages { self.shape.staging() } else { Bytes::ZERO },
         }
-        Ok(stored_bytes(records))
     }
 
-    /// The host has nothing to do but queue the work, far ahead of the device.
+    pub fn chunks(&self) -> impl Iterator<Item = Span> {
+        self.records.iter().map(|record| record.chunk)
+    }
+
+    /// Queues the copies, tells `progress` of each, and returns the bytes that they move.
     ///
-    /// The first lane has all the copies, and the others unpack. Copies on several lanes would
-    /// finish out of order, and the link idles whenever one lane has to hand it to the next.
-    fn fetch_ahead<'a>(
-        &mut self,
-        ram: &Ram,
-        batches: impl Iterator<Item = Result<&'a [&'a Record]>>,
-    ) -> Result<()> {
-        let mut slots: Vec<(_, Option<Marker>)> = self.members().map(|it| (it.1, None)).collect();
-        let (link, mut others) = (&self.lanes[0], self.lanes[1..].iter().cycle());
-        for (batch, turn) in batches.zip((0..slots.len()).cycle()) {
-            let (batch, unpacker) = (batch?, others.next().unwrap_or(link));
-            let (slot, emptied) = &mut slots[turn];
-            emptied.iter().try_for_each(|emptied| link.queue.wait_for(emptied))?;
-            copy_in(link, *slot, HostEnd::Store(ram), batch)?;
-            unpacker.queue.wait_for(&link.queue.mark()?)?;
-            unpack(unpacker, slot.unwrap_or_default(), batch)?;
-            *emptied = Some(unpacker.queue.mark()?);
+    /// # Safety
+    /// Once `map` has been called with a chunk, that chunk is mapped. The chunks and the store stay as
+    /// they are, and nothing else writes to them, until `transfer` ends.
+    pub unsafe fn queue(
+        &self,
+        transfer: &mut Transfer,
+        store: &Store,
+        progress: &Progress,
+        mut map: impl FnMut(Span) -> Result<()> + Send,
+    ) -> Result<Bytes> {
+        let shape = transfer.reshape(self.shape)?;
+        let slots: Vec<_> = transfer.slots(shape).collect();
+        // With no staging, the kernel reads packed bytes from the host's slot, across the link.
+        let direct = store.direct().filter(|_| !self.is_packed || slots[0].is_some());
+        let slot_len = if direct.is_some() { shape.slot } else { shape.through_slots().slot };
+        let mut schedule = Schedule::new(batches(&self.records, slot_len).collect());
+        let batches = std::iter::from_fn(|| {
+            let batch = schedule.next(progress)?;
+            Some(batch.iter().try_for_each(|record| map(record.chunk)).map(|()| batch))
+        });
+        let announce =
+            |batch: &Batch, event| progress.arrive(batch.iter().map(|it| it.chunk), Some(&event));
+        let lanes = &mut transfer.lanes[..shape.lanes];
+        match direct {
+            Some(ram) if !transfer.device.traits.is_host => {
+                fetch_ahead(lanes, &slots, ram, batches, announce)?;
+            }
+            _ => {
+                parallel::drain(lanes.iter_mut().zip(slots), batches, |(lane, staging), batch| {
+                    fetch(lane, *staging, store, direct, batch)?;
+                    lane.stream.record().map(|event| announce(batch, event.into()))
+                })?;
+            }
         }
-        Ok(())
+        Ok(stored_bytes(&self.records))
     }
 }
 
-fn is_packed(record: &Record) -> bool {
-    matches!(record.encoding, Encoding::Packed { .. })
+/// Hands batches out in order, except that a batch that a thread is waiting for goes first.
+struct Schedule<'a> {
+    batches: Vec<Option<&'a Batch>>,
+    /// The numbers of the batches to look at next. A number may be here more than once.
+    queue: VecDeque<usize>,
+    /// The number of each chunk's batch. It is filled when a thread first waits.
+    numbers: BTreeMap<Address, usize>,
+    wishes_seen: usize,
+    /// How many numbers at the front of the queue are wished for.
+    urgent: usize,
 }
 
-fn copy_in(
-    lane: &Lane,
-    staging: Option<Address>,
-    host: HostEnd<'_>,
-    batch: &[&Record],
+impl<'a> Schedule<'a> {
+    fn new(batches: Vec<&'a Batch>) -> Self {
+        let queue = (0..batches.len()).collect();
+        let batches = batches.into_iter().map(Some).collect();
+        Self { batches, queue, numbers: BTreeMap::new(), wishes_seen: 0, urgent: 0 }
+    }
+
+    fn next(&mut self, progress: &Progress) -> Option<&'a Batch> {
+        for pages in progress.wishes_since(&mut self.wishes_seen) {
+            self.promote(pages);
+        }
+        loop {
+            self.urgent = self.urgent.saturating_sub(1);
+            if let Some(batch) = self.batches[self.queue.pop_front()?].take() {
+                return Some(batch);
+            }
+        }
+    }
+
+    fn promote(&mut self, pages: Span) {
+        if self.numbers.is_empty() {
+            for (number, batch) in self.batches.iter().enumerate() {
+                self.numbers
+                    .extend(batch.iter().copied().flatten().map(|it| (it.chunk.start, number)));
+            }
+        }
+        let mut numbers: Vec<_> = self.numbers.range(pages.range()).map(|(_, &it)| it).collect();
+        numbers.dedup();
+        for number in numbers {
+            self.queue.insert(self.urgent, number);
+            self.urgent += 1;
+        }
+    }
+}
+
+/// The host has nothing to do but queue the work, far ahead of the device.
+///
+/// The first lane has all the copies, and the others unpack. Copies on several lanes would finish
+/// out of order, and the link idles whenever one lane has to hand it to the next.
+fn fetch_ahead<'a>(
+    lanes: &[Lane],
+    slots: &[Option<Address>],
+    ram: &Ram,
+    batches: impl Iterator<Item = Result<&'a Batch>>,
+    announce: impl Fn(&Batch, Arc<Event>),
 ) -> Result<()> {
+    let mut emptied: Vec<Option<Arc<Event>>> = vec![None; slots.len()];
+    for (number, batch) in batches.enumerate() {
+        let (batch, turn) = (batch?, number % slots.len());
+        let (link, unpacker) = (&lanes[0], kernel_lane(lanes, number));
+        emptied[turn].iter().try_for_each(|emptied| link.stream.wait_for(emptied))?;
+        copy_in(link, slots[turn], HostEnd::Store(ram), batch)?;
+        unpacker.stream.wait_for(&link.stream.record()?)?;
+        unpack(unpacker, slots[turn].unwrap_or_default(), batch)?;
+        announce(batch, emptied[turn].insert(unpacker.stream.record()?.into()).clone());
+    }
+    Ok(())
+}
+
+/// Queues one batch wholly on one lane.
+fn fetch(
+    lane: &mut Lane,
+    staging: Option<Address>,
+    store: &Store,
+    direct: Option<&Ram>,
+    batch: &Batch,
+) -> Result<()> {
+    if let Some(ram) = direct {
+        copy_in(lane, staging, HostEnd::Store(ram), batch)?;
+        return unpack(lane, staging.unwrap_or_default(), batch);
+    }
+    // The batch before this one has to leave the slot.
+    lane.stream.finish()?;
+    let slot = lane.slot()?;
+    store.read(batch, slot)?;
+    let slot = Address::of(slot.as_mut_ptr());
+    copy_in(lane, staging, HostEnd::Slot(slot), batch)?;
+    unpack(lane, staging.unwrap_or(slot), batch)
+}
+
+fn copy_in(lane: &Lane, staging: Option<Address>, host: HostEnd<'_>, batch: &Batch) -> Result<()> {
     crossings(batch, staging, host).into_iter().try_for_each(|(to, from)| {
-        // SAFETY: the chunks are mapped and paused; the slots are this lane's; the backup outlives
-        // the crew.
-        unsafe { lane.queue.submit(Work::Copy(Span::new(from, to.len()), to.start)) }
+        // SAFETY: the caller of `Restore::queue` vouches for the chunks and the store. The slots
+        // belong to this batch.
+        unsafe { lane.stream.submit(Work::Copy(Span::new(from, to.len()), to.start)) }
     })
 }
 
 /// `slot` is not read unless the batch has packed records.
-fn unpack(lane: &Lane, slot: Address, batch: &[&Record]) -> Result<()> {
+fn unpack(lane: &Lane, slot: Address, batch: &Batch) -> Result<()> {
     match &*tasks(batch, slot) {
         [] => Ok(()),
         // SAFETY: as in `copy_in`.
-        tasks => unsafe { lane.queue.submit(Work::Unpack(tasks)) },
+        tasks => unsafe { lane.stream.submit(Work::Unpack(tasks)) },
     }
 }

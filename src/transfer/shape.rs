@@ -1,10 +1,9 @@
 //! How many lanes a transfer takes, and how much goes down one at a time.
 
-use crate::backend::PAGE;
-use crate::backup::Store;
-use crate::device::Device;
-use crate::system::parallel;
-use crate::units::Bytes;
+use crate::base::system::parallel;
+use crate::base::units::Bytes;
+use crate::driver::{Device, Lane, PAGE};
+use crate::store::Store;
 
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
@@ -14,11 +13,10 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub const SINGLE: Self = Self { lanes: 1, slot: Bytes::ZERO };
     /// A kernel takes 0.45 ms whatever the batch, and one copy of this size hides that.
     const DIRECT: Self = Self { lanes: 3, slot: Bytes::mib(32) };
     /// Each lane's thread copies to or from pageable memory, at a few GB/s.
-    pub const RING: Self = Self { lanes: 14, slot: Bytes::mib(8) };
+    pub const RING: Self = Self { lanes: 14, slot: Lane::SLOT };
     const DISK: Self = Self { lanes: 6, ..Self::RING };
 
     /// For moving `len` bytes to or from `store`.
@@ -27,7 +25,10 @@ impl Shape {
             let lanes = (disk.buffer.0 / Self::DISK.slot.0).clamp(1, Self::DISK.lanes);
             Self { lanes, ..Self::DISK }
         } else if store.direct().is_some() && !device.traits.is_host {
-            Self::DIRECT
+            std::fs::read_to_string("/tmp/X_SHAPE").map_or(Self::DIRECT, |it| {
+                let (a, b) = it.trim().split_once(' ').unwrap();
+                Self { lanes: a.parse().unwrap(), slot: Bytes::mib(b.parse().unwrap()) }
+            })
         } else {
             Self { lanes: parallel::width().clamp(2, Self::RING.lanes), ..Self::RING }
         };
@@ -35,6 +36,11 @@ impl Shape {
             lanes: len.0.div_ceil(shape.slot.0).clamp(1, shape.lanes),
             slot: shape.slot.min(len.round_up(PAGE) + PAGE),
         }
+    }
+
+    /// The same lanes, for batches that have to pass through their pinned slots.
+    pub fn through_slots(self) -> Self {
+        Self { slot: self.slot.min(Lane::SLOT), ..self }
     }
 
     pub const fn staging(self) -> Bytes {

@@ -1,6 +1,6 @@
 //! Placing, reusing and giving back blocks.
 
-use tms::backend::{PAGE, Stream};
+use tms::driver::{PAGE, Stream};
 use tms::{Bytes, Error, Freed, Meter};
 
 use crate::rig::{Contents, DISCARD, HOST, Rig};
@@ -125,7 +125,7 @@ fn the_ledger_follows_blocks_and_pauses(rig: &Rig) {
 
 fn a_segment_is_freed_only_by_its_borrower(rig: &Rig) {
     let start = rig.core.allocate_segment(&rig.route("a", DISCARD), rig.device, PAGE).unwrap();
-    assert_eq!(rig.core.free(start), Freed::Lent);
+    assert_eq!(rig.core.free(start), Freed::InSegment);
     assert_eq!(rig.stats("a").live, PAGE);
     rig.core.free_segment(start);
     assert_eq!(rig.stats("a").live, Bytes::ZERO);

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use tms::backend::PAGE;
+use tms::driver::PAGE;
 use tms::{Bytes, Error, Packing};
 
 use crate::rig::{Contents, DISCARD, DISK, HOST, RETAINED, RETAINED_DISK, Rig};

@@ -3,8 +3,8 @@
 use bytemuck::{Pod, Zeroable, cast_slice, pod_collect_to_vec};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tms::backend::{Stream, Work};
 use tms::codec::{self, CHUNK, Code, Finding, Question, Task};
+use tms::driver::{Stream, Work};
 use tms::{Address, Bytes, Span};
 
 use crate::rig::{Block, CUDA, Contents, DISCARD, Rig};

@@ -5,10 +5,8 @@ use std::time::{Duration, Instant};
 
 use tms::{Lease, Residency};
 
-use crate::residency::{
-    LONG, MODEL, SHORT, eventually, lease, model, models, open, request, resident,
-};
-use crate::rig::{Contents, HOST, Rig};
+use crate::residency::{LONG, MODEL, SHORT, lease, model, models, open, request, resident};
+use crate::rig::{Contents, HOST, Rig, eventually};
 
 on_both_backends!(
     a_stream_of_hits_cannot_starve_a_miss,

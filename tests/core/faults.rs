@@ -1,11 +1,21 @@
 //! Every back-end call fails in turn: no byte is lost, nothing leaks, and a retry succeeds.
 
-use tms::backend::PAGE;
+use tms::driver::PAGE;
 use tms::{Bytes, Policy};
 
 use crate::rig::{Block, Contents, DISCARD, DISK, HOST, MAPPED, RETAINED, Rig};
 
-on_both_backends!(in_allocate, in_pause, in_resume, in_swap, in_a_swap_that_cannot_be_undone);
+on_both_backends!(
+    in_allocate,
+    in_pause,
+    in_resume,
+    in_swap,
+    in_a_swap_that_cannot_be_undone,
+    in_a_background_resume,
+    in_a_wait_for_a_block,
+    in_a_partial_pause,
+    in_a_save_in_parts
+);
 
 const POLICIES: [Policy; 5] = [DISCARD, HOST, RETAINED, DISK, MAPPED];
 
@@ -143,4 +153,67 @@ fn in_a_swap_that_cannot_be_undone(rig: &Rig) {
     for policy in [HOST, MAPPED] {
         swap_with_faults(rig, policy, usize::MAX);
     }
+}
+
+fn paused_scene(policy: Policy) -> impl Fn(&Rig) -> Vec<Block> {
+    move |rig| {
+        let blocks = fill(rig, "a", policy);
+        rig.core.pause(&[]).unwrap();
+        blocks
+    }
+}
+
+fn in_a_background_resume(rig: &Rig) {
+    for policy in [RETAINED, DISK, MAPPED] {
+        let step = |rig: &Rig| rig.core.resume_async(&[])?.wait().map(drop);
+        fail_each_call(rig, 1, paused_scene(policy), step, |rig, blocks, failed| {
+            assert_eq!(rig.core.is_paused("a").unwrap(), failed);
+            check_whole(rig, "a", blocks);
+        });
+    }
+}
+
+/// Whatever is not paused afterwards has its contents.
+fn check_unpaused(rig: &Rig, blocks: &[Block], _failed: bool) {
+    rig.check(blocks.iter().filter(|block| rig.core.paused_tag_of(block.span()).is_none()));
+}
+
+fn in_a_wait_for_a_block(rig: &Rig) {
+    for policy in [RETAINED, DISK] {
+        let first = std::cell::Cell::new(None);
+        let scene = |rig: &Rig| {
+            let blocks = paused_scene(policy)(rig);
+            first.set(Some(blocks[2].span()));
+            blocks
+        };
+        let step = |rig: &Rig| {
+            let (pending, stream) = (rig.core.resume_async(&[])?, tms::driver::Stream::default());
+            let waited = rig.core.wait_for(
+                &pending,
+                Some(first.get().as_slice()),
+                Some((rig.device, stream)),
+            );
+            pending.wait().and(waited)
+        };
+        fail_each_call(rig, 1, scene, step, check_unpaused);
+    }
+}
+
+fn in_a_partial_pause(rig: &Rig) {
+    for policy in [RETAINED, DISK, MAPPED] {
+        let step = |rig: &Rig| rig.core.pause_part(&["a"], PAGE).map(drop);
+        fail_each_call(rig, 1, |rig| fill(rig, "a", policy), step, check_unpaused);
+    }
+}
+
+/// A later part fails after the extents of an earlier part have been released.
+fn in_a_save_in_parts(rig: &Rig) {
+    let scene = |rig: &Rig| {
+        rig.probe.state().lacks_kernels = true;
+        let blocks = [0; 2].map(|_| rig.block("a", RETAINED, Bytes::mib(18), Contents::Noise));
+        rig.core.pause(&[]).and_then(|_| rig.core.resume(&[])).unwrap();
+        blocks.into()
+    };
+    let step = |rig: &Rig| rig.core.pause(&[]).map(drop);
+    fail_each_call(rig, 1, scene, step, |rig, blocks, _| check_whole(rig, "a", blocks));
 }

@@ -5,7 +5,7 @@
 macro_rules! on_both_backends {
     ($($test:ident),* $(,)?) => {
         mod cpu {
-            $(#[test] fn $test() { super::$test(&crate::rig::Rig::new(tms::backend::DeviceId::Cpu)); })*
+            $(#[test] fn $test() { super::$test(&crate::rig::Rig::new(tms::driver::DeviceId::Cpu)); })*
         }
         mod cuda {
             $(#[test] fn $test() { super::$test(&crate::rig::Rig::new(crate::rig::CUDA)); })*
@@ -18,7 +18,10 @@ mod backups;
 mod codec;
 mod fairness;
 mod faults;
+mod history;
+mod in_flight;
 mod model;
+mod partial;
 #[path = "../project/mod.rs"]
 mod project;
 mod reading;

@@ -1,10 +1,14 @@
 //! Random programs, checked against a list of what each block should hold.
+//!
+//! Blocks are written on several streams with no wait, and steps go on while a switch is in flight.
+
+use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use tms::backend::PAGE;
-use tms::{Bytes, Policy};
+use tms::driver::{PAGE, Stream, Work};
+use tms::{Bytes, Pending, Policy};
 
 use crate::rig::{Block, Contents, DISCARD, DISK, HOST, MAPPED, RETAINED, RETAINED_DISK, Rig};
 
@@ -14,12 +18,24 @@ const POLICIES: [Policy; 6] = [DISCARD, HOST, RETAINED, DISK, RETAINED_DISK, MAP
 
 #[derive(Clone, Debug)]
 enum Step {
-    Allocate { tag: usize, policy: usize, len: usize, contents: usize },
+    Allocate {
+        tag: usize,
+        policy: usize,
+        len: usize,
+        contents: usize,
+        stream: usize,
+    },
     Free(usize),
     Rewrite(usize, usize),
     Pause(usize),
     Resume(usize),
     Swap(usize),
+    PausePart(usize, usize),
+    /// Starts to resume a tag, and to pause the other if it says so.
+    Start(usize, bool),
+    /// Uses a block of the tag that is in flight.
+    UseEarly(usize),
+    Order(usize),
     Trim,
 }
 
@@ -28,8 +44,15 @@ fn steps(count: usize) -> impl Strategy<Value = Vec<Step>> {
         prop_oneof![8 => 1..5000_usize, 8 => 1..5_000_000_usize, 3 => 16_000_000..50_000_000_usize];
     // Retained backups have the most history to get wrong.
     let policy = prop_oneof![0..POLICIES.len(), Just(2)];
-    let allocate = (0..2_usize, policy, len, 0..Contents::ALL.len())
-        .prop_map(|(tag, policy, len, contents)| Step::Allocate { tag, policy, len, contents });
+    let allocate = (0..2_usize, policy, len, 0..Contents::ALL.len(), 0..3_usize).prop_map(
+        |(tag, policy, len, contents, stream)| Step::Allocate {
+            tag,
+            policy,
+            len,
+            contents,
+            stream,
+        },
+    );
     let step = prop_oneof![
         6 => allocate,
         4 => any::<usize>().prop_map(Step::Free),
@@ -37,6 +60,10 @@ fn steps(count: usize) -> impl Strategy<Value = Vec<Step>> {
         2 => (0..2_usize).prop_map(Step::Pause),
         3 => (0..2_usize).prop_map(Step::Resume),
         2 => (0..2_usize).prop_map(Step::Swap),
+        2 => (0..2_usize, 1..30_000_000_usize).prop_map(|(tag, len)| Step::PausePart(tag, len)),
+        3 => (0..2_usize, any::<bool>()).prop_map(|(tag, swaps)| Step::Start(tag, swaps)),
+        4 => any::<usize>().prop_map(Step::UseEarly),
+        1 => any::<usize>().prop_map(Step::Order),
         1 => Just(Step::Trim),
     ];
     prop::collection::vec(step, count)
@@ -46,6 +73,7 @@ struct Entry {
     block: Block,
     tag: usize,
     policy: Policy,
+    stream: Stream,
     is_paused: bool,
 }
 
@@ -53,6 +81,11 @@ struct Model<'a> {
     rig: &'a Rig,
     tags: [String; 2],
     entries: Vec<Entry>,
+    streams: [Stream; 3],
+    /// Whether each tag may have blocks that are partly paused.
+    is_partial: [bool; 2],
+    /// A switch, the tag that it resumes, and whether it pauses the other.
+    in_flight: Option<(Arc<Pending>, usize, bool)>,
 }
 
 impl<'a> Model<'a> {
@@ -61,37 +94,100 @@ impl<'a> Model<'a> {
         for tag in &tags {
             rig.route(tag, HOST);
         }
-        let mut model = Self { rig, tags, entries: Vec::new() };
+        let streams = [Stream::default(), rig.new_stream(), rig.new_stream()];
+        let mut model = Self {
+            rig,
+            tags,
+            entries: Vec::new(),
+            streams,
+            is_partial: [false; 2],
+            in_flight: None,
+        };
         for step in steps.iter().chain(&[Step::Resume(0), Step::Resume(1)]) {
             model.apply(step);
             model.check_accounts();
         }
+        rig.probe.inner.synchronize().unwrap();
         rig.check(model.entries.iter().map(|entry| &entry.block));
         model.entries.iter().for_each(|entry| rig.free(entry.block.start));
     }
 
     fn apply(&mut self, step: &Step) {
         let (rig, count) = (self.rig, self.entries.len());
+        let is_leaving = |tag| self.in_flight.as_ref().is_some_and(|it| it.2 && it.1 != tag);
+        let can_overlap = match *step {
+            Step::Allocate { tag, .. } => !is_leaving(tag),
+            Step::Free(_) | Step::UseEarly(_) | Step::Order(_) => true,
+            _ => false,
+        };
+        if !can_overlap {
+            self.land();
+        }
         match *step {
-            Step::Allocate { tag, policy, len, contents } => {
-                let policy = POLICIES[policy];
-                let block = rig.block(&self.tags[tag], policy, Bytes(len), Contents::ALL[contents]);
+            Step::Allocate { tag, policy, len, contents, stream } => {
+                let (policy, stream) = (POLICIES[policy], self.streams[stream]);
+                let route = rig.route(&self.tags[tag], policy);
+                let start = rig.core.allocate(&route, rig.device, stream, Bytes(len)).unwrap();
+                let block =
+                    Block { start, expected: Contents::ALL[contents].generate(len, count as u64) };
                 let apart = |other: &Entry| {
                     other.block.span().end <= block.start || block.span().end <= other.block.start
                 };
                 assert!(self.entries.iter().all(apart));
-                self.entries.push(Entry { block, tag, policy, is_paused: false });
+                rig.write_on(stream, &block);
+                self.entries.push(Entry { block, tag, policy, stream, is_paused: false });
             }
-            Step::Free(_) | Step::Rewrite(..) if count == 0 => {}
-            Step::Free(index) => rig.free(self.entries.swap_remove(index % count).block.start),
+            Step::Free(_) | Step::Rewrite(..) | Step::UseEarly(_) | Step::Order(_)
+                if count == 0 => {}
+            Step::Free(index) => {
+                let Entry { block, tag, stream, is_paused, .. } =
+                    self.entries.swap_remove(index % count);
+                let is_leaving = self.in_flight.as_ref().is_some_and(|it| it.2 && it.1 != tag);
+                if !is_paused && !is_leaving {
+                    // This is left in the queue, where it spoils any block that takes the place too soon.
+                    // SAFETY: the core keeps the memory until the stream is done with it.
+                    unsafe { rig.probe.inner.submit(stream, Work::Fill(block.span(), 0xEE)) }
+                        .unwrap();
+                }
+                rig.free(block.start);
+            }
             Step::Rewrite(index, contents) => {
                 let entry = &mut self.entries[index % count];
                 if !entry.is_paused || entry.policy == MAPPED {
                     let len = entry.block.expected.len();
                     entry.block.expected = Contents::ALL[contents].generate(len, index as u64);
-                    rig.write(&entry.block);
+                    rig.write_on(entry.stream, &entry.block);
                 }
             }
+            Step::PausePart(tag, len) => {
+                let before = rig.stats(&self.tags[tag]).resident;
+                rig.core.pause_part(&[&self.tags[tag]], Bytes(len)).unwrap();
+                assert!(before - rig.stats(&self.tags[tag]).resident >= before.min(Bytes(len)));
+                for entry in &mut self.entries {
+                    entry.is_paused =
+                        rig.core.contents(entry.block.span()) != tms::Contents::Resident;
+                }
+                self.is_partial[tag] = true;
+            }
+            Step::Start(tag, swaps) => {
+                let other = [&*self.tags[1 - tag]];
+                let pending = rig.core.swap_async(&other[..usize::from(swaps)], &[&self.tags[tag]]);
+                self.in_flight = Some((pending.unwrap(), tag, swaps));
+            }
+            Step::UseEarly(index) => {
+                let entry = &mut self.entries[index % count];
+                if let Some((pending, ..)) = self.in_flight.as_ref().filter(|it| it.1 == entry.tag)
+                {
+                    let stream = Some((rig.device, entry.stream));
+                    rig.core.wait_for(pending, Some(&[entry.block.span()]), stream).unwrap();
+                    if !(std::mem::take(&mut entry.is_paused) && entry.policy == DISCARD) {
+                        rig.check_on(entry.stream, [&entry.block]);
+                    }
+                    entry.block.expected.reverse();
+                    rig.write_on(entry.stream, &entry.block);
+                }
+            }
+            Step::Order(index) => rig.core.set_order(&[self.entries[index % count].block.span()]),
             Step::Pause(tag) => {
                 rig.core.pause(&[&self.tags[tag]]).unwrap();
                 self.note_pause(tag);
@@ -109,18 +205,30 @@ impl<'a> Model<'a> {
         }
     }
 
+    fn land(&mut self) {
+        if let Some((pending, tag, swaps)) = self.in_flight.take() {
+            pending.wait().unwrap();
+            if swaps {
+                self.note_pause(1 - tag);
+            }
+            self.note_resume(tag);
+        }
+    }
+
     fn note_pause(&mut self, tag: usize) {
+        self.is_partial[tag] = false;
         assert_eq!(self.rig.stats(&self.tags[tag]).resident, Bytes::ZERO);
         self.entries.iter_mut().filter(|e| e.tag == tag).for_each(|e| e.is_paused = true);
     }
 
     fn note_resume(&mut self, tag: usize) {
+        self.is_partial[tag] = false;
         for entry in self.entries.iter_mut().filter(|entry| entry.tag == tag && entry.is_paused) {
             entry.is_paused = false;
             if entry.policy == DISCARD {
-                self.rig.write(&entry.block);
+                self.rig.write_on(entry.stream, &entry.block);
             }
-            self.rig.check([&entry.block]);
+            self.rig.check_on(entry.stream, [&entry.block]);
         }
     }
 
@@ -131,8 +239,11 @@ impl<'a> Model<'a> {
             let own = || self.entries.iter().filter(|entry| entry.tag == tag);
             let stats = self.rig.stats(name);
             assert_eq!(stats.live, own().map(len).sum());
-            assert_eq!(stats.paused, own().filter(|entry| entry.is_paused).map(len).sum());
-            assert!(stats.resident >= stats.live - stats.paused);
+            if self.in_flight.is_none() {
+                let paused = own().filter(|entry| entry.is_paused).map(len).sum();
+                assert!(stats.paused == paused || (self.is_partial[tag] && stats.paused < paused));
+                assert!(stats.resident + stats.host >= stats.live - stats.paused);
+            }
             assert_eq!(stats.resident.0 % PAGE.0, 0);
         }
     }
@@ -158,7 +269,7 @@ fn any_program_matches_the_model(rig: &Rig) {
         rig.check_nothing_leaks();
         Ok(())
     };
-    runner(12).run(&steps(60), program).unwrap();
+    runner(12).run(&steps(80), program).unwrap();
 }
 
 /// Four threads run programs on tags of their own, while all of them allocate in, free from and

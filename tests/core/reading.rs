@@ -1,7 +1,7 @@
 //! Reading paused blocks into host memory and into other blocks.
 
 use fastrand::Rng;
-use tms::backend::{PAGE, Stream};
+use tms::driver::{PAGE, Stream};
 use tms::{Bytes, Contents as Where, Policy, Span};
 
 use crate::rig::{BACKED, Block, Contents, DISCARD, DISK, HOST, RETAINED, Rig};

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fastrand::Rng;
-use tms::backend::{Devices, PAGE};
-use tms::{Bytes, Error, Lease, Owner, Policy, Residency, Terms};
+use tms::driver::{Devices, PAGE};
+use tms::{Bytes, Error, Lease, Owner, Policy, Readiness, Residency, Terms};
 
-use crate::rig::{Block, Contents, DISCARD, DISK, HOST, RETAINED, Rig};
+use crate::rig::{Block, Contents, DISCARD, DISK, HOST, RETAINED, Rig, eventually};
 
 on_both_backends!(
     the_least_recently_used_makes_room,
@@ -33,7 +33,13 @@ pub const LONG: Duration = Duration::from_secs(60);
 pub const SHORT: Duration = Duration::from_millis(30);
 
 fn terms(rig: &Rig, budget: Bytes) -> Terms {
-    Terms { budget, devices: Devices::One(rig.device), idle_timeout: None, host_budget: None }
+    Terms {
+        budget,
+        devices: Devices::One(rig.device),
+        idle_timeout: None,
+        host_budget: None,
+        is_partial: false,
+    }
 }
 
 pub fn open(rig: &Rig, budget: Bytes) -> Residency {
@@ -52,7 +58,7 @@ pub fn models(rig: &Rig, letters: &str) -> Vec<Block> {
 }
 
 pub fn request(residency: &Residency, tag: &str) -> tms::Result<Lease> {
-    residency.request(&[tag], Owner::this_thread())
+    residency.request(&[tag], Owner::this_thread(), Readiness::Resident)
 }
 
 #[track_caller]
@@ -65,15 +71,6 @@ pub fn lease(residency: &Residency, tag: &str) -> Lease {
 pub fn resident(rig: &Rig) -> String {
     let tags = rig.core.tags();
     tags.iter().filter(|tag| !rig.core.is_paused(tag).unwrap()).map(AsRef::as_ref).collect()
-}
-
-#[track_caller]
-pub fn eventually(is_so: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !is_so() {
-        assert!(start.elapsed() < LONG);
-        thread::sleep(Duration::from_millis(1));
-    }
 }
 
 fn the_least_recently_used_makes_room(rig: &Rig) {
@@ -238,7 +235,7 @@ fn closing_ends_waits_but_not_leases(rig: &Rig) {
 fn several_tags_come_together_or_not_at_all(rig: &Rig) {
     let blocks = models(rig, "abc");
     let residency = open(rig, MODEL * 2);
-    let ask = |tags: &[&str]| residency.request(tags, Owner::Task(1));
+    let ask = |tags: &[&str]| residency.request(tags, Owner::Task(1), Readiness::Resident);
     assert!(
         ask(&["a", "b", "c"]).is_err_and(|it| matches!(it.cause(), Error::LargerThanBudget { .. }))
     );

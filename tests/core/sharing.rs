@@ -1,6 +1,6 @@
 //! Blocks that a second core maps, as another process would, and blocks for `cudaMalloc`.
 
-use tms::backend::{PAGE, Stream, Work};
+use tms::driver::{PAGE, Stream, Work};
 use tms::{Bytes, Error, Import, Span};
 
 use crate::rig::{BACKED, Block, CUDA, Contents, DISCARD, HOST, Rig};
@@ -164,4 +164,15 @@ fn a_margin_binds_allocations_but_not_resumes() {
     rig.core.pause(&[]).unwrap();
     rig.leave_room(Bytes::mib(30));
     rig.core.resume(&[]).unwrap();
+}
+
+/// Torch holds its own lock while it allocates a pool's segment, which may trim. The host's
+/// callbacks take that lock, so the server must not call them while it holds a lock that a trim takes.
+#[test]
+fn the_server_never_calls_the_host() {
+    let (owner, receiver) = (Rig::new(CUDA), Rig::new(CUDA));
+    let block = owner.block("a", HOST, PAGE, Contents::Noise);
+    owner.core.set_prelude(|| panic!("the host was called"));
+    let (_import, view) = receive(&owner, &receiver, &block);
+    receiver.check([&view]);
 }

@@ -1,6 +1,6 @@
 //! Reusing idle memory that lies scattered, or with another stream or tag.
 
-use tms::backend::{Stream, Work};
+use tms::driver::{Stream, Work};
 use tms::{Activity, Address, Bytes, Span};
 
 use crate::rig::{Block, CUDA, Contents, DISCARD, HOST, RETAINED, Rig};

@@ -1,6 +1,6 @@
 //! Handing memory from one tag to another.
 
-use tms::backend::PAGE;
+use tms::driver::PAGE;
 use tms::{Bytes, Error};
 
 use crate::rig::{BACKED, Block, Contents, DISCARD, DISK, HOST, RETAINED, Rig};

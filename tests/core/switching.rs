@@ -1,6 +1,6 @@
 //! Pause and resume.
 
-use tms::backend::{PAGE, Work};
+use tms::driver::{PAGE, Work};
 use tms::{Bytes, Error, Span, Usage};
 
 use crate::rig::{BACKED, Block, Contents, DISCARD, HOST, MAPPED, RETAINED, RETAINED_DISK, Rig};
@@ -77,8 +77,8 @@ fn a_paused_tag_serves_resident_blocks(rig: &Rig) {
     rig.core.pause(&[]).unwrap();
     let new = rig.block("a", HOST, PAGE, Contents::Bf16);
     rig.check([&new]);
-    assert_eq!(rig.core.paused_tag_of(new.start), None);
-    assert_eq!(rig.core.paused_tag_of(old.start).as_deref(), Some("a"));
+    assert_eq!(rig.core.paused_tag_of(new.span()), None);
+    assert_eq!(rig.core.paused_tag_of(old.span()).as_deref(), Some("a"));
 
     assert_eq!(rig.core.pause(&[]).unwrap().bytes, PAGE);
     assert_eq!(rig.used(), Bytes::ZERO);
@@ -191,7 +191,7 @@ fn a_mapped_backup_stays_usable(rig: &Rig) {
     let mut block = rig.block("a", MAPPED, PAGE * 3, Contents::Noise);
     rig.core.pause(&[]).unwrap();
     assert_eq!(rig.stats("a").host, PAGE * 3);
-    assert_eq!(rig.core.paused_tag_of(block.start), None);
+    assert_eq!(rig.core.paused_tag_of(block.span()), None);
     rig.check([&block]);
     block.expected.reverse();
     rig.write(&block);
@@ -223,8 +223,8 @@ fn a_stream_can_wait_for_a_background_resume(rig: &Rig) {
     rig.core.pause(&[]).unwrap();
     let stream = rig.probe.inner.create_stream().unwrap();
     let pending = rig.core.resume_async(&[]).unwrap();
-    rig.core.hold_stream(&pending, rig.device, stream).unwrap();
-    assert_eq!(rig.core.paused_tag_of(start), None);
+    rig.core.wait_for(&pending, None, Some((rig.device, stream))).unwrap();
+    assert_eq!(rig.core.paused_tag_of(tms::Span::new(start, Bytes(1))), None);
     assert!(rig.read_on(stream, Span::new(start, PAGE * 20)) == expected);
     pending.wait().unwrap();
 }

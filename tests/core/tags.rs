@@ -1,6 +1,6 @@
 //! Naming tags and forgetting them.
 
-use tms::backend::{PAGE, Stream};
+use tms::driver::{PAGE, Stream};
 use tms::{Bytes, Error};
 
 use crate::rig::{BACKED, Contents, DISCARD, HOST, Held, Rig};

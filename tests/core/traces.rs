@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use tms::Bytes;
-use tms::trace::{Ending, replay, timeline};
+use tms::{Ending, replay, timeline};
 
 use crate::rig::{CUDA, DISCARD, Rig};
 

@@ -187,7 +187,7 @@ Status cuMemHostUnregister(Address start) {
   });
 }
 
-Status cuStreamCreate(Stream** stream, unsigned /*flags*/) {
+Status cuStreamCreateWithPriority(Stream** stream, unsigned /*flags*/, int /*priority*/) {
   return in_context([&](const Access& machine) {
     return give(stream, &machine->streams.emplace_back(Stream{current()}));
   });

@@ -256,6 +256,10 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  // A test can make a thread slow between opening its pool and beginning its capture.
+  if (std::getenv("FAKE_CUDA_SLOW_CAPTURE") != nullptr) {
+    sleep(2);
+  }
   const Access machine;
   of(stream).capture = std::make_shared<fake::Capture>(fake::Capture{machine->next_id++, mode});
   return cudaSuccess;

@@ -78,7 +78,7 @@ def test_every_function_op_and_variable_is_in_the_manual():
     schemas = [schema.name for schema in torch._C._jit_get_all_schemas()]
     ops = {name.removeprefix("tms::") for name in schemas if re.match("tms::[a-z]", name)}
     variables = {
-        name for name in words(ROOT / "src/settings.rs") if re.match(r"TMS_\w*[A-Z]$", name)
+        name for name in words(ROOT / "src/base/settings.rs") if re.match(r"TMS_\w*[A-Z]$", name)
     }
     assert min(map(len, (functions, ops, variables))) > 5
     assert functions | variables <= words(*PAGES)

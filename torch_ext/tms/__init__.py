@@ -13,6 +13,7 @@ from ._copy import copy_state, read_backup
 from ._coverage import Coverage, coverage, tag_of
 from ._guard import guard
 from ._library import cmake_prefix_path, library_path
+from ._overlap import Overlap, overlap
 from ._pin import Pin, pin
 from ._queries import device_stats, is_paused, reset_peak_stats, stats, tags
 from ._raw import pluggable_allocator
@@ -29,6 +30,7 @@ from ._switching import (
     resume,
     resume_async,
     swap,
+    swap_async,
 )
 from ._trace import trace
 
@@ -38,6 +40,7 @@ __all__ = [
     "Coverage",
     "Lease",
     "MemoryEvent",
+    "Overlap",
     "Pending",
     "Pin",
     "Report",
@@ -61,6 +64,7 @@ __all__ = [
     "observe",
     "on_out_of_memory",
     "outside",
+    "overlap",
     "pause",
     "pin",
     "pluggable_allocator",
@@ -75,6 +79,7 @@ __all__ = [
     "stop_capture",
     "summary",
     "swap",
+    "swap_async",
     "tag_of",
     "tags",
     "trace",

@@ -5,6 +5,7 @@ from types import EllipsisType
 from ._arguments import Backup, backup_name, tag_name
 from ._library import ops
 from ._logs import logged, warn
+from ._overlap import tensors_have_moved
 from ._tensors import Search, Tensors, plain_tensors, unwrapped
 
 
@@ -30,7 +31,8 @@ def adopt(
     search = Search(gradients=True, on_stateless=lambda: _warn_of_stateless_optimizer(tag))
     found = [tensor for _, tensor in unwrapped(search(module_or_tensors))]
     tensors = [tensor for tensor in found if not tensor.is_meta]
-    ops.adopt(tensors, tag, None if backup is ... else backup_name(backup), retain)
+    ops.adopt(tensors, tag, None if backup is ... else backup_name(backup), None if retain is None else bool(retain))
+    tensors_have_moved(tensors)
     if found and not tensors:
         warn(f'nothing joined tag "{tag}", because the tensors are on the meta device')
 
@@ -44,4 +46,7 @@ def _warn_of_stateless_optimizer(tag: str) -> None:
 
 def keep(module_or_tensors: Tensors) -> None:
     """Have pauses back these up in host RAM although their region discards."""
-    ops.keep(plain_tensors(module_or_tensors, gradients=True))
+    tensors = plain_tensors(module_or_tensors, gradients=True)
+    ops.keep(tensors)
+    if tensors and not any(map(ops.tag_of, tensors)):
+        warn("none of the tensors is in a tag, so there is nothing to keep")

@@ -41,6 +41,8 @@ def size(nbytes: SupportsIndex | float) -> int:
         raise TypeError(f"tms: a size is a number of bytes, not {nbytes!r}")
     elif math.isnan(nbytes):
         raise ValueError("tms: a size cannot be NaN")
+    elif 0 < abs(nbytes) < 1:
+        raise ValueError(f"tms: a size is a number of bytes, not a fraction such as {nbytes}")
     return int(max(-1, min(nbytes, 2**63 - 1)))
 
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 
 from ._library import ops
+from ._logs import logger
 from ._regions import outside
 
 Subscribe = Callable[[int], None]
@@ -41,7 +42,11 @@ class _Dispatcher:
                 due = [self._callbacks.pop(token) for token in tokens if token in self._callbacks]
                 has_waits = bool(self._callbacks)
             while due:
-                due.pop(0)()
+                try:
+                    due.pop(0)()
+                except Exception:
+                    # Where warnings are errors, forwarding the log can raise. Other waits go on.
+                    logger.warning("a completion raised", exc_info=True)
 
 
 call_when_over = _Dispatcher().call_when_over

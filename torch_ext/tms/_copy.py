@@ -1,11 +1,14 @@
 """Reading tensors that may be paused."""
 
+import numbers
 import re
+from collections.abc import Iterator
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ._library import ops
-from ._logs import logged
+from ._logs import logged, warn
 from ._regions import outside
 from ._tensors import Named, Search, Tensors, by_name, parts_of, plain_tensors
 
@@ -28,17 +31,41 @@ def copy_state(source: Tensors, target: Tensors) -> None:
     if sides[0].keys() != sides[1].keys():
         sides = [_without_wrapping(side) for side in sides]
     ops.copy_state(*sides)
+    _warn_of_other_state(source)
 
 
 def _described(tensors: Named) -> Named:
     """Unwraps wrappers, under names that match only those of a wrapper of the same kind."""
     for name, tensor in tensors:
         if parts := parts_of(tensor):
-            traits = type(tensor).__name__, list(tensor.shape), *getattr(tensor, "placements", ())
+            traits = type(tensor).__name__, list(tensor.shape), *_settings_of(tensor)
             kind = " ".join(map(str, traits))
             yield from _described((f"{name} ({kind}).{key}", part) for key, part in parts.items())
         else:
             yield name, tensor
+
+
+def _settings_of(tensor: torch.Tensor) -> Iterator[object]:
+    """What gives a wrapper's parts their meaning, such as a scale that is a Python number."""
+    yield from getattr(tensor, "placements", ())
+    context = tensor.__tensor_flatten__()[1] if hasattr(tensor, "__tensor_flatten__") else None
+    yield from (it for it in tree_leaves(context) if isinstance(it, numbers.Number))
+
+
+def _warn_of_other_state(source: Tensors) -> None:
+    """Torch's quantized layers, for one, keep their weights in neither parameters nor buffers."""
+    for name, part in source.named_modules() if isinstance(source, torch.nn.Module) else ():
+        kind = type(part)
+        has_other_state = kind.get_extra_state is not torch.nn.Module.get_extra_state or (
+            kind._save_to_state_dict is not torch.nn.Module._save_to_state_dict
+            and not isinstance(part, torch.jit.ScriptModule)
+            and not (part._parameters or part._buffers)
+        )
+        if has_other_state:
+            return warn(
+                f'"{name}" ({kind.__name__}) has state that is neither a parameter nor a buffer, '
+                "and copy_state does not copy that state"
+            )
 
 
 def _without_wrapping(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -62,6 +89,8 @@ def read_backup(tensor: torch.Tensor, *, out: torch.Tensor | None = None) -> tor
                 f"tms: read_backup takes a tensor, not {type(given).__name__}; "
                 "copy_state takes whole models"
             )
+    if tensor.is_meta or (out is not None and out.is_meta):
+        raise ValueError("tms: read_backup cannot use a tensor on the meta device")
     if parts_of(tensor) or (out is not None and parts_of(out)):
         return _read_wrapper(tensor, out)
     if out is None:

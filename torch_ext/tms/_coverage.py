@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ._library import ops
 from ._logs import warn
 from ._table import name_text, size_text, table
-from ._tensors import Search, Tensors, by_name, plain_tensors, unwrapped
+from ._tensors import Named, Search, Tensors, by_name, plain_tensors, unwrapped
 
 _MOST_NAMES_SHOWN = 10
 
@@ -42,8 +42,18 @@ def coverage(tensors: Tensors) -> Coverage:
 
     A module's gradients count, and so do tensors that it holds as plain attributes.
     """
-    found = by_name(unwrapped(Search(gradients=True, attributes=True)(tensors)))
+    found = by_name(_dense(unwrapped(Search(gradients=True, attributes=True)(tensors))))
     return Coverage(*ops.coverage(found))
+
+
+def _dense(tensors: Named) -> Named:
+    """An embedding's gradient may be sparse."""
+    for name, tensor in tensors:
+        if tensor.is_sparse:
+            yield f"{name}.indices", tensor._indices()
+            yield f"{name}.values", tensor._values()
+        else:
+            yield name, tensor
 
 
 def tag_of(tensor: Tensors) -> str | None:

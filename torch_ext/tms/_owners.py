@@ -16,12 +16,11 @@ Owner: TypeAlias = ContextVar[bool] | FrameType | None
 """A variable that is set in the owning task, a generator's frame, or None for the thread."""
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
-_EXIT_STACK = "enter_context", "enter_async_context"
 # These functions enter a context for their caller. The last one runs pytest's fixtures.
-_ENTERING = "__enter__", "__aenter__", *_EXIT_STACK, "call_fixture_func"
+_ENTERING = "__enter__", "__aenter__", "enter_context", "enter_async_context", "call_fixture_func"
 
 
-def is_in_event_loop() -> bool:
+def _is_in_event_loop() -> bool:
     return asyncio._get_running_loop() is not None
 
 
@@ -39,13 +38,11 @@ def _is_in_greenlet() -> bool:
 
 def owner_of(frame: FrameType) -> Owner:
     """The owner of a region that the code in `frame` is entering."""
-    outlives_frame = False
     while frame.f_back is not None and _is_entering_for_caller(frame):
-        outlives_frame |= frame.f_code.co_name in _EXIT_STACK
         frame = frame.f_back
     is_coroutine = frame.f_code.co_flags & inspect.CO_COROUTINE
-    if frame.f_code.co_flags & _GENERATOR or (is_coroutine and not is_in_event_loop()):
+    if frame.f_code.co_flags & _GENERATOR or (is_coroutine and not _is_in_event_loop()):
         return frame
-    if is_coroutine or (outlives_frame and is_in_event_loop()) or _is_in_greenlet():
+    if _is_in_event_loop() or _is_in_greenlet():
         return ContextVar("tms.region")
     return None

@@ -12,7 +12,7 @@ import torch
 
 from ._library import ops
 from ._logs import forward_log
-from ._owners import Owner, is_in_event_loop, owner_of
+from ._owners import Owner, owner_of
 from ._scope import Scope
 from ._strays import Weights
 
@@ -69,13 +69,15 @@ class RegionScope(Scope):
         entries = self._entries[::-1]
         if not entries:
             return ops.region_exit()  # type: ignore[no-any-return]
-        entry = max(entries, key=lambda it: (it.frame_id == frame_id, it.thread == here))
+        # An entry from the same frame is the best match, and one from the same thread the next.
+        matches = [it for it in entries if it.frame_id == frame_id]
+        entry = (matches + [it for it in entries if it.thread == here] + entries)[0]
         self._entries.remove(entry)
         _close(entry)
         if kind is None:
-            _require_clean_exit(entry)
+            _require_same_thread(entry)
             if entry.weights is not None:
-                entry.weights.check_at_exit()
+                entry.weights.check_at_exit(entry.has_threads)
 
 
 def _close(entry: _Entry) -> None:
@@ -87,32 +89,27 @@ def _close(entry: _Entry) -> None:
             entry.token.var.reset(entry.token)
 
 
-def _require_clean_exit(entry: _Entry) -> None:
+def _require_same_thread(entry: _Entry) -> None:
     if entry.thread != threading.get_ident():
         raise RuntimeError(
             "tms: cannot exit a region that another thread has entered, because it did not apply "
             "on this thread. In a generator, leave the region before each yield, or use the "
             "region as the generator's decorator."
         )
-    if entry.owner is None and is_in_event_loop():
-        inner = [it for it in list(_open.values()) if it.id > entry.id and it.owner is None]
-        if any(it.thread == entry.thread for it in inner):
-            raise RuntimeError(
-                "tms: two regions overlapped across an await, so tensors may have joined the "
-                "wrong tag. Enter each region with a `with` statement in the coroutine that awaits."
-            )
 
 
 def _current() -> list[_Entry]:
     """The regions that apply to the caller, innermost last."""
-    entries = map(_open.get, ops.current_regions()) if _open else ()
+    # A dispatch mode, such as FakeTensorMode, would take this op for one of the model's.
+    with torch._C._DisableTorchDispatch():
+        entries = map(_open.get, ops.current_regions()) if _open else ()
     return [entry for entry in entries if entry is not None]
 
 
 @functools.cache
 def _watch_parameters() -> None:
     def note(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or isinstance(parameter, torch._subclasses.FakeTensor):
             return
         for entry in list(_open.values()):
             if entry.weights is not None:
@@ -124,6 +121,15 @@ def _watch_parameters() -> None:
     torch.nn.modules.module.register_module_parameter_registration_hook(note)
 
 
+def _join(entries: list[_Entry]) -> None:
+    ops.join_regions([entry.id for entry in entries])
+    for entry in entries:
+        # A pool's thread also runs the jobs of other tasks, each in a copy of that task's context.
+        if isinstance(entry.owner, ContextVar):
+            entry.owner.set(True)
+            ops._bind_region(entry.id, False, id(entry.owner))
+
+
 @functools.cache
 def _watch_threads() -> None:
     """Python has no hook that runs in the parent of a new thread, so this wraps `Thread.start`."""
@@ -131,12 +137,12 @@ def _watch_threads() -> None:
 
     @functools.wraps(start)
     def start_in_regions(thread: threading.Thread) -> None:
-        if ids := [entry.id for entry in _current() if entry.has_threads]:
+        if entries := [entry for entry in _current() if entry.has_threads]:
             run = thread.run
 
             def join_and_run() -> None:
                 vars(thread).pop("run", None)
-                ops.join_regions(ids)
+                _join(entries)
                 run()
 
             vars(thread)["run"] = join_and_run

@@ -35,7 +35,7 @@ def region(
         device: By default every CUDA device if there is one, else the CPU.
         threads: Threads that are started inside the region are in it too, until it ends.
     """
-    arguments = tag_name(tag), backup_name(backup), retain, device_of(device)
+    arguments = tag_name(tag), backup_name(backup), bool(retain), device_of(device)
     return RegionScope(lambda: ops._open_region(*arguments), tag, threads)
 
 
@@ -44,7 +44,7 @@ def capture_all(
     tag: str = "default", *, backup: Backup = None, retain: bool = False, device: Device = None
 ) -> None:
     """From now on, every thread that is in no region is in this one, autograd's too."""
-    ops.capture_all(tag_name(tag), backup_name(backup), retain, device_of(device))
+    ops.capture_all(tag_name(tag), backup_name(backup), bool(retain), device_of(device))
 
 
 def stop_capture() -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from ._arguments import Device, Tags, device_of, size, tag_names
 from ._completions import until_over
 from ._library import ops
 from ._logs import forward_log, logged
+from ._overlap import tags_have_switched
+from ._tensors import Tensors, plain_tensors
 
 # A wait is cut into slices of this many seconds, because Python handles signals only between calls.
 _SLICE = 0.05
@@ -20,14 +22,25 @@ _SLICE = 0.05
 class Lease:
     """Keeps tags resident until you release it, leave its `with` block or drop it."""
 
-    def __init__(self, handle: torch.ScriptObject) -> None:
-        self._handle = handle
+    def __init__(self, handle: torch.ScriptObject, tags: Iterable[str] = ()) -> None:
+        self._handle, self._tags, self._is_released = handle, list(tags), False
+
+    def wait_for(self, tensors: Tensors, stream: torch.Stream | None = None) -> None:
+        """As `Pending.wait_for`, for a lease that was asked for with `overlap=True`."""
+        self._require_held()
+        ops.wait_for(ops.wake(self._tags), plain_tensors(tensors), stream)
 
     def release(self) -> None:
         """GPU work that is queued already still finishes before any pause."""
+        self._is_released = True
         ops.lease_release(self._handle)
 
+    def _require_held(self) -> None:
+        if self._is_released:
+            raise RuntimeError("tms: the lease has been released; call use again for a new one")
+
     def __enter__(self) -> "Lease":
+        self._require_held()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -63,6 +76,7 @@ class Residency:
         device: By default every CUDA device if there is one, else the CPU.
         idle_timeout: A tag that has had no lease for this many seconds is paused.
         host_budget_bytes: Beyond this much RAM, the coldest backups move to disk.
+        partial: A request evicts only as much as it needs, rather than whole tags.
     """
 
     def __init__(
@@ -72,30 +86,35 @@ class Residency:
         device: Device = None,
         idle_timeout: float | None = None,
         host_budget_bytes: float | None = None,
+        partial: bool = False,
     ) -> None:
         host = None if host_budget_bytes is None else size(host_budget_bytes)
-        self._handle = ops.residency(size(budget_bytes), device_of(device), idle_timeout, host)
+        self._handle = ops.residency(size(budget_bytes), device_of(device), idle_timeout, host, bool(partial))
 
-    def use(self, tag: Tags, *, timeout: float | None = None) -> Lease:
+    def use(self, tag: Tags, *, timeout: float | None = None, overlap: bool = False) -> Lease:
         """Wait until `tag` is resident. Several tags become resident together or not at all.
 
         Requests are served in order, and Ctrl-C ends a wait.
+
+        Args:
+            overlap: Return as soon as the resume has begun. Then use the tensors only through a
+                module that you have passed to `tms.overlap`, or after `Lease.wait_for`.
 
         Raises:
             TimeoutError: The wait took more than `timeout` seconds.
             torch.OutOfMemoryError: The tags can never fit. This is raised at once.
         """
         tags, seconds = tag_names(tag), _seconds(timeout)
-        handle = ops.residency_request_all(self._handle, tags)
+        handle = ops.residency_request_all(self._handle, tags, 0, bool(overlap))
         try:
             if not (ops.lease_wait(handle, 0.0) or _wait(handle, seconds)):
                 raise _timed_out(tags, timeout)
         except BaseException:
             ops.lease_release(handle)
             raise
-        return Lease(handle)
+        return _granted(handle, tags)
 
-    def use_async(self, tag: Tags, *, timeout: float | None = None) -> AsyncLease:
+    def use_async(self, tag: Tags, *, timeout: float | None = None, overlap: bool = False) -> AsyncLease:
         """`use` for asyncio, which never blocks the event loop. Write `async with` before it.
 
         A task that is cancelled gives up its place in the queue, or its lease.
@@ -103,7 +122,7 @@ class Residency:
         tags, seconds = tag_names(tag), _seconds(timeout)
 
         async def acquire() -> Lease:
-            handle = ops.residency_request_all(self._handle, tags, id(asyncio.current_task()))
+            handle = ops.residency_request_all(self._handle, tags, id(asyncio.current_task()), bool(overlap))
             try:
                 if not ops.lease_wait(handle, 0.0):
                     limit = seconds if math.isfinite(seconds) else None
@@ -114,7 +133,7 @@ class Residency:
             except BaseException:
                 ops.lease_release(handle)
                 raise
-            return Lease(handle)
+            return _granted(handle, tags)
 
         return AsyncLease(acquire)
 
@@ -147,6 +166,11 @@ class Residency:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _granted(handle: torch.ScriptObject, tags: list[str]) -> Lease:
+    tags_have_switched(tags)
+    return Lease(handle, tags)
 
 
 def _seconds(timeout: float | None) -> float:

@@ -10,6 +10,8 @@ from ._logs import warn
 from ._table import size_text
 from ._tensors import plain_tensors
 
+_WITHOUT_MEMORY = torch.nn.UninitializedParameter, torch._subclasses.FakeTensor
+
 
 class Weights:
     """The parameters that were given to modules in a region. It keeps none of them alive."""
@@ -24,12 +26,11 @@ class Weights:
     def discard(self, module: torch.nn.Module, name: str) -> None:
         self._names.get(module, set()).discard(name)
 
-    def check_at_exit(self) -> None:
-        self._check(
-            lambda tag: tag != self._tag,
-            "A loader may make them on other threads or on another device, or map them from a "
-            "file. For other threads, pass threads=True to the region. In any case",
-        )
+    def check_at_exit(self, has_threads: bool) -> None:
+        causes = "A loader may make them on another device, or map them from a file."
+        if not has_threads:
+            causes += " If it makes them on other threads, pass threads=True to the region."
+        self._check(lambda tag: tag != self._tag, f"{causes} In any case")
         _before_first_pause.setdefault(self._tag, Weights(self._tag))._names.update(self._names)
 
     def check_at_pause(self) -> None:
@@ -38,13 +39,9 @@ class Weights:
     def _check(self, is_stray: Callable[[str | None], bool], cause: str) -> None:
         if self._tag in _warned:
             return
-        parameters = [
-            it._parameters.get(name) for it, names in self._names.items() for name in names
-        ]
-        # The parameter of a lazy module has no size yet.
-        made = {
-            id(it): it for it in parameters if not isinstance(it, torch.nn.UninitializedParameter)
-        }
+        own = ((dict(it._parameters.items()), names) for it, names in self._names.items())
+        parameters = [held.get(name) for held, names in own for name in names]
+        made = {id(it): it for it in parameters if not isinstance(it, _WITHOUT_MEMORY)}
         dense = [it for it in plain_tensors(made) if it.layout == torch.strided]
         if stray := sum(it.nbytes for it in dense if is_stray(ops.tag_of(it))):
             _warned.add(self._tag)

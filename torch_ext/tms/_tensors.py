@@ -46,7 +46,7 @@ class Search:
         elif isinstance(source, Mapping):
             for key, value in source.items():
                 yield from self(value, joined(name, key), in_mapping=True)
-        elif in_mapping and isinstance(source, _SETTINGS):
+        elif (in_mapping and isinstance(source, _SETTINGS)) or (name and source is None):
             return
         elif isinstance(source, Iterable) and not isinstance(source, str | bytes):
             for index, item in enumerate(source):
@@ -62,13 +62,13 @@ class Search:
             )
 
     def _module(self, module: torch.nn.Module, prefix: str) -> Named:
-        parameters = list(module.named_parameters(prefix, remove_duplicate=False))
-        yield from parameters
-        yield from module.named_buffers(prefix, remove_duplicate=False)
-        if self.gradients:
-            yield from ((f"{name}.grad", it.grad) for name, it in parameters if it.grad is not None)
-        if self.attributes:
-            for name, part in module.named_modules(prefix=prefix):
+        for name, part in _parts(module, prefix, ()):
+            parameters = list(part.named_parameters(name, recurse=False, remove_duplicate=False))
+            yield from parameters
+            yield from part.named_buffers(name, recurse=False, remove_duplicate=False)
+            if self.gradients:
+                yield from ((f"{key}.grad", it.grad) for key, it in parameters if it.grad is not None)
+            if self.attributes:
                 yield from ((joined(name, key), it) for key, it in _attributes(part).items())
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, prefix: str) -> Named:
@@ -80,6 +80,17 @@ class Search:
             for name, tensor in self(state, joined(prefix, f"state.{index}")):
                 if self.host_counters or tensor.dim() > 0 or tensor.device == parameter.device:
                     yield name, tensor
+
+
+def _parts(
+    module: torch.nn.Module, name: str, ancestors: tuple[int, ...]
+) -> Iterator[tuple[str, torch.nn.Module]]:
+    """A part that is shared comes under each of its names, but one that leads back up does not."""
+    yield name, module
+    ancestors = *ancestors, id(module)
+    for key, child in module._modules.items():
+        if child is not None and id(child) not in ancestors:
+            yield from _parts(child, joined(name, key), ancestors)
 
 
 def _models_of_pipeline(source: Any) -> Tensors:

@@ -163,13 +163,17 @@ TMS_API void remove(std::string_view tag);
 /// Waits for queued work, backs `tags` up and gives their memory back. No tags means all.
 TMS_API Report pause(const Tags& tags = {});
 
+/// Pauses at least `bytes` of `tags` and leaves the rest in place. It takes from the first tag on,
+/// and within a tag it takes what is used last. `resume` brings back what it took.
+TMS_API Report pause_at_least(std::int64_t bytes, const Tags& tags = {});
+
 /// Maps `tags` at their old addresses and restores their contents. No tags means all.
 TMS_API Report resume(const Tags& tags = {});
 
 /// Both at once, handing the memory of the one side to the other.
 TMS_API Report swap(const Tags& pause, const Tags& resume);
 
-/// A resume that may not have finished. Destroying the handle does not stop it.
+/// A resume or a swap that may not have finished. Destroying the handle does not stop it.
 class TMS_API Pending {
  public:
   [[nodiscard]] bool done() const;
@@ -177,12 +181,16 @@ class TMS_API Pending {
   /// Waits until the data is usable, and throws what `resume` would have.
   Report wait() const;  // NOLINT(modernize-use-nodiscard): the waiting is the point.
 
-  /// Holds later work on `stream` until the data is usable. The caller waits only for the host's
-  /// part of the resume, which for a retained host backup is the mapping.
+  /// Holds later work on `stream` until the data is usable. The caller waits only until the copies
+  /// are queued, which for a retained host backup takes as long as the mapping.
   void wait(c10::Stream stream) const;
 
+  /// The same for `tensors` alone, whose copies go ahead of the others. The stream is by default
+  /// the current stream of each tensor's device. For a CPU tensor the caller waits.
+  void wait_for(c10::ArrayRef<at::Tensor> tensors,
+                std::optional<c10::Stream> stream = std::nullopt) const;
+
  private:
-  friend TMS_API Pending resume_async(const Tags& tags);
   friend struct Internals;
   struct State;
   std::shared_ptr<const State> state_;
@@ -190,6 +198,24 @@ class TMS_API Pending {
 
 /// Starts a resume and returns at once. Later switches of these tags come after it.
 TMS_API Pending resume_async(const Tags& tags = {});
+
+/// The same for a swap.
+TMS_API Pending swap_async(const Tags& pause, const Tags& resume);
+
+/// Joins the resumes of `tags` that are under way, and starts one for any tag that is paused.
+TMS_API Pending wake(const Tags& tags);
+
+/// Says that `tensors` are used in this order. Resumes restore them in that order.
+TMS_API void set_order(c10::ArrayRef<at::Tensor> tensors);
+
+/// Wakes `tags`, and lets this thread compute with them while they arrive: each op waits for just
+/// the tensors that it is given. Later resumes restore the tensors in the order in which they were
+/// used. When the scope ends, the current streams wait for all the rest.
+class TMS_API Overlap : Scoped {
+ public:
+  explicit Overlap(const Tags& tags);
+  ~Overlap();
+};
 
 /// Gives back the memory that no tensor uses, in every tag and on every device.
 TMS_API void empty_cache();
@@ -232,6 +258,8 @@ struct ResidencyOptions {
   std::optional<Seconds> idle_timeout = std::nullopt;
   /// Beyond this much RAM, the coldest backups move to disk.
   std::optional<std::int64_t> host_budget_bytes = std::nullopt;
+  /// A request evicts only as much as it needs, rather than whole tags.
+  bool partial = false;
 };
 
 struct ResidencyStats {
@@ -247,6 +275,13 @@ struct ResidencyStats {
 
 /// Whether a tag that has no backup may be evicted, and so lose its contents.
 enum class MayDiscard : bool { No, Yes };
+
+/// When a request is granted.
+enum class Readiness : std::uint8_t {
+  Resident,  ///< When all the data is usable.
+  Arriving,  ///< When the resume has begun. Use the tensors in an `Overlap`, or wait through
+             ///< `wake`.
+};
 
 /// Keeps the tags that are in use resident, and the least recently used paused, within a budget.
 /// Once it has been told of a tag, use that tag's tensors only under a lease.
@@ -266,8 +301,10 @@ class TMS_API Residency {
   void prefetch(std::string_view tag) const;
 
   /// The same three calls for several tags, which become resident all together or not at all.
-  [[nodiscard]] Lease use_all(const Tags& tags, Seconds timeout = Seconds::max()) const;
-  [[nodiscard]] Lease request_all(const Tags& tags) const;
+  [[nodiscard]] Lease use_all(const Tags& tags, Seconds timeout = Seconds::max(),
+                              Readiness readiness = Readiness::Resident) const;
+  [[nodiscard]] Lease request_all(const Tags& tags,
+                                  Readiness readiness = Readiness::Resident) const;
   void prefetch_all(const Tags& tags) const;
 
   /// Manages `tag`, as the calls above do.

@@ -105,15 +105,11 @@ DeviceStats Accounts::settle(Index device, Account& account) {
   const core::Ledger ledger = checked([&] { return core::ledger(device, true); });
 
   if (account.fraction < 1 || account.torch_fraction < 1) {
-    const double allowed = account.fraction * account.total;
-    const auto left_by = [&](std::int64_t other) {
-      return std::max(allowed - static_cast<double>(other), 0.0);
-    };
-    const bool is_limited = account.fraction < 1;
-    const auto limit = static_cast<size_t>(left_by(now.reserved_bytes[0].current));
-    checked([&] { core::set_limit(device, is_limited ? limit : SIZE_MAX); });
-    const double share = std::min(left_by(ledger.reserved[0].current) / account.total, 1.0);
-    const double torch_fraction = is_limited ? share : 1;
+    const size_t allowed =
+        account.fraction < 1 ? static_cast<size_t>(account.fraction * account.total) : SIZE_MAX;
+    const size_t left =
+        checked([&] { return core::split_limit(device, allowed, now.reserved_bytes[0].current); });
+    const double torch_fraction = std::min(static_cast<double>(left) / account.total, 1.0);
     if (torch_fraction != account.torch_fraction) {
       inner_.setMemoryFraction(torch_fraction, device);
       account.torch_fraction = torch_fraction;
@@ -164,7 +160,7 @@ void Accounts::set_fraction(Index device, double fraction) {
   if (is_open(device)) {
     Account& account = accounts_.at(device);
     account.fraction = account.torch_fraction = fraction;
-    checked([&] { core::set_limit(device, SIZE_MAX); });
+    checked([&] { core::split_limit(device, SIZE_MAX, 0); });
     settle(device, account);
   }
 }

@@ -18,7 +18,7 @@ std::array<std::atomic<bool>, C10_COMPILE_TIME_MAX_GPUS> is_shared{};
 
 /// Whether `data` is a block of the core's, rather than torch's block in a segment of the core's.
 bool is_ours(const void* data) {
-  return core::is_claimed(address(data)) && !core::is_lent(address(data));
+  return core::is_claimed(address(data)) && !core::is_in_segment(address(data));
 }
 
 }  // namespace
@@ -64,29 +64,29 @@ c10::DataPtr Allocator::allocate(size_t len) {
 /// Runs `attempt`, which asks torch's allocator, and again if the core or a callback makes room.
 template <typename Attempt>
 auto Allocator::with_room(size_t len, const Attempt& attempt) {
-  for (int number = 1;; ++number) {
+  const auto ask_torch = [&] {
     accounts_.turn_to(Side::Torch);
-    try {
-      if (!pools_.are_any_open()) {
-        return attempt();
-      }
-      const auto leave = c10::make_scope_exit([] { is_in_torch_pool = false; });
-      is_in_torch_pool = true;
+    if (!pools_.are_any_open()) {
       return attempt();
-    } catch (const c10::OutOfMemoryError&) {
-      const Index device = c10::cuda::current_device();
-      if (!accounts_.trim(device) && !should_retry({"", device_at(device), len}, number)) {
-        announce_out_of_memory(device, len);
-        throw;
-      }
-      accounts_.count_failure(device, -1);
     }
-  }
+    const auto leave = c10::make_scope_exit([] { is_in_torch_pool = false; });
+    is_in_torch_pool = true;
+    return attempt();
+  };
+  return retrying(ask_torch, [&](int number) {
+    const Index device = c10::cuda::current_device();
+    if (accounts_.trim(device) || should_retry({"", device_at(device), len}, number)) {
+      accounts_.count_failure(device, -1);
+      return true;
+    }
+    announce_out_of_memory(device, len);
+    return false;
+  });
 }
 
 bool Allocator::is_filling_a_pool() const noexcept { return is_in_torch_pool; }
 
-void Allocator::refresh_regions() const noexcept { python::refresh_regions(); }
+void Allocator::refresh_regions() const noexcept { python::refresh_regions_in_allocator(); }
 
 c10::DataPtr Allocator::from_torch(size_t len) {
   return adopted(with_room(len, [&] { return inner_.allocate(len); }));
@@ -151,7 +151,7 @@ void Allocator::release(void* data) {
   if (core::is_claimed(address(data))) {
     self.accounts_.turn_to(Side::Tms);
     const core::Freed freed = give_block(data);
-    if (!freed.is_lent) {
+    if (!freed.is_in_segment) {
       self.accounts_.report(static_cast<Index>(freed.device), data, -count(freed.len));
       return;
     }

@@ -16,6 +16,12 @@ struct Destination {
 
 thread_local std::vector<std::shared_ptr<const Destination>> graph_regions;
 
+/// Stands for the calling thread, for as long as that thread lives.
+const std::shared_ptr<const void>& this_thread() {
+  thread_local const std::shared_ptr<const void> token = std::make_shared<char>();
+  return token;
+}
+
 /// The core must not wait for a device that is being captured. One that it cannot open is safe.
 void close_gate(c10::DeviceIndex device) {
   try {
@@ -119,13 +125,12 @@ void Pools::begin(Index device, Pool pool, std::function<bool(cudaStream_t)> fil
     close_gate(device);
   }
 
-  const std::thread::id capturer = is_capture ? std::this_thread::get_id() : std::thread::id();
   const std::scoped_lock lock(mutex_);
   if (creates) {
     pausable_[{device, pool}] = segments;
   }
-  open_.push_back({device, pool, std::move(filter), segments != nullptr, capturer, stream,
-                   std::chrono::steady_clock::now()});
+  open_.push_back({device, pool, std::move(filter), segments != nullptr,
+                   is_capture ? Use::StartingCapture : Use::MemPool, stream, this_thread()});
   open_count_ = open_.size();
 }
 
@@ -139,7 +144,7 @@ void Pools::end(Index device, Pool pool) {
   if (found == open_.rend()) {
     return;
   }
-  const bool was_capture = found->capturer != std::thread::id();
+  const bool was_capture = found->use != Use::MemPool;
   open_.erase(std::next(found).base());
   open_count_ = open_.size();
   lock.unlock();
@@ -168,17 +173,24 @@ Claim Pools::claim(c10::cuda::CUDAStream stream) {
     return open->is_pausable ? Claim::PausablePool : Claim::Torch;
   }
   // What a capturing thread allocates on another stream is torch's own state for the graph.
-  const auto is_ours = [](const Open& open) { return open.capturer == std::this_thread::get_id(); };
+  const auto is_ours = [](const Open& open) {
+    return open.use != Use::MemPool && open.thread.lock() == this_thread();
+  };
   return std::any_of(open_.begin(), open_.end(), is_ours) ? Claim::Torch : Claim::None;
 }
 
 void Pools::forget_failed_captures() {
-  const auto is_going_on = [](const Open& open) {
-    // Another thread may be between opening its pool and beginning its capture.
-    const bool may_be_starting =
-        open.capturer != std::this_thread::get_id() &&
-        std::chrono::steady_clock::now() - open.since < std::chrono::seconds(1);
-    return open.capturer == std::thread::id() || may_be_starting || is_capturing(open.stream);
+  const auto is_going_on = [](Open& open) {
+    if (open.use == Use::MemPool) {
+      return true;
+    }
+    if (is_capturing(open.stream)) {
+      open.use = Use::Capture;
+      return true;
+    }
+    // A thread that has ended, or that has come here, is no longer about to begin its capture.
+    const std::shared_ptr<const void> thread = open.thread.lock();
+    return open.use == Use::StartingCapture && thread && thread != this_thread();
   };
   const std::scoped_lock lock(mutex_);
   for (auto open = open_.begin(); open != open_.end();) {

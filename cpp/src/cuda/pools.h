@@ -1,11 +1,10 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string_view>
-#include <thread>
 #include <tuple>
 #include <vector>
 
@@ -55,15 +54,23 @@ class Pools {
  private:
   class Segments;
 
+  /// What a pool is open for.
+  enum class Use : std::uint8_t {
+    MemPool,
+    /// Torch opens a graph's pool before it begins the capture.
+    StartingCapture,
+    Capture,
+  };
+
   struct Open {
     Index device;
     Pool pool;
     std::function<bool(cudaStream_t)> filter;
     bool is_pausable;
-    /// The thread that is capturing a graph into the pool, if one is.
-    std::thread::id capturer;
+    Use use;
     cudaStream_t stream;
-    std::chrono::steady_clock::time_point since;
+    /// The thread that opened the pool. It expires when that thread ends.
+    std::weak_ptr<const void> thread;
   };
 
   /// Null if there is no room, as torch expects.

@@ -36,7 +36,7 @@ void* allocate_raw(std::size_t len, int device, CUstream_st* stream, const void*
 }
 
 void free_raw(void* data) {
-  if (core::is_lent(address(data))) {
+  if (core::is_in_segment(address(data))) {
     core::free_segment(address(data));
   } else if (core::is_claimed(address(data))) {
     Allocator::release(data);

@@ -46,7 +46,7 @@ void add_core_segments(c10::DeviceIndex device, std::vector<caching::SegmentInfo
 
 void drop_paused_segments(std::vector<caching::SegmentInfo>& segments) {
   const auto is_paused = [](const caching::SegmentInfo& segment) {
-    return !core::paused_tag_of(segment.address).empty();
+    return !core::paused_tag_of(segment.address, segment.total_size).empty();
   };
   segments.erase(std::remove_if(segments.begin(), segments.end(), is_paused), segments.end());
 }

@@ -99,6 +99,14 @@ void empty_torch_cache() {
   }
 }
 
+c10::Stream current_stream(c10::DeviceIndex device) {
+  return c10::cuda::getCurrentCUDAStream(device);
+}
+
+bool is_capturing(c10::Stream stream) {
+  return is_capturing(c10::cuda::CUDAStream(stream).stream());
+}
+
 std::size_t handle_of(c10::Stream stream) {
   return address(c10::cuda::CUDAStream(stream).stream());
 }

@@ -32,7 +32,9 @@ std::int16_t start();
 std::vector<std::int16_t> started_devices();
 void synchronize(c10::DeviceIndex device);
 void empty_torch_cache();
+c10::Stream current_stream(c10::DeviceIndex device);
 std::size_t handle_of(c10::Stream stream);
+bool is_capturing(c10::Stream stream);
 /// The handle of the current stream of `device`. It throws if that stream is being captured.
 std::size_t uncaptured_stream(c10::DeviceIndex device);
 bool is_pinned_by_torch(c10::StorageImpl& storage);

@@ -47,6 +47,8 @@ void define_scopes(torch::Library& library) {
   define(library, "graph_exit() -> ()", [] { cuda::exit_graph_region(); });
   define(library, "guard_enter() -> ()", [] { enter_guard(); });
   define(library, "guard_exit() -> ()", [] { exit_guard(); });
+  define(library, "overlap_enter(str[] tags) -> ()", [](NameList tags) { enter_overlap(tags); });
+  define(library, "overlap_exit() -> ()", [] { exit_overlap(); });
 }
 
 void define_switches(torch::Library& library) {
@@ -56,8 +58,10 @@ void define_switches(torch::Library& library) {
          [](MaybeName tag) { return resume(one_or_all(tag)).bytes; });
   define(library, "swap(str pause, str resume) -> int",
          [](Name out, Name in) { return swap(Tags(out), Tags(in)).bytes; });
-  define(library, "pause_tags(str[] tags) -> (int, int, float)",
-         [](NameList tags) { return tuple(pause(tags)); });
+  define(library, "pause_tags(str[] tags, int? nbytes=None) -> (int, int, float)",
+         [](NameList tags, std::optional<std::int64_t> nbytes) {
+           return tuple(nbytes ? pause_at_least(*nbytes, tags) : pause(tags));
+         });
   define(library, "resume_tags(str[] tags) -> (int, int, float)",
          [](NameList tags) { return tuple(resume(tags)); });
   define(library, "swap_tags(str[] pause, str[] resume) -> (int, int, float)",
@@ -69,6 +73,14 @@ void define_switches(torch::Library& library) {
   const std::string pending = "__torch__.torch.classes.tms.Pending";
   define(library, "resume_async(str[] tags) -> " + pending,
          [](NameList tags) { return HeldPending::make(resume_async(tags)); });
+  define(library, "swap_async(str[] pause, str[] resume) -> " + pending,
+         [](NameList out, NameList in) { return HeldPending::make(swap_async(out, in)); });
+  define(library, "wake(str[] tags) -> " + pending,
+         [](NameList tags) { return HeldPending::make(wake(tags)); });
+  define(library, "wait_for(" + pending + " pending, Tensor[] tensors, Stream? stream=None) -> ()",
+         [](const HeldPending& held, at::TensorList tensors, MaybeStream stream) {
+           held->handle.wait_for(tensors, stream);
+         });
   define(library, "is_done(" + pending + " pending) -> bool",
          [](const HeldPending& held) { return held->handle.done(); });
   define(library, "wait(" + pending + " pending) -> (int, int, float)",
@@ -103,6 +115,8 @@ void define_tensor_ops(torch::Library& library) {
                  retain ? std::optional(Retain{*retain}) : std::nullopt);
          });
   define(library, "keep(Tensor[] tensors) -> ()", [](at::TensorList tensors) { keep(tensors); });
+  define(library, "set_order(Tensor[] tensors) -> ()",
+         [](at::TensorList tensors) { set_order(tensors); });
   define(library, "read_backup(Tensor tensor) -> Tensor",
          [](const at::Tensor& tensor) { return read_backup(tensor); });
   define(library, "read_backup_into(Tensor tensor, Tensor out) -> ()",
@@ -126,12 +140,9 @@ void define_tensor_ops(torch::Library& library) {
   define(library, "unpin(" + handle + " pin) -> ()",
          [](const HeldPin& held) { held->handle.unpin(); });
 
-  // These would hand the kernel a copy of a conjugate or negated view, made by reading it.
-  for (const char* name : {"tag_of", "adopt", "keep", "read_backup", "read_backup_into", "pin"}) {
-    using Key = c10::DispatchKey;
-    for (const Key key : {Key::Conjugate, Key::Negative, Key::Autograd}) {
-      library.impl(name, key, torch::CppFunction::makeFallthrough());
-    }
+  for (const char* name : {"tag_of", "adopt", "keep", "read_backup", "read_backup_into", "pin",
+                           "set_order", "wait_for"}) {
+    take_views_as_they_are(library, name);
   }
 }
 

@@ -6,13 +6,15 @@
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
+#include "bridge.h"
+
 namespace tms::ops {
 
 using Name = const std::string&;
 using NameList = const std::vector<std::string>&;
 using MaybeName = const std::optional<std::string>&;
-
 using MaybeDevice = std::optional<c10::Device>;
+using MaybeStream = std::optional<c10::Stream>;
 using Figures = c10::Dict<std::string, std::int64_t>;
 
 template <typename Handle>
@@ -25,6 +27,14 @@ inline Figures figures(const std::vector<std::pair<std::string, std::int64_t>>& 
   Figures result;
   for (const auto& [name, value] : entries) {
     result.insert(name, value);
+  }
+  return result;
+}
+
+inline Figures figures(const rust::Vec<core::Figure>& entries) {
+  Figures result;
+  for (const core::Figure& entry : entries) {
+    result.insert(std::string(entry.name), entry.value);
   }
   return result;
 }
@@ -46,6 +56,14 @@ void define(torch::Library& library, const std::string& schema, Kernel kernel) {
   library.impl(name.c_str(), c10::DispatchKey::CompositeExplicitAutograd, std::move(kernel));
   library.impl(name.c_str(), c10::DispatchKey::Meta,
                torch::CppFunction::makeFromBoxedFunction<&refuse_tracing>());
+}
+
+/// Otherwise torch would hand the op a copy of a conjugate or negated view, made by reading it.
+inline void take_views_as_they_are(torch::Library& library, const char* op) {
+  using Key = c10::DispatchKey;
+  for (const Key key : {Key::Conjugate, Key::Negative, Key::Autograd}) {
+    library.impl(op, key, torch::CppFunction::makeFallthrough());
+  }
 }
 
 }  // namespace tms::ops

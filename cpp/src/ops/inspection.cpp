@@ -1,29 +1,9 @@
-#include "inspection.h"
-
 #include <mutex>
 
 #include "ops/define.h"
 
 namespace tms::ops {
 namespace {
-
-Figures figures_of(const Stats& stats) {
-  return figures({{"live_bytes", stats.live_bytes},
-                  {"resident_bytes", stats.resident_bytes},
-                  {"paused_bytes", stats.paused_bytes},
-                  {"host_bytes", stats.host_bytes},
-                  {"disk_bytes", stats.disk_bytes},
-                  {"peak_live_bytes", stats.peak_live_bytes},
-                  {"peak_resident_bytes", stats.peak_resident_bytes},
-                  {"efficiency_percent", stats.efficiency_percent},
-                  {"pauses", stats.pauses},
-                  {"allocations", stats.allocations},
-                  {"frees", stats.frees},
-                  {"stitches", stats.stitches},
-                  {"stitch_microseconds", stats.stitch_microseconds},
-                  {"stream_waits", stats.stream_waits},
-                  {"driver_calls", stats.driver_calls}});
-}
 
 /// Holds events for Python. A tensor may be freed under any lock, or with an exception pending, so
 /// Python cannot be called there and then.
@@ -61,8 +41,9 @@ class Mailbox {
 TORCH_LIBRARY_FRAGMENT(tms, library) {
   define(library, "tags() -> str[]", [] { return tags(); });
   define(library, "is_paused(str tag) -> bool", [](Name tag) { return is_paused(tag); });
-  define(library, "stats(str? tag=None) -> Dict(str, int)",
-         [](MaybeName tag) { return figures_of(tag ? stats(*tag) : stats()); });
+  define(library, "stats(str? tag=None) -> Dict(str, int)", [](MaybeName tag) {
+    return figures(checked([&] { return tag ? core::stats(text(*tag)) : core::overall_stats(); }));
+  });
   define(library, "reset_peak_stats(str? tag=None) -> ()",
          [](MaybeName tag) { reset_peak_stats(one_or_all(tag)); });
   define(library, "device_stats(Device device) -> Dict(str, int)", [](c10::Device device) {
@@ -76,8 +57,10 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
   define(library, "start_trace(str path) -> ()", [](Name path) { start_trace(path); });
   define(library, "stop_trace() -> ()", [] { stop_trace(); });
 
-  define(library, "_paused_tag_at(int address) -> str",
-         [](std::int64_t address) { return std::string(core::paused_tag_of(address)); });
+  define(library, "_paused_tag_at(int address, int nbytes) -> str",
+         [](std::int64_t start, std::int64_t len) {
+           return std::string(core::paused_tag_of(start, len));
+         });
   define(library, "_host_headroom() -> int", [] { return count(core::host_headroom()); });
   define(library, "_timeline(str path, bool partial) -> str", [](Name path, bool partial) {
     return std::string(checked([&] { return core::trace_timeline(bytes(path), partial); }));
@@ -86,7 +69,7 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
          [](Name path, bool partial) {
            const core::Replay run =
                checked([&] { return core::replay_trace(bytes(path), partial); });
-           return std::tuple(count(run.events), run.seconds, figures_of(from(run.stats)));
+           return std::tuple(count(run.events), run.seconds, figures(run.stats));
          });
   define(library, "_collect_events(bool on) -> ()", [](bool on) { Mailbox::get().set_open(on); });
   define(library, "_take_events() -> ((bool, str, Device, int, int)[])",

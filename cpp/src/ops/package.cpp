@@ -2,8 +2,11 @@
 
 #include "python.h"
 
+#include <algorithm>
+
 #include "cuda/support.h"
 #include "ops/define.h"
+#include "overlap.h"
 #include "scopes.h"
 
 namespace tms::ops {
@@ -23,13 +26,25 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
            return count(enter_region(tag, parse_backup(backup), Retain{retain}, device));
          });
   define(library, "_open_outside() -> int", [] { return count(enter_outside()); });
-  define(library, "_close_region(int id) -> ()", [](std::int64_t id) { core::close_region(id); });
+  define(library, "_close_region(int id) -> ()", [](std::int64_t id) { python::close_region(id); });
   define(library, "_bind_region(int id, bool is_generator, int owner) -> ()",
          [](std::int64_t id, bool is_generator, std::int64_t owner) {
            using python::Owner;
            python::bind_region(id, is_generator ? Owner::Generator : Owner::Context,
                                pointer(owner));
          });
+
+  define(library, "_tags_to_wake(str[] tags) -> str[]", [](std::vector<std::string> tags) {
+    const auto is_ready = [](Name tag) { return !core::needs_waking(text(tag)); };
+    tags.erase(std::remove_if(tags.begin(), tags.end(), is_ready), tags.end());
+    return tags;
+  });
+  define(library, "_before_use(Tensor[] tensors) -> ()", [](at::TensorList tensors) {
+    std::for_each(tensors.begin(), tensors.end(), overlap::before_use);
+  });
+  define(library, "_before_any_use() -> ()", [] { overlap::before_any_use(); });
+  take_views_as_they_are(library, "_before_use");
+
   define(library, "_park_at_exit() -> ()", [] { python::park_at_exit(); });
 
   define(library, "_take_completions() -> int[]", [] {

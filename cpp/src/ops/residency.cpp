@@ -11,16 +11,7 @@ Seconds or_for_ever(std::optional<double> seconds) {
   return seconds ? Seconds(*seconds) : Seconds::max();
 }
 
-Figures figures_of(const ResidencyStats& stats) {
-  return figures({{"resident_bytes", stats.resident_bytes},
-                  {"leases", stats.leases},
-                  {"waiting", stats.waiting},
-                  {"hits", stats.hits},
-                  {"misses", stats.misses},
-                  {"resumes", stats.resumes},
-                  {"evictions", stats.evictions},
-                  {"spills", stats.spills}});
-}
+Readiness readiness(bool is_early) { return is_early ? Readiness::Arriving : Readiness::Resident; }
 
 }  // namespace
 
@@ -33,11 +24,12 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
 
   define(library,
          "residency(int budget_bytes, Device? device=None, float? idle_timeout=None, "
-         "int? host_budget_bytes=None) -> " +
+         "int? host_budget_bytes=None, bool partial=False) -> " +
              residency,
          [](std::int64_t budget, MaybeDevice device, std::optional<double> idle,
-            std::optional<std::int64_t> host_budget) {
-           return HeldResidency::make(Residency(budget, {device, or_for_ever(idle), host_budget}));
+            std::optional<std::int64_t> host_budget, bool partial) {
+           return HeldResidency::make(
+               Residency(budget, {device, or_for_ever(idle), host_budget, partial}));
          });
   define(library, "residency_use" + self + ", str tag, float? timeout=None) -> " + lease,
          [](const HeldResidency& held, Name tag, std::optional<double> timeout) {
@@ -49,14 +41,20 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
          });
   define(library, "residency_prefetch" + self + ", str tag) -> ()",
          [](const HeldResidency& held, Name tag) { held->handle.prefetch(tag); });
-  define(library, "residency_use_all" + self + ", str[] tags, float? timeout=None) -> " + lease,
-         [](const HeldResidency& held, NameList tags, std::optional<double> timeout) {
-           return HeldLease::make(held->handle.use_all(tags, or_for_ever(timeout)));
+  define(library,
+         "residency_use_all" + self + ", str[] tags, float? timeout=None, bool overlap=False) -> " +
+             lease,
+         [](const HeldResidency& held, NameList tags, std::optional<double> timeout, bool overlap) {
+           return HeldLease::make(
+               held->handle.use_all(tags, or_for_ever(timeout), readiness(overlap)));
          });
-  define(library, "residency_request_all" + self + ", str[] tags, int task=0) -> " + lease,
-         [](const HeldResidency& held, NameList tags, std::int64_t task) {
-           return HeldLease::make(Internals::request(held->handle, Names(tags).slice(), task));
-         });
+  define(
+      library,
+      "residency_request_all" + self + ", str[] tags, int task=0, bool overlap=False) -> " + lease,
+      [](const HeldResidency& held, NameList tags, std::int64_t task, bool overlap) {
+        return HeldLease::make(
+            Internals::request(held->handle, Names(tags).slice(), task, readiness(overlap)));
+      });
   define(library, "residency_prefetch_all" + self + ", str[] tags) -> ()",
          [](const HeldResidency& held, NameList tags) { held->handle.prefetch_all(tags); });
   define(library, "residency_remove" + self + ", str tag) -> ()",
@@ -66,7 +64,7 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
            held->handle.add(tag, MayDiscard{may_discard});
          });
   define(library, "residency_stats" + self + ") -> Dict(str, int)",
-         [](const HeldResidency& held) { return figures_of(held->handle.stats()); });
+         [](const HeldResidency& held) { return figures(Internals::figures(held->handle)); });
   define(library, "residency_close" + self + ") -> ()",
          [](const HeldResidency& held) { held->handle.close(); });
   define(library, "lease_wait(" + lease + " lease, float? timeout=None) -> bool",

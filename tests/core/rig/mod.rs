@@ -4,8 +4,10 @@ mod contents;
 mod probe;
 
 use std::sync::{Arc, Once};
+use std::thread;
+use std::time::{Duration, Instant};
 
-use tms::backend::{DeviceId, Stream, Work};
+use tms::driver::{DeviceId, Stream, Work};
 use tms::{Address, BackupKind, Bytes, Core, Freed, Policy, Route, Span, Usage};
 
 pub use self::contents::Contents;
@@ -79,8 +81,15 @@ impl Rig {
 
     /// Stores what the block is expected to hold.
     pub fn write(&self, block: &Block) {
+        self.write_on(Stream::default(), block);
+        self.probe.inner.finish(Stream::default()).unwrap();
+    }
+
+    /// The same with no wait for the stream.
+    pub fn write_on(&self, stream: Stream, block: &Block) {
         let from = Span::new(Address::of(block.expected.as_ptr()), block.span().len());
-        self.run(Stream::default(), Work::Copy(from, block.start));
+        // SAFETY: the block is the test's own, and a pageable source is read before the call returns.
+        unsafe { self.probe.inner.submit(stream, Work::Copy(from, block.start)) }.unwrap();
     }
 
     pub fn read(&self, span: Span) -> Vec<u8> {
@@ -103,8 +112,13 @@ impl Rig {
 
     #[track_caller]
     pub fn check<'a>(&self, blocks: impl IntoIterator<Item = &'a Block>) {
+        self.check_on(Stream::default(), blocks);
+    }
+
+    #[track_caller]
+    pub fn check_on<'a>(&self, stream: Stream, blocks: impl IntoIterator<Item = &'a Block>) {
         for block in blocks {
-            let found = self.read(block.span());
+            let found = self.read_on(stream, block.span());
             if found != block.expected {
                 let at = found.iter().zip(&block.expected).position(|(a, b)| a != b);
                 panic!("a block of {} differs from byte {at:?}", block.span().len());
@@ -116,6 +130,10 @@ impl Rig {
         // SAFETY: tests name only memory that they own, and we wait.
         unsafe { self.probe.inner.submit(stream, work) }.unwrap();
         self.probe.inner.finish(stream).unwrap();
+    }
+
+    pub fn new_stream(&self) -> Stream {
+        self.probe.inner.create_stream().unwrap()
     }
 
     pub fn stats(&self, tag: &str) -> Usage {
@@ -136,7 +154,17 @@ impl Rig {
     #[track_caller]
     pub fn check_nothing_leaks(self) {
         drop(self.core);
-        assert_eq!(self.probe.state().held, Held::default());
+        // Pinned memory, and the thread of a background resume, end a moment later.
+        eventually(|| self.probe.state().held == Held::default());
+    }
+}
+
+#[track_caller]
+pub fn eventually(is_so: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !is_so() {
+        assert!(start.elapsed() < Duration::from_secs(60));
+        thread::sleep(Duration::from_millis(1));
     }
 }
 

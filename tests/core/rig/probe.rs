@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
+use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
-use tms::backend::{Backend, DeviceId, Event, Handle, Place, Stream, Traits, Work};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use tms::driver::{Backend, DeviceId, Handle, Place, RawEvent, Stream, Traits, Work};
 use tms::{Bytes, Error, Result, Span};
 
 /// How many of each resource have been taken and not given back.
@@ -26,13 +28,55 @@ pub struct State {
     pub used: Bytes,
     pub peak: Bytes,
     pub used_at_last_submit: Bytes,
+    /// The destination of each copy.
+    pub submitted: Vec<tms::Address>,
     pub calls: usize,
     pub creations: usize,
     /// The values of `calls` at which to fail.
     pub failing: std::ops::Range<usize>,
     pub events_hang: bool,
     pub lacks_kernels: bool,
+    stall: Option<Stall>,
     memory: HashMap<u64, (Handle, Bytes)>,
+}
+
+/// Stops all threads but one at some call.
+struct Stall {
+    call: &'static str,
+    /// How many such calls may still pass.
+    allowed: usize,
+    exempt: ThreadId,
+    is_reached: bool,
+}
+
+/// Lets the stalled threads go on when it is dropped.
+pub struct Stalled<'a>(&'a Probe);
+
+impl Stalled<'_> {
+    pub fn wait_until_reached(&self) {
+        let is_running = |state: &mut State| state.stall.as_ref().is_some_and(|it| !it.is_reached);
+        let waited = self.0.stall_changed.wait_while_for(
+            &mut self.0.state(),
+            is_running,
+            Duration::from_secs(60),
+        );
+        assert!(!waited.timed_out());
+    }
+
+    /// Lets `count` more calls pass.
+    pub fn allow(&self, count: usize) {
+        if let Some(stall) = &mut self.0.state().stall {
+            (stall.allowed, stall.is_reached) = (stall.allowed + count, false);
+        }
+        self.0.stall_changed.notify_all();
+    }
+}
+
+impl Drop for Stalled<'_> {
+    fn drop(&mut self) {
+        self.0.state().stall = None;
+        self.0.stall_changed.notify_all();
+    }
 }
 
 impl State {
@@ -48,19 +92,43 @@ pub struct Probe {
     pub inner: Arc<dyn Backend>,
     device: DeviceId,
     state: Mutex<State>,
+    stall_changed: Condvar,
 }
 
 impl Probe {
     pub fn new(device: DeviceId) -> Self {
-        Self { inner: tms::backend::open(device).unwrap(), device, state: Mutex::default() }
+        Self {
+            inner: tms::driver::open(device).unwrap(),
+            device,
+            state: Mutex::default(),
+            stall_changed: Condvar::new(),
+        }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock()
     }
 
+    /// Makes other threads wait in `call`, once `allowed` such calls have passed.
+    pub fn stall(&self, call: &'static str, allowed: usize) -> Stalled<'_> {
+        let exempt = thread::current().id();
+        self.state().stall = Some(Stall { call, allowed, exempt, is_reached: false });
+        Stalled(self)
+    }
+
     fn attempt(&self, call: &'static str) -> Result<()> {
         let mut state = self.state();
+        let applies =
+            |stall: &&mut Stall| stall.call == call && stall.exempt != thread::current().id();
+        while let Some(stall) = state.stall.as_mut().filter(applies) {
+            if let Some(fewer) = stall.allowed.checked_sub(1) {
+                stall.allowed = fewer;
+                break;
+            }
+            stall.is_reached = true;
+            self.stall_changed.notify_all();
+            self.stall_changed.wait(&mut state);
+        }
         state.calls += 1;
         if state.failing.contains(&(state.calls - 1)) {
             return Err(Error::Driver { call, code: "an injected fault".into() });
@@ -156,6 +224,9 @@ impl Backend for Probe {
     }
 
     unsafe fn submit(&self, stream: Stream, work: Work<'_>) -> Result<()> {
+        if let Work::Copy(_, to) = work {
+            self.state().submitted.push(to);
+        }
         self.attempt("submit")?;
         let used = self.state().used;
         self.state().used_at_last_submit = used;
@@ -168,25 +239,25 @@ impl Backend for Probe {
         self.inner.finish(stream).and(self.attempt("finish"))
     }
 
-    fn record(&self, stream: Stream) -> Result<Event> {
+    fn record(&self, stream: Stream) -> Result<RawEvent> {
         self.attempt("record")?;
         self.inner.record(stream).inspect(|_| self.state().held.events += 1)
     }
 
-    fn has_passed(&self, event: Event) -> Result<bool> {
+    fn has_passed(&self, event: &RawEvent) -> Result<bool> {
         self.attempt("has_passed")?;
         Ok(!self.state().events_hang && self.inner.has_passed(event)?)
     }
 
-    fn finish_before(&self, event: Event) -> Result<()> {
+    fn finish_before(&self, event: &RawEvent) -> Result<()> {
         self.attempt("finish_before").and_then(|()| self.inner.finish_before(event))
     }
 
-    fn wait(&self, stream: Stream, event: Event) -> Result<()> {
+    fn wait(&self, stream: Stream, event: &RawEvent) -> Result<()> {
         self.attempt("wait").and_then(|()| self.inner.wait(stream, event))
     }
 
-    fn destroy_event(&self, event: Event) {
+    fn destroy_event(&self, event: RawEvent) {
         self.state().held.events -= 1;
         self.inner.destroy_event(event);
     }

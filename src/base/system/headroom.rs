@@ -1,0 +1,129 @@
+//! How much more RAM this process can take.
+//!
+//! Linux grants any `mmap` and kills the process when it touches too much of it, so the core asks
+//! before it takes.
+
+use std::fs;
+use std::path::Path;
+
+use crate::base::error::{Error, Result};
+use crate::base::units::Bytes;
+
+/// Left for page tables, bounce buffers and the rest of the program.
+const MARGIN: Bytes = Bytes::mib(128);
+
+/// The names of one cgroup version's memory files.
+struct Controller {
+    name: &'static str,
+    mount: &'static str,
+    limit: &'static str,
+    usage: &'static str,
+    reclaimable: [&'static str; 2],
+}
+
+const CONTROLLERS: [Controller; 2] = [
+    Controller {
+        name: "",
+        mount: "sys/fs/cgroup",
+        limit: "memory.max",
+        usage: "memory.current",
+        reclaimable: ["active_file", "inactive_file"],
+    },
+    Controller {
+        name: "memory",
+        mount: "sys/fs/cgroup/memory",
+        limit: "memory.limit_in_bytes",
+        usage: "memory.usage_in_bytes",
+        reclaimable: ["total_active_file", "total_inactive_file"],
+    },
+];
+
+pub(crate) fn available() -> Bytes {
+    available_under(Path::new("/")).saturating_sub(MARGIN)
+}
+
+pub(crate) fn require(wanted: Bytes) -> Result<()> {
+    let available = available();
+    if wanted <= available { Ok(()) } else { Err(Error::OutOfHostMemory { wanted, available }) }
+}
+
+fn available_under(root: &Path) -> Bytes {
+    let machine = field(&read(&root.join("proc/meminfo")), "MemAvailable:").map(Bytes::kib);
+    let memberships = read(&root.join("proc/self/cgroup"));
+    let groups = CONTROLLERS.iter().filter_map(|controller| controller.room(root, &memberships));
+    groups.chain(machine).min().unwrap_or(Bytes::MAX)
+}
+
+impl Controller {
+    /// The least room in this process's group and the groups above it.
+    fn room(&self, root: &Path, memberships: &str) -> Option<Bytes> {
+        let group = memberships.lines().find_map(|line| {
+            let (names, group) = line.split_once(':')?.1.split_once(':')?;
+            names.split(',').any(|name| name == self.name).then_some(group)
+        })?;
+        let levels = Path::new(group.trim_start_matches('/')).ancestors();
+        levels.filter_map(|level| self.room_in(&root.join(self.mount).join(level))).min()
+    }
+
+    fn room_in(&self, group: &Path) -> Option<Bytes> {
+        let number = |file| read(&group.join(file)).trim().parse().ok().map(Bytes);
+        let (limit, usage) = (number(self.limit)?, number(self.usage)?);
+        let stat = read(&group.join("memory.stat"));
+        let cache = self.reclaimable.iter().filter_map(|name| field(&stat, name)).map(Bytes).sum();
+        Some(limit.saturating_sub(usage.saturating_sub(cache)))
+    }
+}
+
+fn read(path: &Path) -> String {
+    fs::read_to_string(path).unwrap_or_default()
+}
+
+fn field(text: &str, name: &str) -> Option<usize> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        (words.next()? == name).then(|| words.next()?.parse().ok())?
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn available_with(files: &[(&str, &str)]) -> Bytes {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in [("proc/meminfo", "MemAvailable:   1000 kB\n")].iter().chain(files) {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        available_under(root.path())
+    }
+
+    #[test]
+    fn without_a_cgroup_the_machine_decides() {
+        assert_eq!(available_with(&[]), Bytes::kib(1000));
+    }
+
+    #[test]
+    fn a_parent_group_limits_and_its_page_cache_is_room() {
+        let room = available_with(&[
+            ("proc/self/cgroup", "0::/pod/job\n"),
+            ("sys/fs/cgroup/pod/job/memory.max", "max\n"),
+            ("sys/fs/cgroup/pod/job/memory.current", "10\n"),
+            ("sys/fs/cgroup/pod/memory.max", "900\n"),
+            ("sys/fs/cgroup/pod/memory.current", "800\n"),
+            ("sys/fs/cgroup/pod/memory.stat", "anon 750\nactive_file 20\ninactive_file 30\n"),
+        ]);
+        assert_eq!(room, Bytes(150));
+    }
+
+    #[test]
+    fn a_version_one_container_sees_its_group_at_the_mount() {
+        let room = available_with(&[
+            ("proc/self/cgroup", "5:cpu,cpuacct:/other\n4:memory:/docker/abc\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "500\n"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "100\n"),
+        ]);
+        assert_eq!(room, Bytes(400));
+    }
+}

@@ -1,0 +1,101 @@
+//! Anonymous memory straight from the kernel.
+
+use std::ptr;
+
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::base::error::{Error, Result};
+use crate::base::units::{Address, Bytes, Span};
+
+const HUGE_PAGE: Bytes = Bytes::mib(2);
+
+/// Maps `len` bytes at a multiple of `alignment`, on huge pages where the kernel has them.
+pub(crate) fn map_aligned(
+    len: Bytes,
+    alignment: Bytes,
+    access: ProtFlags,
+) -> rustix::io::Result<Span> {
+    let padded = len + alignment;
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+    // SAFETY: the kernel picks an unused address.
+    let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), padded.0, access, flags) }?;
+    let whole = Span::new(Address::of(start), padded);
+    let span = Span::new(whole.start.round_up(alignment), len);
+    for padding in crate::base::span_set::gaps(whole, [span].into_iter()) {
+        // SAFETY: the padding was mapped just above and is never handed out.
+        unsafe { unmap(padding) };
+    }
+    prefer_huge_pages(span);
+    Ok(span)
+}
+
+/// # Safety
+/// The caller owns `span` and never uses it again.
+pub(crate) unsafe fn unmap(span: Span) {
+    // SAFETY: as the caller promises. A failure leaks the range, which no one could mend.
+    let _ = unsafe { mm::munmap(span.start.as_ptr(), span.len().0) };
+}
+
+pub(crate) fn prefer_huge_pages(span: Span) {
+    // SAFETY: this advice changes no contents. Kernels without huge pages refuse it.
+    let _ = unsafe { mm::madvise(span.start.as_ptr(), span.len().0, Advice::LinuxHugepage) };
+}
+
+pub(crate) fn page_size() -> Bytes {
+    Bytes(rustix::param::page_size())
+}
+
+/// Zeroed, page-aligned RAM that a forked child does not inherit.
+#[derive(Debug)]
+pub(crate) struct Pages(Span);
+
+impl Pages {
+    pub fn new(len: Bytes) -> Result<Self> {
+        let len = len.round_up(page_size());
+        let span =
+            map_aligned(len, HUGE_PAGE, ProtFlags::READ | ProtFlags::WRITE).map_err(|errno| {
+                match errno {
+                    Errno::NOMEM => Error::OutOfHostMemory { wanted: len, available: Bytes::ZERO },
+                    _ => Error::system("mmap")(errno),
+                }
+            })?;
+        // SAFETY: this advice changes no contents, and a child never uses its parent's core.
+        let _ = unsafe { mm::madvise(span.start.as_ptr(), len.0, Advice::LinuxDontFork) };
+        Ok(Self(span))
+    }
+
+    pub fn span(&self) -> Span {
+        self.0
+    }
+
+    pub fn as_mut_slice(&mut self) -> &mut [u8] {
+        // SAFETY: the mapping is ours, readable and writable, and borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len().0) }
+    }
+
+    /// Faults every page in. Threads do this side by side faster than the driver or
+    /// `MADV_POPULATE_WRITE` does it for them.
+    pub fn touch(&mut self) {
+        for byte in self.as_mut_slice().iter_mut().step_by(page_size().0) {
+            // SAFETY: a reference is valid for writes.
+            unsafe { ptr::write_volatile(byte, 0) };
+        }
+    }
+
+    /// Gives back the whole pages within `span`, which read as zeros afterwards.
+    pub fn discard(&mut self, span: Span) {
+        if let Some(pages) = span.intersect(self.0).and_then(|own| own.round_in(page_size())) {
+            let (start, len) = (pages.start.as_ptr(), pages.len().0);
+            // SAFETY: the pages are ours and borrowed exclusively.
+            let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontNeed) };
+        }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours.
+        unsafe { unmap(self.0) };
+    }
+}

@@ -1,0 +1,360 @@
+//! CUDA tensors, through the driver's virtual memory management.
+
+mod driver;
+mod kernels;
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{
+    self, CUdevice, CUdevice_attribute as Attribute, CUevent,
+    CUmemAllocationHandleType as HandleType, CUmemLocation, CUmemLocationType as Location,
+    CUresult, CUstream,
+};
+use parking_lot::RwLock;
+
+use self::driver::{Context, call, check, output};
+use self::kernels::Kernels;
+use super::{
+    Backend, DeviceId, Handle, PAGE, Place, RESERVATION_UNIT, RawEvent, Stream, Traits, Work,
+};
+use crate::base::error::{Error, Result};
+use crate::base::system::headroom;
+use crate::base::units::{Address, Bytes, Span};
+
+const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+/// The back end for one [`DeviceId::Cuda`].
+pub struct CudaBackend {
+    index: u8,
+    context: Context,
+    /// The devices that can reach this one's memory, itself first.
+    readers: RwLock<Vec<(CUdevice, Context)>>,
+    kernels: OnceLock<Kernels>,
+}
+
+impl CudaBackend {
+    /// Loads the driver and checks that the device can do what the core needs.
+    pub fn open(index: u8) -> Result<Self> {
+        driver::load()?;
+        let device = CUdevice::from(index);
+        // SAFETY: the call only writes its output.
+        let count = output(|count| unsafe { call!(cuDeviceGetCount(count)) })?;
+        if device >= count {
+            return Err(Error::NoDriver(format!("there is no cuda:{index} among {count} devices")));
+        }
+        let vmm = Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
+        if attribute(device, vmm)? == 0 || !PAGE.0.is_multiple_of(granularity(device)?) {
+            return Err(Error::NoDriver(format!("cuda:{index} cannot map memory in 2 MiB pages")));
+        }
+        let context = Context::retain(device)?;
+        let readers = RwLock::new(vec![(device, context)]);
+        Ok(Self { index, context, readers, kernels: OnceLock::new() })
+    }
+
+    fn device(&self) -> CUdevice {
+        self.index.into()
+    }
+
+    fn kernels(&self) -> Result<&Kernels> {
+        self.kernels.get().ok_or_else(|| Error::Internal("the kernels are not loaded".into()))
+    }
+
+    /// As [`check`], for a call that needs `wanted` bytes of the device.
+    fn check_room(&self, call: &'static str, wanted: Bytes, result: CUresult) -> Result<()> {
+        if result != CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+            return check(call, result);
+        }
+        let device = DeviceId::Cuda(self.index);
+        Err(Error::OutOfMemory { device, wanted, available: self.available() })
+    }
+
+    fn grant(&self, span: Span, readers: &[(CUdevice, Context)]) -> Result<()> {
+        let access = readers.iter().map(|&(device, _)| sys::CUmemAccessDesc {
+            location: on_device(device),
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        });
+        let access: Vec<_> = access.collect();
+        let (start, len) = raw(span);
+        // SAFETY: the driver validates the range.
+        let result = unsafe { sys::cuMemSetAccess(start, len, access.as_ptr(), access.len()) };
+        self.check_room("cuMemSetAccess", span.len(), result)
+    }
+}
+
+impl Backend for CudaBackend {
+    fn traits(&self) -> Traits {
+        Traits::GPU
+    }
+
+    fn available(&self) -> Bytes {
+        let mut total = 0;
+        // SAFETY: the call only writes its outputs.
+        let free = || output(|free| unsafe { call!(cuMemGetInfo_v2(free, &raw mut total)) });
+        self.context.run(free).map_or(Bytes::ZERO, Bytes)
+    }
+
+    fn reserve(&self, len: Bytes) -> Result<Span> {
+        let start = self.context.run(|| {
+            output(|start| {
+                // SAFETY: the driver picks an unused range.
+                let result =
+                    unsafe { sys::cuMemAddressReserve(start, len.0, RESERVATION_UNIT.0, 0, 0) };
+                self.check_room("cuMemAddressReserve", len, result)
+            })
+        })?;
+        Ok(Span::new(Address(start as usize), len))
+    }
+
+    unsafe fn unreserve(&self, span: Span) {
+        let (start, len) = raw(span);
+        // SAFETY: as the caller promises.
+        let _ = self.context.run(|| unsafe { call!(cuMemAddressFree(start, len)) });
+    }
+
+    fn create(&self, len: Bytes, place: Place) -> Result<Handle> {
+        let mut properties = properties(self.device())?;
+        if place == Place::Host {
+            let node = attribute(self.device(), Attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)?;
+            let type_ = Location::CU_MEM_LOCATION_TYPE_HOST_NUMA;
+            properties.location = CUmemLocation { type_, id: node.max(0) };
+            properties.allocFlags.gpuDirectRDMACapable = 0;
+            properties.requestedHandleTypes = HandleType::CU_MEM_HANDLE_TYPE_NONE;
+        }
+        let create = |handle| {
+            // SAFETY: the call only writes its output.
+            match unsafe { sys::cuMemCreate(handle, len.0, &raw const properties, 0) } {
+                CUresult::CUDA_ERROR_OUT_OF_MEMORY if place == Place::Host => {
+                    Err(Error::OutOfHostMemory { wanted: len, available: headroom::available() })
+                }
+                result => self.check_room("cuMemCreate", len, result),
+            }
+        };
+        self.context.run(|| output(create)).map(Handle)
+    }
+
+    fn release(&self, handle: Handle) {
+        // SAFETY: the driver keeps memory alive while it is mapped.
+        let _ = self.context.run(|| unsafe { call!(cuMemRelease(handle.0)) });
+    }
+
+    fn export(&self, handle: Handle) -> Result<OwnedFd> {
+        // SAFETY: the call only writes its output, a new descriptor that is ours to close.
+        self.context.run(|| unsafe {
+            let export = |out: *mut RawFd| {
+                call!(cuMemExportToShareableHandle(out.cast(), handle.0, DESCRIPTOR, 0))
+            };
+            output(export).map(|raw| OwnedFd::from_raw_fd(raw))
+        })
+    }
+
+    fn import(&self, descriptor: BorrowedFd<'_>) -> Result<Handle> {
+        // The driver takes the number itself in place of a pointer.
+        let raw = std::ptr::without_provenance_mut(descriptor.as_raw_fd().cast_unsigned() as usize);
+        // SAFETY: the driver validates the descriptor, and leaves it open.
+        let import = |out| unsafe { call!(cuMemImportFromShareableHandle(out, raw, DESCRIPTOR)) };
+        self.context.run(|| output(import)).map(Handle)
+    }
+
+    unsafe fn map(&self, handle: Handle, span: Span) -> Result<()> {
+        let (start, len) = raw(span);
+        // SAFETY: the caller has reserved the span, and nothing can use it before it is granted.
+        self.context.run(|| unsafe {
+            self.check_room("cuMemMap", span.len(), sys::cuMemMap(start, len, 0, handle.0, 0))?;
+            self.grant(span, &self.readers.read()).inspect_err(|_| _ = sys::cuMemUnmap(start, len))
+        })
+    }
+
+    unsafe fn unmap(&self, span: Span) -> Result<()> {
+        let (start, len) = raw(span);
+        // SAFETY: as the caller promises.
+        self.context.run(|| unsafe { call!(cuMemUnmap(start, len)) })
+    }
+
+    fn share(&self, peer: DeviceId, mapped: &[Span]) -> Result<()> {
+        let DeviceId::Cuda(peer) = peer else { return Ok(()) };
+        let reader = (peer.into(), Context::retain(peer.into())?);
+        self.context.run(|| mapped.iter().try_for_each(|&span| self.grant(span, &[reader])))?;
+        let mut readers = self.readers.write();
+        if readers.iter().all(|known| known.0 != reader.0) {
+            readers.push(reader);
+        }
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        let readers = self.readers.read().clone();
+        // SAFETY: the call takes no arguments.
+        let wait = || unsafe { call!(cuCtxSynchronize()) };
+        readers.iter().try_for_each(|(_, context)| context.run(wait))
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // The link idles while a short kernel of ours waits behind a model's long ones. The driver
+        // clamps this priority to its highest.
+        let priority = if std::env::var("X_LOW").is_ok() { 0 } else { -100 };
+        // SAFETY: the call only writes its output.
+        let create =
+            || output(|it| unsafe { call!(cuStreamCreateWithPriority(it, flags, priority)) });
+        self.context.run(create).map(|stream| Stream(Address::of(stream).0))
+    }
+
+    fn destroy_stream(&self, stream: Stream) {
+        // SAFETY: the stream came from `create_stream`.
+        let _ = self.context.run(|| unsafe { call!(cuStreamDestroy_v2(stream.raw())) });
+    }
+
+    unsafe fn submit(&self, stream: Stream, work: Work<'_>) -> Result<()> {
+        let stream = stream.raw();
+        // SAFETY: as the caller promises.
+        self.context.run(|| unsafe {
+            match work {
+                Work::Copy(from, to) => {
+                    let (from, len) = raw(from);
+                    call!(cuMemcpyAsync(to.0 as u64, from, len, stream))
+                }
+                Work::Fill(span, byte) => {
+                    let (start, len) = raw(span);
+                    call!(cuMemsetD8Async(start, byte, len, stream))
+                }
+                Work::Survey { questions, key, findings } => {
+                    self.kernels()?.survey.survey(stream, questions, key.start, findings)
+                }
+                Work::Pack(tasks) => self.kernels()?.pack.run(stream, tasks),
+                Work::Unpack(tasks) => self.kernels()?.unpack.run(stream, tasks),
+            }
+        })
+    }
+
+    fn finish(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.context.run(|| unsafe { call!(cuStreamSynchronize(stream.raw())) })
+    }
+
+    fn record(&self, stream: Stream) -> Result<RawEvent> {
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: the stream is live, and the event is ours.
+        self.context.run(|| unsafe {
+            let event = output(|event| call!(cuEventCreate(event, flags)))?;
+            call!(cuEventRecord(event, stream.raw()))
+                .inspect_err(|_| _ = sys::cuEventDestroy_v2(event))?;
+            Ok(RawEvent(Address::of(event).0))
+        })
+    }
+
+    fn has_passed(&self, event: &RawEvent) -> Result<bool> {
+        // SAFETY: the event came from `record`.
+        self.context.run(|| match unsafe { sys::cuEventQuery(event.raw()) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check("cuEventQuery", result).map(|()| true),
+        })
+    }
+
+    fn finish_before(&self, event: &RawEvent) -> Result<()> {
+        // SAFETY: the event came from `record`.
+        self.context.run(|| unsafe { call!(cuEventSynchronize(event.raw())) })
+    }
+
+    fn wait(&self, stream: Stream, event: &RawEvent) -> Result<()> {
+        // SAFETY: the stream is live, and the event came from `record`.
+        self.context.run(|| unsafe { call!(cuStreamWaitEvent(stream.raw(), event.raw(), 0)) })
+    }
+
+    fn destroy_event(&self, event: RawEvent) {
+        // SAFETY: the event came from `record`.
+        let _ = self.context.run(|| unsafe { call!(cuEventDestroy_v2(event.raw())) });
+    }
+
+    unsafe fn pin(&self, span: Span, may_be_read_only: bool) -> Result<()> {
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        let (start, len) = (span.start.as_ptr(), span.len().0);
+        // SAFETY: as the caller promises.
+        let register = |flags| unsafe { call!(cuMemHostRegister_v2(start, len, flags)) };
+        // Linux lets a device write neither to a read-only mapping nor to a file's own pages.
+        let read_only = flags | sys::CU_MEMHOSTREGISTER_READ_ONLY;
+        let fall_back = |error| {
+            if !may_be_read_only || register(read_only).is_err() {
+                return Err(error);
+            }
+            tracing::warn!("{} are pinned for copies to the GPU only: {error}", span.len());
+            Ok(())
+        };
+        self.context.run(|| register(flags).or_else(fall_back))
+    }
+
+    fn unpin(&self, span: Span) {
+        // SAFETY: the driver validates the address.
+        let _ = self.context.run(|| unsafe { call!(cuMemHostUnregister(span.start.as_ptr())) });
+    }
+
+    fn load_kernels(&self) -> Result<()> {
+        if self.kernels.get().is_some() {
+            return Ok(());
+        }
+        // With no room for staging, a kernel reads pinned memory at its host address.
+        let unified = Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+        if attribute(self.device(), unified)? == 0 {
+            return Err(Error::NoDriver("the device has its own addresses for host memory".into()));
+        }
+        self.context.run(Kernels::load).map(|kernels| _ = self.kernels.set(kernels))
+    }
+}
+
+impl Stream {
+    fn raw(self) -> CUstream {
+        Address(self.0).as_ptr()
+    }
+}
+
+impl RawEvent {
+    fn raw(&self) -> CUevent {
+        Address(self.0).as_ptr()
+    }
+}
+
+fn raw(span: Span) -> (sys::CUdeviceptr, usize) {
+    (span.start.0 as u64, span.len().0)
+}
+
+fn attribute(device: CUdevice, which: Attribute) -> Result<i32> {
+    // SAFETY: the call only writes its output.
+    output(|value| unsafe { call!(cuDeviceGetAttribute(value, which, device)) })
+}
+
+fn on_device(device: CUdevice) -> CUmemLocation {
+    CUmemLocation { type_: Location::CU_MEM_LOCATION_TYPE_DEVICE, id: device }
+}
+
+fn properties(device: CUdevice) -> Result<sys::CUmemAllocationProp> {
+    // Network cards can read what `cudaMalloc` returns, and NCCL counts on that.
+    let rdma = Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+    // Memory cannot be made shareable later.
+    let descriptors = Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
+    let is_shareable = attribute(device, descriptors)? != 0;
+    Ok(sys::CUmemAllocationProp {
+        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        requestedHandleTypes: if is_shareable {
+            DESCRIPTOR
+        } else {
+            HandleType::CU_MEM_HANDLE_TYPE_NONE
+        },
+        location: on_device(device),
+        win32HandleMetaData: std::ptr::null_mut(),
+        allocFlags: sys::CUmemAllocationProp_st__bindgen_ty_1 {
+            compressionType: 0,
+            gpuDirectRDMACapable: (attribute(device, rdma)? != 0).into(),
+            usage: 0,
+            reserved: [0; 4],
+        },
+    })
+}
+
+fn granularity(device: CUdevice) -> Result<usize> {
+    let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+    let properties = properties(device)?;
+    // SAFETY: the call only writes its output.
+    output(|size| unsafe {
+        call!(cuMemGetAllocationGranularity(size, &raw const properties, least))
+    })
+}

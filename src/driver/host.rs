@@ -1,0 +1,123 @@
+//! CPU tensors, through `mmap`. Work is done as it is submitted.
+
+use std::slice;
+
+use rustix::io::Errno;
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+
+use super::backend::synchronous_streams;
+use super::{
+    Backend, DeviceId, Handle, PAGE, Place, RESERVATION_UNIT, RawEvent, Stream, Traits, Work,
+};
+use crate::base::error::{Error, Result};
+use crate::base::system::{headroom, pages, parallel};
+use crate::base::units::{Address, Bytes, Span};
+use crate::codec::{self, Code, Encoding, Finding, Question};
+
+/// The back end for [`DeviceId::Cpu`].
+pub struct HostBackend;
+
+impl Backend for HostBackend {
+    synchronous_streams!();
+
+    fn traits(&self) -> Traits {
+        // Mappings cost the kernel next to nothing, and small ones let every free page go back.
+        Traits { alignment: Bytes(128), largest_extent: PAGE, is_host: true }
+    }
+
+    fn available(&self) -> Bytes {
+        headroom::available()
+    }
+
+    fn reserve(&self, len: Bytes) -> Result<Span> {
+        pages::map_aligned(len, RESERVATION_UNIT, ProtFlags::empty()).map_err(refused("mmap", len))
+    }
+
+    unsafe fn unreserve(&self, span: Span) {
+        // SAFETY: as the caller promises.
+        unsafe { pages::unmap(span) };
+    }
+
+    /// The kernel supplies pages as they are touched, so there is nothing to create.
+    fn create(&self, _: Bytes, _: Place) -> Result<Handle> {
+        Ok(Handle(0))
+    }
+
+    fn release(&self, _: Handle) {}
+
+    unsafe fn map(&self, _: Handle, span: Span) -> Result<()> {
+        let access = MprotectFlags::READ | MprotectFlags::WRITE;
+        // SAFETY: the caller has reserved the span.
+        unsafe { mm::mprotect(span.start.as_ptr(), span.len().0, access) }
+            .map_err(refused("mprotect", span.len()))
+    }
+
+    unsafe fn unmap(&self, span: Span) -> Result<()> {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
+        // SAFETY: the caller has reserved the span, and nothing is using it.
+        unsafe { mm::mmap_anonymous(span.start.as_ptr(), span.len().0, ProtFlags::empty(), flags) }
+            .map_err(Error::system("mmap"))?;
+        pages::prefer_huge_pages(span);
+        Ok(())
+    }
+
+    unsafe fn submit(&self, _: Stream, work: Work<'_>) -> Result<()> {
+        // SAFETY: the caller lends us every buffer that the work names, and they do not overlap.
+        unsafe {
+            match work {
+                Work::Copy(from, to) => {
+                    to.as_ptr::<u8>().copy_from_nonoverlapping(from.start.as_ptr(), from.len().0);
+                }
+                Work::Fill(span, byte) => array(span).fill(byte),
+                Work::Survey { questions, key, findings } => {
+                    let (questions, key) = (&*array::<Question>(questions), &*array(key));
+                    let findings = slice::from_raw_parts_mut(findings.as_ptr(), questions.len());
+                    let pairs = questions.iter().zip(findings);
+                    parallel::for_each(parallel::width(), pairs, |(question, finding)| {
+                        *finding = Finding::of(words(question.chunk, question.len), *question, key);
+                        Ok(())
+                    })?;
+                }
+                Work::Pack(tasks) => {
+                    for task in tasks {
+                        let packed = words(task.packed, task.packed_len);
+                        codec::pack(task.code, words(task.chunk, task.len), packed);
+                    }
+                }
+                Work::Unpack(tasks) => {
+                    for task in tasks {
+                        let chunk = words(task.chunk, task.len);
+                        match task.code {
+                            Code::NONE => Encoding::Repeat(task.pattern).decode(&[], chunk),
+                            code => codec::unpack(code, words(task.packed, task.packed_len), chunk),
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn refused(call: &'static str, wanted: Bytes) -> impl FnOnce(Errno) -> Error {
+    move |errno| match errno {
+        Errno::NOMEM => {
+            Error::OutOfMemory { device: DeviceId::Cpu, wanted, available: Bytes::ZERO }
+        }
+        _ => Error::system(call)(errno),
+    }
+}
+
+/// # Safety
+/// `span` is mapped, aligned for `T`, and lent to the caller for `'a`.
+unsafe fn array<'a, T: bytemuck::Pod>(span: Span) -> &'a mut [T] {
+    // SAFETY: as the caller promises; any bytes are a valid `T`.
+    unsafe { slice::from_raw_parts_mut(span.start.as_ptr(), span.len().0 / size_of::<T>()) }
+}
+
+/// # Safety
+/// As for [`array`].
+unsafe fn words<'a>(start: u64, len: u32) -> &'a mut [u32] {
+    // SAFETY: as the caller promises.
+    unsafe { array(Span::new(Address(start as usize), Bytes(len as usize))) }
+}

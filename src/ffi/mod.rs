@@ -1,0 +1,322 @@
+//! The boundary between C++ and the core. Only the preload shim, which must not link to anything,
+//! has a way in of its own: [`preload`].
+//!
+//! A failure crosses as `rust::Error`, which carries only text: `last_failure` gives its kind. A
+//! panic crosses as a failure, or not at all where the function cannot fail. A device is an index,
+//! with -1 for the CPU.
+#![allow(clippy::unnecessary_box_returns, reason = "cxx passes opaque types in boxes")]
+
+mod blocks;
+mod boundary;
+mod inspection;
+mod preload;
+mod regions;
+mod residency;
+mod sharing;
+mod switching;
+mod tags;
+
+#[allow(clippy::wildcard_imports, reason = "the bridge below names every one")]
+use self::{
+    blocks::*, boundary::*, inspection::*, regions::*, residency::*, sharing::*, switching::*,
+    tags::*,
+};
+use crate::runtime::core::Route;
+use crate::runtime::process::completions::take as take_completions;
+
+#[cxx::bridge(namespace = "tms::core")]
+mod bridge {
+    enum Failure {
+        Other,
+        InvalidArgument,
+        OutOfMemory,
+        Leased,
+    }
+
+    enum Backup {
+        None,
+        Host,
+        Disk,
+        Mapped,
+    }
+
+    #[derive(Clone, Copy)]
+    struct Policy {
+        backup: Backup,
+        retain: bool,
+    }
+
+    /// Where the contents of some addresses are, as in [`crate::Contents`].
+    enum Contents {
+        Resident,
+        Mapped,
+        Stored,
+        Discarded,
+    }
+
+    struct Copy {
+        from: usize,
+        to: usize,
+        len: usize,
+    }
+
+    /// The devices of a region: `index`, or every CUDA device.
+    #[derive(Clone, Copy)]
+    struct Devices {
+        index: i16,
+        every_cuda: bool,
+    }
+
+    /// What the `TMS_INIT_` variables ask for.
+    struct Launch {
+        captures_all: bool,
+        backup: String,
+    }
+
+    /// The largest value stands for no limit.
+    #[derive(Clone, Copy)]
+    struct Terms {
+        budget: usize,
+        devices: Devices,
+        idle_seconds: f64,
+        host_budget: usize,
+        is_partial: bool,
+    }
+
+    /// One entry of a set of statistics, under its public name.
+    struct Figure {
+        name: String,
+        value: i64,
+    }
+
+    #[derive(Clone, Copy)]
+    struct Span {
+        start: usize,
+        len: usize,
+    }
+
+    struct Export {
+        ticket: Vec<u8>,
+        offset: usize,
+    }
+
+    struct Report {
+        bytes: usize,
+        copied: usize,
+        seconds: f64,
+    }
+
+    struct Replay {
+        events: usize,
+        seconds: f64,
+        stats: Vec<Figure>,
+    }
+
+    struct LogEntry {
+        /// As in Python's `logging`.
+        level: u8,
+        is_misuse: bool,
+        time: f64,
+        message: String,
+    }
+
+    /// `len` is 0 if there was no block.
+    struct Freed {
+        is_in_segment: bool,
+        device: i16,
+        len: usize,
+    }
+
+    #[derive(Clone, Copy, Default)]
+    struct Gauge {
+        current: i64,
+        peak: i64,
+        added: i64,
+        removed: i64,
+    }
+
+    /// Each for all blocks, small ones and large ones.
+    struct Ledger {
+        blocks: [Gauge; 3],
+        allocated: [Gauge; 3],
+        requested: [Gauge; 3],
+        extents: [Gauge; 3],
+        reserved: [Gauge; 3],
+    }
+
+    #[derive(Default)]
+    struct Block {
+        start: usize,
+        len: usize,
+        requested: usize,
+    }
+
+    struct Segment {
+        start: usize,
+        len: usize,
+        stream: usize,
+        is_small: bool,
+        blocks: Vec<Block>,
+    }
+
+    unsafe extern "C++" {
+        include!("tms/src/ffi/host.h");
+
+        type Host;
+        fn reclaim(self: &Host, device: i16);
+        fn settle(self: &Host);
+        fn is_filling_a_pool(self: &Host) -> bool;
+        fn refresh_regions(self: &Host);
+    }
+
+    extern "Rust" {
+        fn last_failure() -> Failure;
+        /// The device that the last out-of-memory failure was on.
+        fn last_exhausted_device() -> i16;
+        fn set_host(host: &'static Host);
+    }
+
+    extern "Rust" {
+        type Route;
+
+        fn parse_backup(name: &str) -> Result<Backup>;
+        fn route(tag: &str, policy: Policy) -> Result<Box<Route>>;
+        fn backup_at(address: usize) -> Policy;
+        fn backup_of_tag(tag: &str) -> Policy;
+        fn probe(device: i16) -> Result<()>;
+        /// Returns the region's id.
+        fn enter_region(route: &Route, devices: Devices) -> u64;
+        fn enter_outside() -> u64;
+        fn close_region(id: u64);
+        fn join_region(id: u64);
+        fn current_regions() -> Vec<u64>;
+        fn set_region_suspended(id: u64, is_suspended: bool);
+        fn is_region_open(id: u64) -> bool;
+        fn exit_region() -> Result<()>;
+        fn capture_all(route: &Route, devices: Devices);
+        fn stop_capture();
+        /// Starts the core, which captures everything if it is asked to.
+        fn launch() -> Result<Launch>;
+        /// Logs a warning for each malformed variable that a pause would read.
+        fn check_variables();
+        fn are_any_regions_open() -> bool;
+        fn is_routed(device: i16) -> bool;
+
+        /// All zeros if this thread has no route for the device.
+        fn allocate(device: i16, stream: usize, len: usize) -> Result<Block>;
+        /// The untagged route if this thread has none for the device.
+        fn current_route(device: i16) -> Box<Route>;
+        fn untagged_route() -> Box<Route>;
+        fn is_same_route(one: &Route, other: &Route) -> bool;
+        fn tag_of_route(route: &Route) -> &str;
+        fn allocate_on(route: &Route, device: i16, stream: usize, len: usize) -> Result<Block>;
+        fn allocate_segment(route: &Route, device: i16, len: usize) -> Result<usize>;
+        fn is_claimed(address: usize) -> bool;
+        fn is_in_segment(address: usize) -> bool;
+        fn is_on_route(address: usize, route: &Route) -> bool;
+        fn free(start: usize) -> Freed;
+        fn free_segment(start: usize);
+        fn record_stream(start: usize, device: i16, stream: usize) -> Result<()>;
+        fn keep(start: usize, len: usize) -> Result<()>;
+        fn trim(device: i16) -> Result<()>;
+        fn trim_all() -> Result<()>;
+        fn share(device: i16, peer: i16) -> Result<()>;
+        fn begin_capture(device: i16) -> Result<()>;
+        fn end_capture(device: i16);
+        fn ledger(device: i16, reset_peaks: bool) -> Result<Ledger>;
+        fn held_on(device: i16) -> usize;
+        fn reset_history(device: i16) -> Result<()>;
+        /// As [`crate::Ledger::split_limit`], with the largest value for no limit.
+        fn split_limit(device: i16, allowed: usize, others: usize) -> Result<usize>;
+        fn segments(device: i16) -> Result<Vec<Segment>>;
+        unsafe fn pin(device: i16, start: usize, len: usize) -> Result<()>;
+        fn is_pinned(address: usize) -> bool;
+        fn unpin(start: usize, users: &[i16]) -> Result<()>;
+    }
+
+    extern "Rust" {
+        type Pending;
+
+        fn pause(tags: &[&str]) -> Result<Report>;
+        fn resume(tags: &[&str]) -> Result<Report>;
+        fn swap(pause: &[&str], resume: &[&str]) -> Result<Report>;
+        fn resume_async(tags: &[&str]) -> Result<Box<Pending>>;
+        fn pause_part(tags: &[&str], len: usize) -> Result<Report>;
+        fn swap_async(pause: &[&str], resume: &[&str]) -> Result<Box<Pending>>;
+        fn wake(tags: &[&str]) -> Result<Box<Pending>>;
+        fn needs_waking(tag: &str) -> bool;
+        fn set_order(spans: &[Span]);
+        /// Holds the stream until any resume that is under way has brought the span. With the CPU
+        /// as the device, it holds the caller.
+        fn wait_for_span(span: Span, device: i16, stream: usize) -> Result<()>;
+        fn is_done(self: &Pending) -> Result<bool>;
+        fn wait(self: &Pending) -> Result<Report>;
+        fn notify(self: &Pending, token: i64) -> Result<()>;
+        /// Waits until some of the waits that were given a token are over, and returns their tokens.
+        fn take_completions() -> Vec<i64>;
+        fn hold(self: &Pending, device: i16, stream: usize) -> Result<()>;
+
+        fn tags() -> Vec<String>;
+        fn is_paused(tag: &str) -> Result<bool>;
+        fn set_tag_limit(tag: &str, limit: usize) -> Result<()>;
+        /// Empty if there is none.
+        fn tag_of(address: usize) -> String;
+        /// Empty if there is none.
+        fn paused_tag_of(start: usize, len: usize) -> String;
+        fn remove_tag(tag: &str) -> Result<()>;
+        fn contents(start: usize, len: usize) -> Contents;
+        unsafe fn read(copies: &[Copy], device: i16, stream: usize) -> Result<()>;
+        fn finish_reads(device: i16) -> Result<()>;
+
+        fn is_guard_requested() -> Result<bool>;
+        fn raise_guard();
+        fn lower_guard();
+        fn set_disk_directory(path: &[u8]);
+        fn set_packing(name: &str) -> Result<()>;
+    }
+
+    extern "Rust" {
+        type Import;
+
+        fn export_block(address: usize) -> Result<Export>;
+        fn is_ticket(handle: &[u8]) -> bool;
+        fn import_block(device: i16, ticket: &[u8]) -> Result<Box<Import>>;
+        fn start(self: &Import) -> usize;
+        fn is_imported(address: usize) -> bool;
+    }
+
+    extern "Rust" {
+        type Residency;
+        type Lease;
+
+        fn open_residency(terms: Terms) -> Result<Box<Residency>>;
+        fn add(self: &Residency, tag: &str, may_discard: bool) -> Result<()>;
+        fn remove(self: &Residency, tag: &str) -> Result<()>;
+        /// `task` is 0 for a request that the calling thread will wait for.
+        fn request(
+            self: &Residency,
+            tags: &[&str],
+            task: u64,
+            is_early: bool,
+        ) -> Result<Box<Lease>>;
+        fn prefetch(self: &Residency, tags: &[&str]) -> Result<()>;
+        fn occupancy(self: &Residency) -> Result<Vec<Figure>>;
+        fn close(self: &Residency);
+        fn wait(self: &Lease, seconds: f64) -> Result<bool>;
+        fn notify(self: &Lease, token: i64) -> Result<()>;
+        fn release(self: &Lease);
+    }
+
+    extern "Rust" {
+        fn stats(tag: &str) -> Result<Vec<Figure>>;
+        fn overall_stats() -> Result<Vec<Figure>>;
+        fn reset_peaks(tags: &[&str]) -> Result<()>;
+        fn host_headroom() -> usize;
+        fn take_log() -> Vec<LogEntry>;
+        fn warn(message: &[u8]);
+        fn start_trace(path: &[u8]) -> Result<()>;
+        fn stop_trace() -> Result<()>;
+        fn trace_timeline(path: &[u8], may_be_partial: bool) -> Result<String>;
+        fn replay_trace(path: &[u8], may_be_partial: bool) -> Result<Replay>;
+    }
+}

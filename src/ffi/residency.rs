@@ -1,0 +1,80 @@
+//! The bridge's calls for budgets and leases.
+
+use std::time::Duration;
+
+use super::boundary::{enter, enter_quietly, figures};
+use super::bridge;
+use crate::base::error::Result;
+use crate::base::units::Bytes;
+use crate::runtime::process::{self, Owned, completions};
+use crate::runtime::residency::{self, Owner, Readiness, Terms};
+
+pub(super) struct Residency(Owned<residency::Residency>);
+
+pub(super) struct Lease(Owned<residency::Lease>);
+
+pub(super) fn open_residency(terms: bridge::Terms) -> Result<Box<Residency>> {
+    process::watch_exit_again();
+    let terms = Terms {
+        budget: Bytes(terms.budget),
+        devices: terms.devices.into(),
+        idle_timeout: Duration::try_from_secs_f64(terms.idle_seconds).ok(),
+        host_budget: (terms.host_budget != usize::MAX).then_some(Bytes(terms.host_budget)),
+        is_partial: terms.is_partial,
+    };
+    let residency = enter(|core| residency::Residency::new(core.clone(), terms))?;
+    Ok(Box::new(Residency(Owned::new(residency))))
+}
+
+impl Residency {
+    pub(super) fn add(&self, tag: &str, may_discard: bool) -> Result<()> {
+        enter(|_| self.0.get()?.add(tag, may_discard))
+    }
+
+    pub(super) fn remove(&self, tag: &str) -> Result<()> {
+        enter(|_| self.0.get()?.remove(tag))
+    }
+
+    pub(super) fn request(&self, tags: &[&str], task: u64, is_early: bool) -> Result<Box<Lease>> {
+        let owner = if task == 0 { Owner::this_thread() } else { Owner::Task(task) };
+        let readiness = if is_early { Readiness::Arriving } else { Readiness::Resident };
+        enter(|_| self.0.get()?.request(tags, owner, readiness))
+            .map(|it| Box::new(Lease(Owned::new(it))))
+    }
+
+    pub(super) fn prefetch(&self, tags: &[&str]) -> Result<()> {
+        enter(|_| self.0.get()?.prefetch(tags))
+    }
+
+    pub(super) fn occupancy(&self) -> Result<Vec<bridge::Figure>> {
+        let now = enter(|_| Ok(self.0.get()?.occupancy()))?;
+        Ok(figures([
+            ("resident_bytes", now.resident.0),
+            ("leases", now.leases),
+            ("waiting", now.waiting),
+            ("hits", now.hits),
+            ("misses", now.misses),
+            ("resumes", now.resumes),
+            ("evictions", now.evictions),
+            ("spills", now.spills),
+        ]))
+    }
+
+    pub(super) fn close(&self) {
+        enter_quietly(|_| self.0.get().map(residency::Residency::close));
+    }
+}
+
+impl Lease {
+    pub(super) fn wait(&self, seconds: f64) -> Result<bool> {
+        enter(|_| self.0.get()?.wait(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))
+    }
+
+    pub(super) fn notify(&self, token: i64) -> Result<()> {
+        enter(|_| self.0.get().map(|lease| lease.notify(completions::posting(token))))
+    }
+
+    pub(super) fn release(&self) {
+        enter_quietly(|_| self.0.get().map(residency::Lease::release));
+    }
+}

@@ -1,0 +1,244 @@
+//! The right to move a heap's pages, and what can be done with it apart from a switch.
+//!
+//! A checkout takes the backup out of the heap, so it copies with no lock held. Only the holder of a
+//! checkout changes the state of a page. Blocks come and go meanwhile, in resident pages.
+
+use std::sync::Arc;
+
+use super::state::BackupSlot;
+use super::{Heap, HeapState, Incoming, Locked};
+use crate::base::error::{Error, Result};
+use crate::base::span_set::SpanSet;
+use crate::base::units::{Address, Bytes, PAGE, Span, coalesce};
+use crate::driver::{Device, Memory, NoCapture, Place, Stream};
+use crate::pages::{Extent, PageState, Stitches};
+use crate::store::Backup;
+use crate::transfer::{self, Options, ReaderCache, Transfer};
+
+/// Dropping a checkout checks the heap in again.
+pub(crate) struct Checkout {
+    pub heap: Arc<Heap>,
+    pub(super) backup: Option<Backup>,
+    /// Freed addresses whose records can go, each with the run of dead addresses around it.
+    dead: Vec<(Span, Span)>,
+    /// The stitches to undo once the device has been waited for.
+    stitches: Stitches,
+}
+
+impl Heap {
+    /// Waits for any switch, trim or read of this heap.
+    pub fn check_out(self: &Arc<Self>) -> Checkout {
+        let mut state = self.lock();
+        loop {
+            match self.take_backup(&mut state) {
+                Some(checkout) => return checkout,
+                None => self.checked_in.wait(&mut state.guard),
+            }
+        }
+    }
+
+    pub(super) fn try_check_out(self: &Arc<Self>) -> Option<Checkout> {
+        self.take_backup(&mut self.lock())
+    }
+
+    fn take_backup(self: &Arc<Self>, state: &mut Locked<'_>) -> Option<Checkout> {
+        let BackupSlot::Here(backup) = &mut state.backup else { return None };
+        let backup = backup.take();
+        state.backup = BackupSlot::checked_out(backup.as_ref());
+        let dead = state.recycle_freed();
+        Some(Checkout { heap: self.clone(), backup, dead, stitches: Stitches::default() })
+    }
+}
+
+impl BackupSlot {
+    pub(super) fn checked_out(backup: Option<&Backup>) -> Self {
+        let (in_ram, on_disk) = held(backup);
+        Self::CheckedOut(in_ram, on_disk)
+    }
+
+    /// The bytes that the backup holds in RAM and on disk.
+    pub(super) fn held(&self) -> (Bytes, Bytes) {
+        match self {
+            Self::Here(backup) => held(backup.as_ref()),
+            &Self::CheckedOut(in_ram, on_disk) => (in_ram, on_disk),
+        }
+    }
+}
+
+fn held(backup: Option<&Backup>) -> (Bytes, Bytes) {
+    match backup {
+        Some(backup) if backup.store().is_disk() => (Bytes::ZERO, backup.held()),
+        _ => (backup.map_or(Bytes::ZERO, Backup::held), Bytes::ZERO),
+    }
+}
+
+impl Checkout {
+    /// Withholds every free address and stops using the stitches. Once the caller has waited for
+    /// [`HeapState::users`], no queued work can touch either, and it calls [`Self::end_drain`].
+    ///
+    /// `then` runs under the same lock. Its result is returned with the devices to wait for.
+    pub(super) fn begin_drain<T>(
+        &mut self,
+        then: impl FnOnce(&mut HeapState) -> T,
+    ) -> (Vec<Arc<Device>>, T) {
+        let mut state = self.heap.lock();
+        let users = state.users();
+        for (stream, block) in state.stream_uses.take_deferred() {
+            state.recycle(stream, block);
+        }
+        self.dead.extend(state.recycle_freed());
+        self.stitches = std::mem::take(&mut state.stitches);
+        state.addresses.withhold_idle();
+        state.pages.expire_holds();
+        (users, then(&mut state))
+    }
+
+    /// Leaves every extent mapped once, and makes the free parts of resident pages usable again.
+    pub fn end_drain(&mut self) -> Result<()> {
+        let state = &mut *self.heap.lock();
+        for run in state.pages.select(Span::ALL, |it| it == PageState::Resident).iter() {
+            state.addresses.release(run);
+        }
+        self.stitches.dissolve(&mut state.addresses)
+    }
+
+    /// Gives back every extent that no block touches.
+    pub fn trim(&mut self) -> Result<()> {
+        if !self.heap.lock().has_spare_page() {
+            return Ok(());
+        }
+        let (mut no_capture, users) = (NoCapture::default(), self.heap.lock().users());
+        // This first wait is the long one, and the free addresses stay usable during it.
+        no_capture.synchronize(users)?;
+        let (users, ()) = self.begin_drain(|state| state.growth.restart(state.bytes_in_use()));
+        no_capture.synchronize(users)?;
+        self.release_dead_extents().and(self.end_drain())
+    }
+
+    /// For a caller that is between [`Self::begin_drain`] and [`Self::end_drain`], and has waited.
+    pub(super) fn release_dead_extents(&self) -> Result<()> {
+        let state = self.heap.lock();
+        let own = state.pages.extents(Span::ALL).filter(|it| !it.is_shared()).map(Extent::span);
+        let dead: Vec<_> = own.filter(|&span| state.addresses.withheld().covers(span)).collect();
+        drop(state);
+        dead.into_iter().try_for_each(|span| self.unmap(span).map(drop))
+    }
+
+    /// Unmaps the extent at `span`, and makes its pages absent. If that fails, nothing changes.
+    pub(super) fn unmap(&self, span: Span) -> Result<Memory> {
+        let extent = self.heap.lock().pages.remove(span.start);
+        let mut extent = extent.ok_or_else(|| Error::Internal("an extent has vanished".into()))?;
+        let unmapped = extent.mapping.unmap();
+        let mut state = self.heap.lock();
+        if let Err(error) = unmapped {
+            state.pages.insert(extent);
+            return Err(error);
+        }
+        state.pages.set_state(span, PageState::Absent);
+        state.vacate(span);
+        drop(state);
+        Ok(extent.memory)
+    }
+
+    /// Makes [`HeapState::hole_for`] usable. The blocks that share its page stay paused.
+    pub(super) fn reopen_hole(
+        &mut self,
+        stream: Stream,
+        len: Bytes,
+        options: &Options,
+    ) -> Result<()> {
+        let mut state = self.heap.lock();
+        let Some(hole) = state.hole_for(stream, len) else { return Ok(()) };
+        if self.heap.kind.is_mapped() {
+            // Kernels may be using the page, so it cannot move. But it is usable where it is.
+            state.addresses.release(hole);
+            return Ok(());
+        }
+        drop(state);
+        let options = Options { may_stage: false, ..options.clone() };
+        Incoming::new(self, &[hole.round_out(PAGE)].into_iter().collect(), &options).load(&options)
+    }
+
+    /// Frees the backup's RAM. The contents of absent pages go to disk, until the next resume.
+    pub fn spill(&mut self, options: &Options) -> Result<()> {
+        if let Some(backup) = self.backup.as_ref().filter(|backup| !backup.store().is_disk()) {
+            let pages = self.heap.lock().pages.select(Span::ALL, PageState::is_in_backup);
+            let copy = || backup.copy_to_disk(&pages, &options.settings, &options.files);
+            self.backup = (!pages.is_empty()).then(copy).transpose()?;
+        }
+        Ok(())
+    }
+
+    /// Copies each span's contents, wherever they are, to its address on `target`.
+    ///
+    /// # Safety
+    /// As for [`crate::Core::read`].
+    pub unsafe fn read(
+        &self,
+        copies: &[(Span, Address)],
+        target: &Arc<Device>,
+        stream: Stream,
+        readers: &ReaderCache,
+    ) -> Result<()> {
+        let (mut in_memory, mut stored) = (Vec::new(), Vec::new());
+        let state = self.heap.lock();
+        for &(span, to) in copies {
+            let away: SpanSet = state.pages.select(span, PageState::is_in_backup);
+            let with_destination = |part: Span| (part, to + (part.start - span.start));
+            stored.extend(away.iter().map(with_destination));
+            in_memory.extend(away.gaps(span).map(with_destination));
+        }
+        drop(state);
+        let device = &self.heap.device;
+        if !in_memory.is_empty() {
+            NoCapture::default().synchronize([device.clone(), target.clone()])?;
+            let engine = if device.traits.is_host { target } else { device };
+            // SAFETY: the sources stay mapped during a checkout; the caller vouches for the rest.
+            unsafe { Transfer::copy(engine, &coalesce(in_memory)) }?;
+        }
+        if stored.is_empty() {
+            return Ok(());
+        }
+        let found = self.backup.as_ref().and_then(|it| Some((it.store(), it.reads(&stored)?)));
+        let lost = || Error::InvalidState("it has no backup, so the pause discarded it".into());
+        let (store, reads) = found.ok_or_else(lost)?;
+        // SAFETY: as the caller promises.
+        unsafe { transfer::read(store, &reads, target, stream, readers) }
+    }
+}
+
+impl HeapState {
+    fn has_spare_page(&self) -> bool {
+        let in_extents = self.pages.bytes_in(Place::Device) + self.pages.bytes_in(Place::Host);
+        let held = in_extents + self.pages.bytes_that_are(PageState::Absent);
+        in_extents > Bytes::ZERO && held >= self.addresses.total().len + PAGE
+    }
+}
+
+impl Drop for Checkout {
+    fn drop(&mut self) {
+        // The backup is freed with the heap unlocked, and more blocks may be freed meanwhile.
+        let mut state = loop {
+            for (freed, dead) in self.dead.drain(..) {
+                self.backup.iter_mut().for_each(|backup| backup.forget(freed, dead));
+            }
+            let mut state = self.heap.lock();
+            self.dead = state.recycle_freed();
+            let unused = self.backup.take_if(|backup| state.is_empty() || backup.is_empty());
+            if unused.is_none() && self.dead.is_empty() {
+                break state;
+            }
+            drop(state);
+        };
+        state.backup = BackupSlot::Here(self.backup.take());
+        state.stitches.append(std::mem::take(&mut self.stitches));
+        if state.is_empty() && state.pages.extent_count() == 0 {
+            // A heap that holds nothing gives its addresses back too.
+            let (activity, is_closed) = (state.activity, state.is_closed);
+            let mut fresh = HeapState::new(state.device.clone(), state.kind);
+            (fresh.activity, fresh.is_closed) = (activity, is_closed);
+            *state = fresh;
+        }
+        self.heap.checked_in.notify_all();
+    }
+}

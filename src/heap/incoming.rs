@@ -1,0 +1,219 @@
+//! One heap's part in a resume.
+//!
+//! The steps are [`Incoming::new`], [`Incoming::queue`], a wait for the copies, and then either
+//! [`Incoming::confirm`] or [`Incoming::roll_back`]. The backup stays whole until `confirm`.
+
+use super::{Checkout, Heap};
+use crate::base::error::Result;
+use crate::base::span_set::SpanSet;
+use crate::base::units::{Bytes, PAGE, Span};
+use crate::driver::NoCapture;
+use crate::pages::{Extent, PageState, Supply, Tiling};
+use crate::transfer::{Needs, Options, Progress, Restore, Transfers};
+
+pub(crate) struct Incoming<'a> {
+    checkout: &'a mut Checkout,
+    /// The pages to bring back.
+    pages: SpanSet,
+    tiling: Tiling,
+    /// The extents that this resume has mapped.
+    mapped: Vec<Span>,
+    restore: Option<Restore>,
+    /// The discarded addresses that the guard wants filled with 0xFF.
+    poisoned: Vec<Span>,
+}
+
+impl Checkout {
+    /// Waits for the kernels that may be using a paused heap with a mapped backup.
+    pub fn drain_mapped(&mut self, no_capture: &mut NoCapture) -> Result<()> {
+        let (users, ()) = self.begin_drain(|_| ());
+        no_capture.synchronize(users)?;
+        self.release_dead_extents().and(self.end_drain())
+    }
+
+    /// Drops a backup that no page depends on, unless it is to be retained.
+    pub(super) fn drop_spent_backup(&mut self, options: &Options) {
+        let is_needed =
+            !self.heap.lock().pages.select(Span::ALL, PageState::is_in_backup).is_empty();
+        let retains = options.apply_to(self.heap.kind.policy).retain;
+        self.backup.take_if(|backup| !(is_needed || retains && backup.is_retained));
+    }
+}
+
+impl<'a> Incoming<'a> {
+    /// Plans to bring back the pages of `within` that are not resident.
+    pub fn new(checkout: &'a mut Checkout, within: &SpanSet, options: &Options) -> Self {
+        let (heap, state) = (&checkout.heap, checkout.heap.lock());
+        let select = |chosen: fn(PageState) -> bool| -> SpanSet {
+            let parts = within.iter().map(|span| state.pages.select(span, chosen));
+            parts.flat_map(|it| it.iter().collect::<Vec<_>>()).collect()
+        };
+        let pages = select(|it| it != PageState::Resident);
+        let heap_len = state.footprint(state.usage()).resumed;
+        let blocks = state.addresses.blocks().map(|(start, size)| Span::new(start, size.len));
+        let largest = heap.device.traits.largest_extent;
+        let tiling = Tiling::new(select(|it| it == PageState::Absent), heap_len, largest, blocks);
+
+        let stored = pages
+            .iter()
+            .flat_map(|run| checkout.backup.iter().flat_map(move |it| it.records_in(run)));
+        let mut records: Vec<_> = stored.filter(|it| state.is_paused(it.chunk)).cloned().collect();
+        records.sort_by_cached_key(|record| state.order.rank(record.chunk.round_out(PAGE)));
+        let mut poisoned = Vec::new();
+        if heap.kind.discards() && (state.is_guarded || options.is_guarded) {
+            let saved: SpanSet = records.iter().map(|record| record.chunk).collect();
+            let live = pages.iter().flat_map(|run| state.paused.spans().within(run));
+            poisoned.extend(live.flat_map(|run| saved.gaps(run)));
+        }
+        drop(state);
+        let backup = checkout.backup.as_ref().filter(|_| !records.is_empty());
+        let restore = backup.map(|it| Restore::new(&heap.device, it.store(), records));
+        Self { checkout, pages, tiling, mapped: Vec::new(), restore, poisoned }
+    }
+
+    pub fn heap(&self) -> &Heap {
+        &self.checkout.heap
+    }
+
+    /// The device memory that has to be found.
+    pub fn shortfall(&self) -> Bytes {
+        self.tiling.unmapped_len() + self.checkout.missing_device_twins(&self.pages)
+    }
+
+    pub fn needs(&self, options: &Options) -> Needs {
+        let to_poison = if self.poisoned.is_empty() { Needs::default() } else { Needs::ONE_LANE };
+        self.restore.as_ref().map_or(to_poison, |restore| restore.needs(options))
+    }
+
+    /// Whether any contents come from a backup.
+    pub fn has_contents(&self) -> bool {
+        self.restore.is_some()
+    }
+
+    /// Whether [`Self::queue`] takes as long as the copies, because the host has a part in each.
+    pub fn is_paced_by_host(&self) -> bool {
+        self.checkout.backup.as_ref().is_some_and(|backup| backup.store().direct().is_none())
+    }
+
+    /// The addresses whose arrival [`Self::queue`] will announce.
+    pub fn outstanding(&self) -> impl Iterator<Item = Span> {
+        let chunks = || self.restore.iter().flat_map(Restore::chunks);
+        let with_contents: SpanSet = chunks().map(|chunk| chunk.round_out(PAGE)).collect();
+        let others: Vec<_> = self.pages.iter().flat_map(|run| with_contents.gaps(run)).collect();
+        chunks().chain(others).chain(self.poisoned.iter().copied())
+    }
+
+    /// Takes all the memory now, rather than as the copies come to need it.
+    pub fn provide(&mut self, supply: &Supply) -> Result<()> {
+        self.checkout.provide_device_twins(&self.pages, supply)?;
+        map(self.checkout, &mut self.tiling, &mut self.mapped, Span::ALL, supply)
+    }
+
+    /// Queues the copies, tells `progress` of each, and returns the bytes that they move.
+    pub fn queue(
+        &mut self,
+        transfers: &mut Transfers,
+        supply: &Supply,
+        progress: &Progress,
+    ) -> Result<Bytes> {
+        let mut copied = Bytes::ZERO;
+        if let Some((restore, backup)) = self.restore.as_ref().zip(self.checkout.backup.as_ref()) {
+            let transfer = transfers.on(&self.checkout.heap.device)?;
+            let map = |chunk| map(self.checkout, &mut self.tiling, &mut self.mapped, chunk, supply);
+            // SAFETY: the pages are not resident, so they take no new block and only we unmap them.
+            // The plan ends the transfer before it calls `confirm` or `roll_back`.
+            copied += unsafe { restore.queue(transfer, backup.store(), progress, map) }?;
+        }
+        self.provide(supply)?;
+        if self.checkout.heap.kind.is_mapped() {
+            copied += self.checkout.move_to_device(&self.pages)?;
+        }
+        if !self.poisoned.is_empty() {
+            // SAFETY: as above.
+            let filled = unsafe { transfers.on(&self.heap().device)?.fill(&self.poisoned, 0xFF) }?;
+            progress.arrive(self.poisoned.iter().copied(), Some(&filled.into()));
+        }
+        progress.arrive(self.pages.iter(), None);
+        Ok(copied)
+    }
+
+    /// Completes a resume whose copies have all finished, and returns the bytes that were paused.
+    pub fn confirm(self, options: &Options) -> Bytes {
+        drop(self.checkout.take_twins());
+        let mut state = self.checkout.heap.lock();
+        let bytes = state.paused.len();
+        state.make_resident(&self.pages);
+        state.change_paused(|paused| *paused = SpanSet::default());
+        (state.is_guarded, state.growth.is_exhausted) = (false, false);
+        drop(state);
+        self.checkout.drop_spent_backup(options);
+        bytes
+    }
+
+    /// Gives back what a failed resume has taken, except for the pages that are `granted`. Kernels
+    /// may be using those. They become resident if their copies are known to have finished.
+    pub fn roll_back(self, granted: &SpanSet, have_copies_finished: bool) {
+        let mut arrived = SpanSet::default();
+        if have_copies_finished {
+            arrived.extend(self.pages.iter().flat_map(|run| granted.within(run)));
+        }
+        if self.checkout.heap.kind.is_mapped() {
+            let extents = self.checkout.extents_in(&self.pages);
+            let unused: Vec<_> =
+                extents.into_iter().filter(|&it| !granted.intersects(it)).collect();
+            // An extent that fails to move stays usable on the device, until the next switch.
+            let _ = self.checkout.move_to_host(&unused);
+            drop(self.checkout.take_twins());
+            return;
+        }
+        for &span in self.mapped.iter().filter(|&&span| !granted.intersects(span)) {
+            // An extent that fails to unmap stays, until the next switch.
+            let _ = self.checkout.unmap(span);
+        }
+        let mut state = self.checkout.heap.lock();
+        state.make_resident(&arrived);
+        state.change_paused(|paused| arrived.iter().for_each(|run| drop(paused.remove(run))));
+        state.pages.change_state(Span::ALL, PageState::Loading, PageState::Failed);
+        state.growth.is_exhausted = false;
+    }
+
+    /// Brings the pages back with no one watching, and leaves their blocks paused.
+    pub(super) fn load(mut self, options: &Options) -> Result<()> {
+        let (supply, progress) = (Supply::closed(), Progress::default());
+        let mut load = || {
+            self.provide(&supply)?;
+            let mut transfers = Transfers::begin([(&self.heap().device, self.needs(options))])?;
+            self.queue(&mut transfers, &supply, &progress).and(transfers.finish())
+        };
+        if let Err(error) = load() {
+            self.roll_back(&SpanSet::default(), false);
+            return Err(error);
+        }
+        drop(self.checkout.take_twins());
+        let mut state = self.checkout.heap.lock();
+        state.make_resident(&self.pages);
+        state.growth.is_exhausted = false;
+        Ok(())
+    }
+}
+
+/// Puts memory behind the absent pages that `span` touches.
+fn map(
+    checkout: &Checkout,
+    tiling: &mut Tiling,
+    mapped: &mut Vec<Span>,
+    span: Span,
+    supply: &Supply,
+) -> Result<()> {
+    let heap = &checkout.heap;
+    while let Some((room, wanted)) = tiling.next_in(span) {
+        let memory = supply.take(&heap.device, heap.kind.class, wanted, PAGE..=room.len())?;
+        let extent = Extent::new(memory, room.start)?;
+        tiling.mark_mapped(extent.span());
+        mapped.push(extent.span());
+        let mut state = heap.lock();
+        state.pages.set_state(extent.span(), PageState::Loading);
+        state.pages.insert(extent);
+    }
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! Mapped backups, in which each extent trades places with a twin in host RAM.
+//!
+//! The CPU's extents are in host RAM already, so only the state of their pages changes.
+
+use super::Checkout;
+use crate::base::error::{Error, Result};
+use crate::base::span_set::SpanSet;
+use crate::base::system::headroom;
+use crate::base::units::{Bytes, Span};
+use crate::driver::{Mapping, Memory, Place, Reservation};
+use crate::pages::{Extent, PageState, Supply};
+use crate::transfer::Transfer;
+
+impl Checkout {
+    pub(super) fn extents_in(&self, pages: &SpanSet) -> Vec<Span> {
+        let state = self.heap.lock();
+        pages.iter().flat_map(|run| state.pages.extents(run)).map(Extent::span).collect()
+    }
+
+    /// Returns the bytes copied. The device's memory stays, as twins.
+    pub(super) fn move_to_host(&self, extents: &[Span]) -> Result<Bytes> {
+        let twinless = self.twinless(extents, Place::Host);
+        headroom::require(twinless.iter().map(|span| span.len()).sum())?;
+        self.add_twins(&twinless, |len| Memory::uncounted(&self.heap.device, len, Place::Host))?;
+        let moves = extents.iter().map(|&span| {
+            let copied = self.exchange(span, Place::Host);
+            self.heap.lock().pages.set_state(span, PageState::Mapped);
+            copied
+        });
+        moves.sum()
+    }
+
+    /// Returns the bytes copied. The caller has provided the twins.
+    pub(super) fn move_to_device(&self, pages: &SpanSet) -> Result<Bytes> {
+        self.extents_in(pages).into_iter().map(|span| self.exchange(span, Place::Device)).sum()
+    }
+
+    pub(super) fn missing_device_twins(&self, pages: &SpanSet) -> Bytes {
+        self.twinless(&self.extents_in(pages), Place::Device).into_iter().map(Span::len).sum()
+    }
+
+    pub(super) fn provide_device_twins(&self, pages: &SpanSet, supply: &Supply) -> Result<()> {
+        let twinless = self.twinless(&self.extents_in(pages), Place::Device);
+        self.add_twins(&twinless, |len| {
+            supply.take(&self.heap.device, self.heap.kind.class, len, len..=len)
+        })
+    }
+
+    /// Takes every twin, except those in host RAM that the policy retains.
+    pub(super) fn take_twins(&self) -> Vec<Memory> {
+        let goes = |twin: &mut Memory| twin.place == Place::Device || !self.heap.kind.policy.retain;
+        let mut state = self.heap.lock();
+        let with_twins = state.pages.extents(Span::ALL).filter(|extent| extent.twin.is_some());
+        let starts: Vec<_> = with_twins.map(|extent| extent.span().start).collect();
+        starts
+            .into_iter()
+            .filter_map(|it| state.pages.edit(it, |it| it.twin.take_if(goes))?)
+            .collect()
+    }
+
+    /// Those of `extents` that have no memory in `place`.
+    fn twinless(&self, extents: &[Span], place: Place) -> Vec<Span> {
+        let state = self.heap.lock();
+        let lacks = |extent: &Extent| {
+            !self.heap.device.traits.is_host && extent.bytes_in(place) == Bytes::ZERO
+        };
+        extents
+            .iter()
+            .copied()
+            .filter(|it| state.pages.extent_at(it.start).is_some_and(lacks))
+            .collect()
+    }
+
+    fn add_twins(&self, extents: &[Span], create: impl Fn(Bytes) -> Result<Memory>) -> Result<()> {
+        for span in extents {
+            let twin = create(span.len())?;
+            self.heap.lock().pages.edit(span.start, |extent| extent.twin = Some(twin));
+        }
+        Ok(())
+    }
+
+    /// Copies an extent into its twin, if that is in `to`, and maps the twin in its place.
+    fn exchange(&self, span: Span, to: Place) -> Result<Bytes> {
+        let twin = self.edit(span, |extent| {
+            // An earlier failure may have left the extent unmapped.
+            extent.mapping.map(&extent.memory)?;
+            Ok(extent.twin.take_if(|twin| twin.place == to))
+        })?;
+        let Some(twin) = twin else { return Ok(Bytes::ZERO) };
+        let aside = Reservation::new(&self.heap.device, twin.len)?;
+        let mut window = Mapping::new(&twin, aside.span().head(twin.len))?;
+        // SAFETY: both are mapped, and the switch has waited for the work on them.
+        unsafe { Transfer::copy(&self.heap.device, &[(span, window.span().start)]) }?;
+        window.unmap()?;
+        self.edit(span, |extent| {
+            extent.mapping.unmap()?;
+            extent.twin = Some(std::mem::replace(&mut extent.memory, twin));
+            extent.mapping.map(&extent.memory).map(|()| span.len())
+        })
+    }
+
+    fn edit<T>(&self, span: Span, change: impl FnOnce(&mut Extent) -> Result<T>) -> Result<T> {
+        let changed = self.heap.lock().pages.edit(span.start, change);
+        changed.unwrap_or_else(|| Err(Error::Internal("an extent has vanished".into())))
+    }
+}

@@ -1,0 +1,292 @@
+//! One heap's part in a pause.
+//!
+//! The steps are [`Outgoing::new`], a wait for the device, [`Outgoing::prepare`], [`Outgoing::save`]
+//! and [`Outgoing::evict`]. Until the last of them, [`Outgoing::roll_back`] can undo everything.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Checkout, Heap, HeapState, Incoming};
+use crate::base::error::{Result, contain_panic};
+use crate::base::span_set::SpanSet;
+use crate::base::units::{Address, Bytes, PAGE, Span};
+use crate::codec::CHUNK;
+use crate::driver::{Device, DeviceId, Place};
+use crate::pages::{Extent, PageState, Supply};
+use crate::store::Backup;
+use crate::transfer::{Needs, Options, Save, Saved, Transfers};
+
+/// How much a pause has yet to free.
+#[derive(Clone, Debug)]
+pub(crate) enum Amount {
+    All,
+    /// This many bytes of blocks, on any devices. An extent with no block counts in full.
+    Live(Bytes),
+    /// This much memory on each of these devices.
+    ByDevice(BTreeMap<DeviceId, Bytes>),
+}
+
+/// What becomes of an extent that is saved, while the rest of its heap is still being copied.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum EarlyRelease {
+    Never,
+    /// It goes to the heaps that arrive in a swap.
+    ToSupply,
+    /// It goes to the driver, unless the save could still run short and have to take it back.
+    ///
+    /// The driver wipes released memory at 2 ms a GiB, and copies to the device wait for that.
+    /// During a save there are no such copies. After it, there may be the next resume's.
+    ToDriver,
+}
+
+pub(crate) struct Outgoing<'a> {
+    checkout: &'a mut Checkout,
+    /// The devices to wait for before any extent is read or unmapped.
+    pub users: Vec<Arc<Device>>,
+    /// The device memory that the pause will free.
+    pub freed: Bytes,
+    pages: SpanSet,
+    /// The extents that have yet to go, in order.
+    extents: VecDeque<Span>,
+    /// The live addresses whose contents are in those extents.
+    live: SpanSet,
+    /// The live addresses that were not paused before.
+    newly_paused: SpanSet,
+    save: Option<Save>,
+}
+
+impl<'a> Outgoing<'a> {
+    /// Chooses extents, takes their size off `amount`, and closes their pages to new blocks.
+    pub fn new(checkout: &'a mut Checkout, amount: &mut Amount, options: &Options) -> Self {
+        let (users, (extents, freed, live, newly_paused)) = checkout.begin_drain(|state| {
+            let extents = state.choose_extents(amount);
+            let on_device =
+                |it: &Span| state.pages.extent_at(it.start).map(|it| it.bytes_in(Place::Device));
+            let freed = extents.iter().filter_map(on_device).sum();
+            let mut live = SpanSet::default();
+            for &span in &extents {
+                state.pages.change_state(span, PageState::Resident, PageState::Saving);
+                let saving = state.pages.select(span, |it| it == PageState::Saving);
+                live.extend(saving.iter().flat_map(|run| state.addresses.withheld().gaps(run)));
+            }
+            let fresh: SpanSet =
+                live.iter().flat_map(|run| state.paused.spans().gaps(run)).collect();
+            state.change_paused(|paused| paused.extend(fresh.iter()));
+            state.is_guarded |= options.is_guarded;
+            state.growth.is_exhausted = matches!(amount, Amount::All)
+                || extents.is_empty() && !amount.is_met_on(state.device.id);
+            (extents, freed, live, fresh)
+        });
+        let (pages, extents) = (extents.iter().copied().collect(), extents.into());
+        Self { checkout, users, freed, pages, extents, live, newly_paused, save: None }
+    }
+
+    pub fn heap(&self) -> &Heap {
+        &self.checkout.heap
+    }
+
+    pub fn takes_nothing(&self) -> bool {
+        self.pages.is_empty()
+    }
+
+    pub fn paused_bytes(&self) -> Bytes {
+        self.newly_paused.len()
+    }
+
+    /// Works out what has to be saved. The caller has waited for [`Self::users`].
+    pub fn prepare(&mut self, options: &Options) -> Result<Needs> {
+        let heap = self.checkout.heap.clone();
+        if heap.kind.is_mapped() {
+            self.checkout.release_dead_extents()?;
+            self.extents.retain(|span| {
+                self.live.intersects(*span)
+                    || heap.lock().pages.state_at(span.start) == PageState::Mapped
+            });
+        }
+        self.checkout.end_drain()?;
+        let state = heap.lock();
+        let saving = state.pages.select(Span::ALL, |it| it == PageState::Saving);
+        let wanted: Vec<_> = match heap.kind {
+            kind if kind.is_mapped() => return Ok(Needs::default()),
+            kind if kind.discards() => {
+                self.live.iter().flat_map(|it| state.kept.within(it)).collect()
+            }
+            _ => self.live.iter().collect(),
+        };
+        let vacant = state.addresses.vacant().clone();
+        drop(state);
+
+        if let Some(backup) = &mut self.checkout.backup {
+            // A retained backup still has the records of pages that have been trimmed since.
+            let unwanted = if wanted.is_empty() { saving.iter().collect() } else { Vec::new() };
+            vacant.iter().chain(unwanted).for_each(|run| drop(backup.remove(run, |_| true)));
+        }
+        if wanted.is_empty() {
+            return Ok(Needs::default());
+        }
+        let policy = options.apply_to(heap.kind.policy);
+        let backup = match &mut self.checkout.backup {
+            Some(backup) => backup,
+            none => {
+                none.insert(Backup::new(&heap.device, policy, &options.settings, &options.files)?)
+            }
+        };
+        let chunks = wanted.into_iter().flat_map(|run| run.split_aligned(CHUNK)).collect();
+        Ok(self.save.insert(Save::new(&heap.device, backup, saving, chunks, options)?).needs)
+    }
+
+    /// Whether [`Self::save`] has anything to do, and so could fail.
+    pub fn saves_anything(&self) -> bool {
+        self.save.is_some() || self.checkout.heap.kind.is_mapped()
+    }
+
+    /// Brings the backup up to date, and returns the bytes copied.
+    pub fn save(
+        &mut self,
+        transfers: &mut Transfers,
+        early: EarlyRelease,
+        supply: &Supply,
+    ) -> Result<Bytes> {
+        if self.checkout.heap.kind.is_mapped() {
+            return self.checkout.move_to_host(self.extents.make_contiguous());
+        }
+        let Some(save) = &self.save else { return Ok(Bytes::ZERO) };
+        let transfer = transfers.on(&self.checkout.heap.device)?;
+        let Some(mut backup) = self.checkout.backup.take() else { return Ok(Bytes::ZERO) };
+        // An extent with discarded contents could not be brought back after a failure.
+        let early = if self.checkout.heap.kind.discards() { EarlyRelease::Never } else { early };
+        let (checkout, extents) = (&*self.checkout, Mutex::new(&mut self.extents));
+        let on_saved = |Saved { below, is_provided_for }| match early {
+            // An extent that fails to unmap is left for `evict`, which reports it.
+            EarlyRelease::ToSupply => {
+                _ = evict_below(checkout, &mut extents.lock(), below, Some(supply));
+            }
+            EarlyRelease::ToDriver if is_provided_for => {
+                _ = evict_below(checkout, &mut extents.lock(), below, None);
+            }
+            _ => {}
+        };
+        // SAFETY: only `on_saved` unmaps extents, and the plan ends the transfer before it goes on.
+        let copied = contain_panic(|| unsafe { save.run(transfer, &mut backup, &on_saved) });
+        self.checkout.backup = Some(backup);
+        copied
+    }
+
+    /// Gives the rest of the memory to `supply`. What fails to unmap stays, for the next pause.
+    pub fn evict(&mut self, supply: &Supply) -> Result<()> {
+        if self.checkout.heap.kind.is_mapped() {
+            self.checkout.take_twins().into_iter().for_each(|memory| supply.give(memory));
+            return Ok(());
+        }
+        evict_below(self.checkout, &mut self.extents, Span::ALL.end, Some(supply)).inspect_err(
+            |_| {
+                let mut state = self.checkout.heap.lock();
+                state.pages.change_state(Span::ALL, PageState::Saving, PageState::Failed);
+                state.growth.is_exhausted = false;
+            },
+        )
+    }
+
+    /// Undoes the pause. If that fails, the blocks stay paused, with their contents.
+    pub fn roll_back(self, options: &Options) -> Result<()> {
+        let mut state = self.checkout.heap.lock();
+        let saving = state.pages.select(Span::ALL, |it| it == PageState::Saving);
+        state.make_resident(&saving);
+        state.growth.is_exhausted = false;
+        drop(state);
+        let taken = self.live.iter().map(|run| run.round_out(PAGE));
+        let taken: SpanSet = if self.checkout.heap.kind.is_mapped() {
+            self.extents.iter().copied().filter(|&it| self.live.intersects(it)).collect()
+        } else {
+            taken.collect()
+        };
+        Incoming::new(self.checkout, &taken, options).load(options)?;
+        let unpause =
+            |paused: &mut SpanSet| self.newly_paused.iter().for_each(|it| drop(paused.remove(it)));
+        self.checkout.heap.lock().change_paused(unpause);
+        self.checkout.drop_spent_backup(options);
+        Ok(())
+    }
+}
+
+/// Unmaps the first of `extents`, up to `end`. Their memory goes to `supply`, or else to the driver.
+fn evict_below(
+    checkout: &Checkout,
+    extents: &mut VecDeque<Span>,
+    end: Address,
+    supply: Option<&Supply>,
+) -> Result<()> {
+    while let Some(&span) = extents.front().filter(|span| span.end <= end) {
+        let memory = checkout.unmap(span)?;
+        extents.pop_front();
+        if let Some(supply) = supply {
+            supply.give(memory);
+        }
+    }
+    Ok(())
+}
+
+impl Amount {
+    pub fn is_met_on(&self, device: DeviceId) -> bool {
+        match self {
+            Self::All => false,
+            Self::Live(left) => *left == Bytes::ZERO,
+            Self::ByDevice(left) => left.get(&device).is_none_or(|&left| left == Bytes::ZERO),
+        }
+    }
+}
+
+impl HeapState {
+    /// The extents that meet `amount` and are needed last, in the order of their addresses.
+    fn choose_extents(&self, amount: &mut Amount) -> Vec<Span> {
+        let can_leave = |extent: &&Extent| match self.pages.state_at(extent.span().start) {
+            _ if extent.is_shared() => false,
+            PageState::Mapped => {
+                !self.device.traits.is_host && extent.bytes_in(Place::Device) > Bytes::ZERO
+            }
+            _ => true,
+        };
+        if let shared @ Bytes(1..) = self.shared_bytes() {
+            tracing::warn!("{shared} stay on {}: another process maps them", self.device.id);
+        }
+        let all = self.pages.extents(Span::ALL).filter(can_leave).map(Extent::span);
+        let (left, counts_live) = match amount {
+            Amount::All => return all.collect(),
+            Amount::Live(left) => (left, true),
+            Amount::ByDevice(left) => (left.entry(self.device.id).or_default(), false),
+        };
+        let weigh = |span: Span| {
+            let live: Bytes = self.addresses.withheld().gaps(span).map(Span::len).sum();
+            let is_dead = live == Bytes::ZERO;
+            (
+                is_dead,
+                self.order.rank(span),
+                span.start,
+                span,
+                if counts_live && !is_dead { live } else { span.len() },
+            )
+        };
+        let mut candidates: Vec<_> = all.map(weigh).collect();
+        candidates.sort_unstable_by_key(|&(is_dead, rank, start, ..)| (is_dead, rank, start));
+        let (mut chosen, mut total) = (Vec::new(), Bytes::ZERO);
+        while total < *left
+            && let Some((.., span, weight)) = candidates.pop()
+        {
+            chosen.push((span, weight));
+            total += weight;
+        }
+        // A large extent at the end may have made earlier ones needless.
+        let is_needed = |&(_, weight): &(Span, Bytes)| {
+            let is_needed = total - weight < *left;
+            total -= if is_needed { Bytes::ZERO } else { weight };
+            is_needed
+        };
+        let mut chosen: Vec<_> =
+            chosen.into_iter().rev().filter(is_needed).map(|it| it.0).collect();
+        *left = left.saturating_sub(total);
+        chosen.sort_unstable_by_key(|span| span.start);
+        chosen
+    }
+}

@@ -1,0 +1,249 @@
+//! The core's public face.
+
+mod blocks;
+mod overlap;
+mod pins;
+mod queries;
+mod reads;
+mod sharing;
+mod switching;
+mod tags;
+mod unordered;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use rustc_hash::FxHashSet;
+
+pub use self::blocks::{Freed, Route};
+use self::pins::Pins;
+use crate::base::error::{Error, Result};
+use crate::base::settings::Settings;
+use crate::base::stats::Counters;
+use crate::base::system::background;
+use crate::base::units::{Address, Bytes};
+use crate::driver::{self, Backend, Device, DeviceId, Ledger};
+use crate::heap::{Heap, Heaps};
+use crate::runtime::ipc::Ipc;
+use crate::runtime::tag::Tag;
+use crate::runtime::trace::Recorder;
+use crate::runtime::turns::Turns;
+use crate::store::ScratchFiles;
+use crate::transfer::ReaderCache;
+
+type Opener = Box<dyn Fn(DeviceId) -> Result<Arc<dyn Backend>> + Send + Sync>;
+type Reclaimer = Arc<dyn Fn(DeviceId) + Send + Sync>;
+type Prelude = Arc<dyn Fn() + Send + Sync>;
+
+/// Tags, their heaps and the devices beneath them. A process needs one.
+pub struct Core {
+    open: Opener,
+    /// The CPU, then each CUDA device.
+    devices: Box<[OnceLock<Arc<Device>>]>,
+    tags: RwLock<BTreeMap<Arc<str>, Arc<Tag>>>,
+    /// For memory that is shared out like any other, but that no pause takes.
+    untagged: Arc<Tag>,
+    counters: Counters,
+    recorder: Recorder,
+    heaps: Arc<Heaps>,
+    files: Arc<ScratchFiles>,
+    readers: ReaderCache,
+    turns: Arc<Turns>,
+    pins: Mutex<Pins>,
+    settings: Mutex<Settings>,
+    reclaimer: Mutex<Option<Reclaimer>>,
+    prelude: Mutex<Option<Prelude>>,
+    guards: AtomicUsize,
+    is_shut_down: AtomicBool,
+    ipc: Ipc,
+}
+
+impl Default for Core {
+    fn default() -> Self {
+        Self::with_backends(driver::open)
+    }
+}
+
+impl Core {
+    /// A core that gets each device's back end from `open`, when it first needs it.
+    pub fn with_backends(
+        open: impl Fn(DeviceId) -> Result<Arc<dyn Backend>> + Send + Sync + 'static,
+    ) -> Self {
+        let counters = Counters::overall();
+        Self {
+            untagged: Arc::new(Tag::new("", &counters)),
+            counters,
+            recorder: Recorder::default(),
+            open: Box::new(open),
+            devices: (0..=256).map(|_| OnceLock::new()).collect(),
+            tags: RwLock::default(),
+            heaps: Arc::default(),
+            files: Arc::default(),
+            readers: ReaderCache::default(),
+            turns: Arc::default(),
+            pins: Mutex::default(),
+            settings: Mutex::default(),
+            reclaimer: Mutex::default(),
+            prelude: Mutex::default(),
+            guards: AtomicUsize::new(0),
+            is_shut_down: AtomicBool::new(false),
+            ipc: Ipc::default(),
+        }
+    }
+
+    /// Changes the settings, for switches that begin from now on.
+    pub fn configure(&self, change: impl FnOnce(&mut Settings)) {
+        change(&mut self.settings.lock());
+    }
+
+    pub(crate) fn settings(&self) -> Settings {
+        self.settings.lock().clone()
+    }
+
+    /// Has allocations, but not resumes, run out rather than leave a GPU less than `margin` free.
+    pub fn set_margin(&self, margin: Bytes) {
+        self.heaps.margin.store(margin.0, Relaxed);
+    }
+
+    /// Sets what to call, with no lock held, before a residency does work that the host has not
+    /// asked for.
+    pub fn set_prelude(&self, prelude: impl Fn() + Send + Sync + 'static) {
+        *self.prelude.lock() = Some(Arc::new(prelude));
+    }
+
+    pub(crate) fn prelude(&self) -> Result<()> {
+        self.require_running()?;
+        let prelude = self.prelude.lock().clone();
+        prelude.inspect(|prelude| prelude());
+        Ok(())
+    }
+
+    /// Stops the core's own threads from starting work, and waits for the work that is under way.
+    pub fn shut_down(&self) {
+        self.is_shut_down.store(true, Relaxed);
+        self.turns.wait_until_empty();
+        background::wait(Duration::from_secs(2));
+    }
+
+    fn require_running(&self) -> Result<()> {
+        if self.is_shut_down.load(Relaxed) {
+            return Err(Error::InvalidState("the process is exiting".into()));
+        }
+        Ok(())
+    }
+
+    /// Sets what to call, with no lock held, when a device runs out: it frees others' caches.
+    pub fn set_reclaimer(&self, reclaim: impl Fn(DeviceId) + Send + Sync + 'static) {
+        *self.reclaimer.lock() = Some(Arc::new(reclaim));
+    }
+
+    /// While any guard is up, discarded bytes come back as 0xFF.
+    pub fn raise_guard(&self) {
+        self.guards.fetch_add(1, Relaxed);
+    }
+
+    /// Undoes one [`Self::raise_guard`].
+    pub fn lower_guard(&self) {
+        let _ = self.guards.fetch_update(Relaxed, Relaxed, |guards| guards.checked_sub(1));
+    }
+
+    /// Waits for any pause on `device`. Until [`Self::end_capture`], it then refuses whatever would
+    /// invalidate a graph capture there.
+    pub fn begin_capture(&self, device: DeviceId) -> Result<()> {
+        self.device(device).map(|device| device.captures.begin())
+    }
+
+    /// Undoes one [`Self::begin_capture`].
+    pub fn end_capture(&self, device: DeviceId) {
+        self.opened(device).inspect(|device| device.captures.end());
+    }
+
+    /// Lets `peer` reach all memory on `device`, from now on.
+    pub fn share(&self, device: DeviceId, peer: DeviceId) -> Result<()> {
+        self.device(device)?.add_peer(self.device(peer)?);
+        let backend = &self.device(device)?.backend;
+        // This first call covers the extents that appear while we go through the others.
+        backend.share(peer, &[])?;
+        self.ipc.share(self.device(device)?, peer)?;
+        self.heaps_on(device).iter().try_for_each(|heap| {
+            let _no_switch = heap.check_out();
+            backend.share(peer, &heap.lock().mapped_spans())
+        })
+    }
+
+    /// Lets `visit` read or change a device's ledger. It must not call the core.
+    pub fn ledger<T>(&self, device: DeviceId, visit: impl FnOnce(&mut Ledger) -> T) -> Result<T> {
+        Ok(visit(&mut self.device(device)?.ledger.lock()))
+    }
+
+    fn heap_at(&self, address: Address) -> Option<Arc<Heap>> {
+        self.heaps.directory.heap_at(address)
+    }
+
+    fn slot(&self, id: DeviceId) -> &OnceLock<Arc<Device>> {
+        match id {
+            DeviceId::Cpu => &self.devices[0],
+            DeviceId::Cuda(index) => &self.devices[1 + usize::from(index)],
+        }
+    }
+
+    fn opened(&self, id: DeviceId) -> Option<&Arc<Device>> {
+        self.slot(id).get()
+    }
+
+    fn device(&self, id: DeviceId) -> Result<&Arc<Device>> {
+        if let Some(device) = self.opened(id) {
+            return Ok(device);
+        }
+        let backend = (self.open)(id)?;
+        Ok(self.slot(id).get_or_init(|| Arc::new(Device::new(id, backend))))
+    }
+
+    /// The named tags, or all if there are no names.
+    fn select(&self, names: &[&str]) -> Result<Vec<Arc<Tag>>> {
+        if names.is_empty() { Ok(self.all_tags()) } else { self.find(names) }
+    }
+
+    /// The named tags in their order, without repeats.
+    pub(crate) fn find(&self, names: &[&str]) -> Result<Vec<Arc<Tag>>> {
+        let mut seen = FxHashSet::default();
+        let tags = self.tags.read();
+        let find = |name: &str| {
+            let unknown = || Error::unknown_tag(name, tags.keys().map(AsRef::as_ref));
+            tags.get(name).cloned().ok_or_else(unknown)
+        };
+        names.iter().copied().filter(|&name| seen.insert(name)).map(find).collect()
+    }
+
+    fn all_tags(&self) -> Vec<Arc<Tag>> {
+        self.tags.read().values().cloned().collect()
+    }
+
+    fn heaps_on(&self, device: DeviceId) -> Vec<Arc<Heap>> {
+        let all =
+            self.all_tags().into_iter().chain([self.untagged.clone()]).flat_map(|tag| tag.heaps());
+        all.filter(|heap| heap.device.id == device).collect()
+    }
+
+    /// Runs `attempt`, and again each time that there is a new cache to empty.
+    fn with_room<T>(&self, reclaim: bool, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        let mut relieved = Vec::new();
+        loop {
+            let error = match attempt() {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            let Some(device) = error.exhausted_device().filter(|id| !relieved.contains(id)) else {
+                return Err(error);
+            };
+            relieved.push(device);
+            let reclaimer = self.reclaimer.lock().clone();
+            reclaimer.filter(|_| reclaim).inspect(|reclaim| reclaim(device));
+            // A failure to trim shows as the attempt's own.
+            let _ = self.trim(device);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Using the parts of a tag that have arrived, while its resume goes on.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::Core;
+use crate::base::error::Result;
+use crate::base::units::{Address, Span};
+use crate::driver::{DeviceId, Stream};
+use crate::heap::Amount;
+use crate::runtime::turns::Intent;
+use crate::switch::Pending;
+use crate::transfer::Waiter;
+
+impl Core {
+    /// The resumes that will make `tags` resident. It joins those that are under way, and starts one
+    /// for the tags that would otherwise stay paused. The result is empty if all are resident.
+    pub fn wake(self: &Arc<Self>, tags: &[&str]) -> Result<Vec<Arc<Pending>>> {
+        let (mut resumes, mut paused) = (Vec::<Arc<Pending>>::new(), Vec::new());
+        for tag in self.find(tags)? {
+            match self.turns.last_switch(&tag.name) {
+                Some(Intent::Resume(pending)) if !pending.is_done() => {
+                    let is_new = !resumes.iter().any(|known| Arc::ptr_eq(known, &pending));
+                    resumes.extend(is_new.then_some(pending));
+                }
+                Some(Intent::Pause) => paused.push(tag),
+                _ => paused.extend(tag.is_paused().then_some(tag)),
+            }
+        }
+        if !paused.is_empty() {
+            resumes.push(self.start(self.request(Vec::new(), Amount::All, paused)?)?);
+        }
+        Ok(resumes)
+    }
+
+    /// Whether `tag` is paused or has a switch under way, and so needs [`Self::wake`].
+    pub fn needs_waking(&self, tag: &str) -> bool {
+        let is_switching = match self.turns.last_switch(tag) {
+            Some(Intent::Resume(pending)) => !pending.is_done(),
+            other => other.is_some(),
+        };
+        is_switching || self.tags.read().get(tag).is_some_and(|tag| tag.is_paused())
+    }
+
+    /// The resume that is bringing `address` back, if there is one.
+    pub fn resume_of(&self, address: Address) -> Option<Arc<Pending>> {
+        match self.turns.last_switch(self.heap_at(address)?.tag())? {
+            Intent::Resume(pending) => Some(pending),
+            _ => None,
+        }
+    }
+
+    /// Holds later work on a stream, or with no stream the caller, until `pending` has brought
+    /// `spans`, or everything. Even for a stream, the caller waits until the copies are queued.
+    pub fn wait_for(
+        &self,
+        pending: &Pending,
+        spans: Option<&[Span]>,
+        stream: Option<(DeviceId, Stream)>,
+    ) -> Result<()> {
+        let waiter = match stream {
+            Some((device, stream)) => Waiter::Stream(self.device(device)?, stream),
+            None => Waiter::Thread,
+        };
+        match spans {
+            Some(spans) => pending.progress.wait_for(spans, waiter),
+            None => pending.progress.wait_for_all(waiter),
+        }
+    }
+
+    /// Says that `spans` are used first, in this order. Resumes restore them in that order, and a
+    /// partial pause takes them last.
+    pub fn set_order(&self, spans: &[Span]) {
+        let mut by_heap = BTreeMap::new();
+        for &span in spans {
+            if let Some(heap) = self.heap_at(span.start) {
+                by_heap.entry(Arc::as_ptr(&heap)).or_insert((heap, Vec::new())).1.push(span);
+            }
+        }
+        for (heap, spans) in by_heap.values() {
+            heap.lock().set_order(spans);
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Page-locking memory that belongs to someone else, where it is.
+
+use std::collections::BTreeMap;
+
+use super::Core;
+use crate::base::error::{Error, Result};
+use crate::base::units::{Address, Span};
+use crate::driver::DeviceId;
+use crate::pages::directory;
+
+pub(super) struct Pin {
+    span: Span,
+    device: DeviceId,
+    holders: usize,
+}
+
+/// By start. No two overlap.
+pub(super) type Pins = BTreeMap<Address, Pin>;
+
+impl Core {
+    /// Pins `span` through `device`, for every device. The same span may be pinned again.
+    ///
+    /// # Safety
+    /// `span` stays mapped until it has been unpinned as often.
+    pub unsafe fn pin(&self, device: DeviceId, span: Span) -> Result<()> {
+        let refuse = |reason: &str| Err(Error::InvalidArgument(reason.into()));
+        let pin = || {
+            let backend = &self.device(device)?.backend;
+            if directory::is_claimed(span.start) {
+                return refuse("it is in a tag, whose pause would take its pages away");
+            }
+            let mut pins = self.pins.lock();
+            match pins.range_mut(..span.end).next_back().map(|(_, pin)| pin) {
+                Some(pin) if pin.span == span => pin.holders += 1,
+                Some(pin) if pin.span.intersect(span).is_some() => {
+                    return refuse(
+                        "it overlaps another storage that is pinned; pin one that covers both",
+                    );
+                }
+                _ => {
+                    // SAFETY: as the caller promises.
+                    unsafe { backend.pin(span, true) }?;
+                    pins.insert(span.start, Pin { span, device, holders: 1 });
+                }
+            }
+            Ok(())
+        };
+        pin().map_err(|error| error.during(format!("pin {}", span.len())))
+    }
+
+    /// Whether [`Self::pin`] holds `address`.
+    pub fn is_pinned(&self, address: Address) -> bool {
+        self.pins
+            .lock()
+            .range(..=address)
+            .next_back()
+            .is_some_and(|(_, pin)| address < pin.span.end)
+    }
+
+    /// Undoes one [`Self::pin`]. The last waits for `users`, which may be copying.
+    pub fn unpin(&self, start: Address, users: &[DeviceId]) -> Result<()> {
+        let mut pins = self.pins.lock();
+        let Some(pin) = pins.get_mut(&start) else { return Ok(()) };
+        if pin.holders > 1 {
+            pin.holders -= 1;
+            return Ok(());
+        }
+        let wait = |&user| self.device(user)?.synchronize();
+        let waited = users.iter().try_for_each(wait);
+        waited.map_err(|error| error.during(format!("unpin {}", pin.span.len())))?;
+        self.device(pin.device)?.backend.unpin(pin.span);
+        pins.remove(&start);
+        Ok(())
+    }
+}

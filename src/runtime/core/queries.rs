@@ -1,0 +1,93 @@
+//! Questions about tags and addresses. None of them waits for a switch.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::Core;
+use crate::base::error::Result;
+use crate::base::stats::Stats;
+use crate::base::units::{Address, Bytes, Span};
+use crate::driver::{Class, DeviceId};
+use crate::heap::Segment;
+use crate::runtime::trace::Event;
+use crate::runtime::turns::Intent;
+
+impl Core {
+    /// Every tag that has been routed to, in order.
+    pub fn tags(&self) -> Vec<Arc<str>> {
+        self.tags.read().keys().cloned().collect()
+    }
+
+    /// Whether `tag` was last paused rather than resumed.
+    pub fn is_paused(&self, tag: &str) -> Result<bool> {
+        Ok(self.find(&[tag])?.iter().all(|tag| tag.is_paused()))
+    }
+
+    /// The statistics of one tag, or of all memory.
+    pub fn stats(&self, tag: Option<&str>) -> Result<Stats> {
+        Ok(match tag {
+            Some(tag) => self.find(&[tag])?[0].stats(),
+            None => self.counters.read(),
+        })
+    }
+
+    /// The physical memory that heaps have on `device`.
+    pub fn held_on(&self, device: DeviceId) -> Bytes {
+        self.heaps_on(device).iter().map(|heap| heap.footprint().resident).sum()
+    }
+
+    /// Starts the peaks of `tags` anew. No tags means all, and the overall peaks too.
+    pub fn reset_peaks(&self, tags: &[&str]) -> Result<()> {
+        for tag in self.select(tags)? {
+            tag.account.counters.reset_peaks();
+        }
+        if tags.is_empty() {
+            self.counters.reset_peaks();
+        }
+        Ok(())
+    }
+
+    /// Writes every allocation, free, trim, pause and resume to `path`, from now on.
+    pub fn start_trace(&self, path: &Path) -> Result<()> {
+        self.recorder.start(path)?;
+        for tag in self.all_tags() {
+            self.recorder.record(Event::Tag, &tag.account);
+        }
+        Ok(())
+    }
+
+    /// Finishes the trace, if there is one, and reports any failure to write it.
+    pub fn stop_trace(&self) -> Result<()> {
+        self.recorder.stop()
+    }
+
+    /// The tag that `address` belongs to.
+    pub fn tag_of(&self, address: Address) -> Option<Arc<str>> {
+        self.heap_at(address).map(|heap| heap.tag().clone())
+    }
+
+    /// The tag that `span` belongs to, if touching it now could fault or give wrong contents.
+    pub fn paused_tag_of(&self, span: Span) -> Option<Arc<str>> {
+        let heap = self
+            .heap_at(span.start)
+            .filter(|it| it.footprint().is_paused && !it.kind.is_mapped())?;
+        // The resume forgets what it has granted only after the heap has stopped being paused.
+        let is_granted = match self.turns.current(heap.tag()) {
+            Some(Intent::Resume(pending)) => pending.progress.is_granted(span),
+            _ => false,
+        };
+        (!is_granted && heap.lock().is_paused(span)).then(|| heap.tag().clone())
+    }
+
+    /// Whether `address` lies in a segment, where another allocator places the tensors.
+    pub fn is_in_segment(&self, address: Address) -> bool {
+        self.heap_at(address).is_some_and(|heap| heap.kind.class == Class::Segment)
+    }
+
+    /// The resident memory on `device`, except for the segments of other allocators.
+    pub fn segments(&self, device: DeviceId) -> Vec<Segment> {
+        let heaps = self.heaps_on(device);
+        let own = heaps.iter().filter(|heap| heap.kind.class != Class::Segment);
+        own.flat_map(|heap| heap.lock().segments(heap.tag())).collect()
+    }
+}

@@ -1,0 +1,267 @@
+//! Pausing, resuming and swapping by name.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use super::Core;
+use crate::base::error::{Error, MISUSE, Result, contain_panic};
+use crate::base::settings;
+use crate::base::system::parallel;
+use crate::base::units::Bytes;
+use crate::heap::{Amount, Heap};
+use crate::runtime::tag::{Mistake, Tag};
+use crate::runtime::trace::Event;
+use crate::runtime::turns::{Intent, Turn};
+use crate::switch::{Outcome, Pending, Plan, Report};
+use crate::transfer::{Options, Progress};
+
+/// A switch that has its place in the queue.
+pub(super) struct Request {
+    pause: Vec<Arc<Tag>>,
+    amount: Amount,
+    resume: Vec<Arc<Tag>>,
+    options: Options,
+    pending: Arc<Pending>,
+    turn: Turn,
+}
+
+impl Core {
+    /// Waits for queued work, backs `tags` up and gives their memory back. No tags means all.
+    pub fn pause(&self, tags: &[&str]) -> Result<Report> {
+        self.pause_amount(tags, Amount::All)
+    }
+
+    /// Pauses at least `len` bytes of `tags`, from the first tag on, and leaves the rest in place.
+    /// Within a tag it takes what is expected to be used last.
+    pub fn pause_part(&self, tags: &[&str], len: Bytes) -> Result<Report> {
+        let resident = || {
+            self.select(tags)
+                .map(|all| all.iter().map(|it| it.stats().usage.resident).sum::<Bytes>())
+        };
+        let before = resident()?;
+        let report = self.pause_amount(tags, Amount::Live(len))?;
+        if let freed = before.saturating_sub(resident()?)
+            && freed < len
+        {
+            tracing::warn!(target: MISUSE, "a pause was to free {len}, but the tags had only {freed} to give");
+        }
+        Ok(report)
+    }
+
+    /// Maps `tags` again and restores their contents. No tags means all.
+    pub fn resume(&self, tags: &[&str]) -> Result<Report> {
+        self.run_here(self.request(Vec::new(), Amount::All, self.select(tags)?)?, &|| ())
+    }
+
+    /// Pauses and resumes at once, handing the memory of the one side to the other.
+    pub fn swap(&self, pause: &[&str], resume: &[&str]) -> Result<Report> {
+        self.run_here(self.swap_request(pause, Amount::All, resume)?, &|| ())
+    }
+
+    /// [`Self::resume`] on a thread of its own. Later switches of these tags come after it.
+    pub fn resume_async(self: &Arc<Self>, tags: &[&str]) -> Result<Arc<Pending>> {
+        self.start(self.request(Vec::new(), Amount::All, self.select(tags)?)?)
+    }
+
+    /// [`Self::swap`] on a thread of its own.
+    pub fn swap_async(self: &Arc<Self>, pause: &[&str], resume: &[&str]) -> Result<Arc<Pending>> {
+        self.start(self.swap_request(pause, Amount::All, resume)?)
+    }
+
+    /// A swap that frees only `amount`. `on_start` is called once the swap is known to fit.
+    pub(crate) fn make_room_and_resume(
+        &self,
+        pause: &[&str],
+        amount: Amount,
+        resume: &[&str],
+        on_start: &dyn Fn(),
+    ) -> Result<Report> {
+        self.run_here(self.swap_request(pause, amount, resume)?, on_start)
+    }
+
+    /// Frees the RAM of `tag`'s backups, by moving to disk what is paused.
+    pub(crate) fn spill(&self, tag: &Tag) -> Result<()> {
+        let (options, turn) =
+            (self.options()?, self.turns.join([(tag.name.clone(), Intent::Other)]));
+        turn.wait();
+        let spilled = tag.heaps().iter().try_for_each(|heap| heap.check_out().spill(&options));
+        spilled.map_err(|error| error.during(format!("move tag {:?} to disk", tag.name)))
+    }
+
+    pub(super) fn options(&self) -> Result<Options> {
+        let settings = self.settings();
+        Ok(Options {
+            is_guarded: self.guards.load(Relaxed) > 0 || settings::guard_requested()?,
+            retains_host_backups: settings.retains_host_backups()?,
+            settings,
+            files: self.files.clone(),
+            may_stage: true,
+        })
+    }
+
+    fn pause_amount(&self, tags: &[&str], amount: Amount) -> Result<Report> {
+        let selected = self.select(tags)?;
+        if !tags.is_empty() {
+            warn_if_unused(&selected);
+        }
+        self.run_here(self.request(selected, amount, Vec::new())?, &|| ())
+    }
+
+    fn swap_request(&self, pause: &[&str], amount: Amount, resume: &[&str]) -> Result<Request> {
+        if let Some(tag) = pause.iter().find(|tag| resume.contains(tag)) {
+            return Err(Error::InvalidArgument(format!(
+                "tag {tag:?} is on both sides of the swap"
+            )));
+        }
+        let (pause, resume) = (self.find(pause)?, self.find(resume)?);
+        warn_if_unused(&pause);
+        self.request(pause, amount, resume)
+    }
+
+    pub(super) fn request(
+        &self,
+        pause: Vec<Arc<Tag>>,
+        amount: Amount,
+        resume: Vec<Arc<Tag>>,
+    ) -> Result<Request> {
+        let (options, pending) = (self.options()?, Arc::<Pending>::default());
+        let leaving = pause.iter().map(|tag| (tag.name.clone(), Intent::Pause));
+        let arriving = resume.iter().map(|tag| (tag.name.clone(), Intent::Resume(pending.clone())));
+        let turn = self.turns.join(leaving.chain(arriving));
+        Ok(Request { pause, amount, resume, options, pending, turn })
+    }
+
+    /// Runs `request` on a new thread.
+    ///
+    /// A mapped heap on a GPU is the exception. The caller may go on using such a heap while it is
+    /// paused, and its addresses have no memory for a moment as it moves. So it moves before this
+    /// returns. In a swap, the rest has to move with it, because it may need the other side's memory.
+    pub(super) fn start(self: &Arc<Self>, request: Request) -> Result<Arc<Pending>> {
+        let (pending, mut outcome) = (request.pending.clone(), Outcome::default());
+        let is_mapped = |heap: &Arc<Heap>| heap.kind.is_mapped() && !heap.device.traits.is_host;
+        let mapped: Vec<_> = heaps_of(&request.resume).filter(is_mapped).collect();
+        if !mapped.is_empty() {
+            request.turn.wait();
+            let progress = Progress::default();
+            if !request.pause.is_empty() {
+                log_failure(self.run_here(request, &|| ()));
+                return Ok(pending);
+            } else if let Err(error) = self.with_room(true, || {
+                Plan { resume: mapped.clone(), ..request.plan(&progress, &|| ()) }.run(&mut outcome)
+            }) {
+                log_failure(request.end(Err(error)));
+                return Ok(pending);
+            }
+        }
+        let core = self.clone();
+        let work = move || {
+            let result = contain_panic(|| core.run(&request, outcome, &|| ()));
+            // The caller may never ask for the result, and may look at the log as soon as it is set.
+            result.as_ref().err().inspect(|error| {
+                tracing::warn!("in the background, cannot {}: {error}", request.describe());
+            });
+            let _ = request.end(result);
+        };
+        parallel::named().spawn(work).map_err(Error::system("pthread_create"))?;
+        Ok(pending)
+    }
+
+    fn run_here(&self, request: Request, on_start: &dyn Fn()) -> Result<Report> {
+        let result = contain_panic(|| self.run(&request, Outcome::default(), on_start));
+        request.end(result)
+    }
+
+    fn run(&self, request: &Request, mut outcome: Outcome, on_start: &dyn Fn()) -> Result<Report> {
+        let start = Instant::now();
+        let Request { pause, amount, resume, pending, turn, .. } = request;
+        turn.wait();
+        let _leaving = pause.iter().map(|tag| tag.leave()).collect::<Result<Vec<_>>>()?;
+        self.ipc.catch_up();
+        self.readers.clear();
+        let result = self.with_room(true, || {
+            let mut plan = request.plan(&pending.progress, on_start);
+            if outcome.has_paused {
+                // An earlier attempt has done the pause.
+                plan.pause.clear();
+            }
+            plan.run(&mut outcome)
+        });
+
+        let is_whole = matches!(amount, Amount::All) && outcome.has_paused;
+        let has_left = |tag: &Tag| is_whole || outcome.shrunk.contains(&tag.name);
+        let paused = pause.iter().filter(|tag| has_left(tag)).map(|tag| (tag, Event::Pause));
+        let resumed = resume.iter().filter(|_| result.is_ok()).map(|tag| (tag, Event::Resume));
+        for (tag, event) in paused.chain(resumed) {
+            tag.set_paused(event == Event::Pause);
+            self.recorder.record(event, &tag.account);
+        }
+        let report = result.map(|()| Report { duration: start.elapsed(), ..outcome.report })?;
+        tracing::info!(
+            "{}: copied {} in {:.1?}",
+            request.describe(),
+            report.copied,
+            report.duration
+        );
+        Ok(report)
+    }
+}
+
+fn heaps_of(tags: &[Arc<Tag>]) -> impl Iterator<Item = Arc<Heap>> {
+    tags.iter().flat_map(|tag| {
+        let mut heaps = tag.heaps();
+        // A partial pause takes from the front: first what it need not copy, and small blocks last.
+        heaps.sort_by_key(|it| {
+            (it.device.traits.is_host, !it.kind.discards(), std::cmp::Reverse(it.kind.class))
+        });
+        heaps
+    })
+}
+
+fn log_failure(result: Result<Report>) {
+    result.err().inspect(|error| tracing::warn!("{error}"));
+}
+
+fn warn_if_unused(tags: &[Arc<Tag>]) {
+    let is_unused = |tag: &Tag| tag.stats().activity.allocations == 0;
+    for tag in tags.iter().filter(|tag| is_unused(tag) && tag.is_new(Mistake::PausedUnused)) {
+        tracing::warn!(
+            target: MISUSE,
+            "tag {:?} has never held a tensor, so pausing it frees nothing. Tensors that are made \
+             on another thread or device, or mapped from a file, do not join a region; \
+             move them into the tag with adopt",
+            tag.name
+        );
+    }
+}
+
+impl Request {
+    fn plan<'a>(&self, progress: &'a Progress, on_start: &'a dyn Fn()) -> Plan<'a> {
+        let (pause, resume) = (heaps_of(&self.pause).collect(), heaps_of(&self.resume).collect());
+        Plan {
+            pause,
+            amount: self.amount.clone(),
+            resume,
+            options: self.options.clone(),
+            progress,
+            on_start,
+        }
+    }
+
+    /// Tells the waiters how the switch has ended, and then lets the next switch begin.
+    fn end(self, result: Result<Report>) -> Result<Report> {
+        let result = result.map_err(|error| Arc::new(error.during(self.describe())));
+        self.pending.end(result.clone());
+        result.map_err(Error::Shared)
+    }
+
+    fn describe(&self) -> String {
+        let sides = [("pause", &self.pause), ("resume", &self.resume)];
+        let describe = |(verb, tags): (&str, &Vec<Arc<Tag>>)| {
+            let live: Bytes = tags.iter().map(|tag| tag.stats().usage.live).sum();
+            let names: Vec<_> = tags.iter().map(|tag| format!("{:?}", tag.name)).collect();
+            (!tags.is_empty()).then(|| format!("{verb} {} ({live})", names.join(", ")))
+        };
+        sides.into_iter().filter_map(describe).collect::<Vec<_>>().join(" and ")
+    }
+}

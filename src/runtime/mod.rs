@@ -1,0 +1,10 @@
+//! Tags, regions, residency, sharing and traces. Only this layer calls back into the host.
+
+pub mod core;
+pub mod ipc;
+pub mod process;
+pub mod replay;
+pub mod residency;
+mod tag;
+pub mod trace;
+mod turns;

@@ -1,0 +1,107 @@
+//! The arithmetic of a budget: how much memory must go, and whose.
+#![deny(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ops::{AddAssign, SubAssign};
+use std::sync::Arc;
+
+use crate::base::error::{Error, Result};
+use crate::base::units::Bytes;
+use crate::driver::{DeviceId, Devices};
+use crate::heap::{Amount, Footprint};
+use crate::runtime::tag::Tag;
+
+/// Bytes on each device.
+#[derive(Clone, Default)]
+pub(super) struct Sizes(BTreeMap<DeviceId, Bytes>);
+
+impl Sizes {
+    pub fn resident(tag: &Tag, devices: Devices) -> Self {
+        Self::of(tag, devices, |footprint| footprint.resident)
+    }
+
+    /// What `tags` take once they are resumed. It fails if that is more than `budget`, and for a tag
+    /// that lies wholly on other devices, which the budget would let pass in silence.
+    pub fn needed(tags: &[Arc<Tag>], devices: Devices, budget: Bytes) -> Result<Self> {
+        let mut needed = Self::default();
+        for tag in tags {
+            let sizes = Self::of(tag, devices, |footprint| footprint.resumed);
+            if let Some(heap) = tag.heaps().first().filter(|_| sizes.0.is_empty()) {
+                return Err(Error::InvalidArgument(format!(
+                    "it is on {}, which this residency does not cover",
+                    heap.device.id
+                )));
+            }
+            needed += &sizes;
+        }
+        match needed.0.iter().find(|&(_, &len)| len > budget) {
+            Some((&device, &wanted)) => Err(Error::LargerThanBudget { device, wanted, budget }),
+            None => Ok(needed),
+        }
+    }
+
+    fn of(tag: &Tag, devices: Devices, size: impl Fn(Footprint) -> Bytes) -> Self {
+        let mut sizes = Self::default();
+        for heap in tag.heaps().iter().filter(|heap| devices.cover(heap.device.id)) {
+            *sizes.0.entry(heap.device.id).or_default() += size(heap.footprint());
+        }
+        sizes
+    }
+
+    pub fn largest(&self) -> Bytes {
+        self.0.values().copied().max().unwrap_or_default()
+    }
+
+    /// By how much these sizes exceed `budget` on each device.
+    pub fn over(&self, budget: Bytes) -> Amount {
+        Amount::ByDevice(
+            self.0.iter().map(|(&device, len)| (device, len.saturating_sub(budget))).collect(),
+        )
+    }
+
+    /// By how much these sizes exceed `budget`, summed over the devices.
+    fn excess(&self, budget: Bytes) -> Bytes {
+        self.0.values().map(|len| len.saturating_sub(budget)).sum()
+    }
+}
+
+impl AddAssign<&Self> for Sizes {
+    fn add_assign(&mut self, other: &Self) {
+        other.0.iter().for_each(|(&device, &len)| *self.0.entry(device).or_default() += len);
+    }
+}
+
+impl SubAssign<&Self> for Sizes {
+    fn sub_assign(&mut self, other: &Self) {
+        other.0.iter().for_each(|(&device, &len)| *self.0.entry(device).or_default() -= len);
+    }
+}
+
+/// Takes the earliest `candidates` whose leaving brings `total`, which includes them, closest to
+/// `budget`, and leaves out any of them that could stay. Also says whether that meets the budget.
+pub(super) fn choose<T>(
+    mut total: Sizes,
+    budget: Bytes,
+    mut candidates: impl Iterator<Item = T>,
+    sizes: impl Fn(&T) -> &Sizes,
+) -> (Vec<T>, bool) {
+    let mut taken = Vec::new();
+    while total.excess(budget) > Bytes::ZERO
+        && let Some(candidate) = candidates.next()
+    {
+        total -= sizes(&candidate);
+        taken.push(candidate);
+    }
+    let least = total.excess(budget);
+    let must_leave = |candidate: &T| {
+        total += sizes(candidate);
+        let must_leave = total.excess(budget) > least;
+        if must_leave {
+            total -= sizes(candidate);
+        }
+        must_leave
+    };
+    let mut chosen: Vec<_> = taken.into_iter().rev().filter(must_leave).collect();
+    chosen.reverse();
+    (chosen, least == Bytes::ZERO)
+}

@@ -1,0 +1,168 @@
+//! The tags that a residency manages, with running totals and in the order of their last use.
+//!
+//! A tag reports each change of its size to the watcher, so no step here visits every tag.
+#![deny(unsafe_code)]
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use super::Name;
+use super::budget::Sizes;
+use crate::base::units::Bytes;
+use crate::base::watch::Watcher;
+use crate::driver::Devices;
+use crate::runtime::tag::Tag;
+
+pub(super) struct ManagedTag {
+    pub tag: Arc<Tag>,
+    pub may_discard: bool,
+    /// The tag's count of pauses when it was given room in the budget, or `None` if it has no room.
+    pub admitted_at: Option<usize>,
+    /// The scheduler has given the tag room, and is resuming it.
+    pub is_arriving: bool,
+    pub resident: Sizes,
+    /// The host RAM in backups that could move to disk.
+    spillable: Bytes,
+    last_used: Instant,
+}
+
+impl ManagedTag {
+    /// False after a direct pause, even if a direct resume has followed.
+    pub fn has_room(&self) -> bool {
+        self.admitted_at == Some(self.tag.stats().pauses)
+    }
+
+    pub fn is_evictable(&self) -> bool {
+        self.may_discard || !self.tag.heaps().iter().any(|heap| heap.footprint().is_perishable)
+    }
+
+    pub fn last_used(&self) -> Instant {
+        self.last_used
+    }
+}
+
+type LruList = BTreeSet<(Instant, Name)>;
+
+pub(super) struct ManagedTags {
+    devices: Devices,
+    watcher: Arc<Watcher>,
+    by_name: FxHashMap<Name, ManagedTag>,
+    resident: LruList,
+    spillable: LruList,
+    resident_total: Sizes,
+    spillable_total: Bytes,
+}
+
+impl ManagedTags {
+    pub fn new(devices: Devices, watcher: Arc<Watcher>) -> Self {
+        let (by_name, resident, spillable, resident_total, spillable_total) = Default::default();
+        Self { devices, watcher, by_name, resident, spillable, resident_total, spillable_total }
+    }
+
+    pub fn get(&self, name: &str) -> Option<&ManagedTag> {
+        self.by_name.get(name)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.by_name.keys().map(AsRef::as_ref)
+    }
+
+    /// Does nothing if the tag is managed already.
+    pub fn add(&mut self, tag: &Arc<Tag>) {
+        if self.get(&tag.name).is_some_and(|known| Arc::ptr_eq(&known.tag, tag)) {
+            return;
+        }
+        self.remove(&tag.name);
+        tag.account.watchers.add(&self.watcher);
+        let (resident, spillable) = Default::default();
+        let (may_discard, admitted_at, last_used) = (false, None, Instant::now());
+        let new = ManagedTag {
+            tag: tag.clone(),
+            may_discard,
+            admitted_at,
+            is_arriving: false,
+            resident,
+            spillable,
+            last_used,
+        };
+        self.by_name.insert(tag.name.clone(), new);
+        self.measure(&tag.name);
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.update(name, |managed| (managed.resident, managed.spillable) = Default::default());
+        self.by_name.remove(name).inspect(|it| it.tag.account.watchers.remove(&self.watcher));
+    }
+
+    /// Marks the tag as the most recently used.
+    pub fn touch(&mut self, name: &str) {
+        let Some(managed) = self.by_name.get_mut(name) else { return };
+        let before = std::mem::replace(&mut managed.last_used, Instant::now());
+        let key = (before, managed.tag.name.clone());
+        for list in [&mut self.resident, &mut self.spillable] {
+            if let Some((_, name)) = list.take(&key) {
+                list.insert((managed.last_used, name));
+            }
+        }
+    }
+
+    pub fn set_arriving(&mut self, names: &[&str], is_arriving: bool) {
+        for name in names {
+            self.update(name, |managed| managed.is_arriving = is_arriving);
+        }
+    }
+
+    /// Lets `change` change a tag, if it is managed, and keeps the lists and totals in step.
+    pub fn update(&mut self, name: &str, change: impl FnOnce(&mut ManagedTag)) {
+        let Some(managed) = self.by_name.get_mut(name) else { return };
+        self.resident_total -= &managed.resident;
+        self.spillable_total -= managed.spillable;
+        change(managed);
+        self.resident_total += &managed.resident;
+        self.spillable_total += managed.spillable;
+        let lists = [&mut self.resident, &mut self.spillable];
+        for (list, len) in lists.into_iter().zip([managed.resident.largest(), managed.spillable]) {
+            let key = (managed.last_used, managed.tag.name.clone());
+            let _ = if len > Bytes::ZERO { list.insert(key) } else { list.remove(&key) };
+        }
+    }
+
+    /// Takes note of the tags that have changed, and drops those that the core has forgotten.
+    pub fn refresh(&mut self) {
+        for name in self.watcher.take_changed() {
+            if self.get(&name).is_some_and(|managed| managed.tag.is_removed()) {
+                self.remove(&name);
+            }
+            self.measure(&name);
+        }
+    }
+
+    /// The tags that have device memory, least recently used first.
+    pub fn resident(&self) -> impl Iterator<Item = &ManagedTag> + Clone {
+        self.resident.iter().map(|(_, name)| &self.by_name[name])
+    }
+
+    /// The tags that have backups in RAM, least recently used first.
+    pub fn spillable(&self) -> impl Iterator<Item = &ManagedTag> {
+        self.spillable.iter().map(|(_, name)| &self.by_name[name])
+    }
+
+    pub fn resident_total(&self) -> &Sizes {
+        &self.resident_total
+    }
+
+    pub fn spillable_total(&self) -> Bytes {
+        self.spillable_total
+    }
+
+    fn measure(&mut self, name: &str) {
+        let devices = self.devices;
+        self.update(name, |managed| {
+            managed.resident = Sizes::resident(&managed.tag, devices);
+            managed.spillable = managed.tag.heaps().iter().map(|it| it.footprint().spillable).sum();
+        });
+    }
+}

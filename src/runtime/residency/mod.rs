@@ -1,0 +1,274 @@
+//! Keeping the tags that are in use resident, within a budget.
+//!
+//! A caller that finds its tags resident takes a lease and goes on. Any other request joins a queue,
+//! which the scheduler's thread serves in order. That thread does all the switching, so a caller can
+//! stop waiting at any moment.
+
+mod backoff;
+mod budget;
+mod managed;
+mod scheduler;
+mod table;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle, ThreadId};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use smallvec::SmallVec;
+
+use self::budget::Sizes;
+use self::table::{LeaseTable, Status};
+use crate::base::error::{Error, Result};
+use crate::base::system::parallel;
+use crate::base::units::Bytes;
+use crate::base::watch::{Completion, Watcher};
+use crate::driver::Devices;
+use crate::runtime::core::Core;
+
+type Name = Arc<str>;
+type Names = SmallVec<[Name; 1]>;
+
+/// Who asks for a lease. An owner that holds a lease is let ahead of those who wait for that lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// A thread, which does nothing else while it waits.
+    Thread(ThreadId),
+    /// One of an event loop's tasks, by any number that tells it from the others.
+    Task(u64),
+}
+
+impl Owner {
+    /// The calling thread.
+    pub fn this_thread() -> Self {
+        Self::Thread(thread::current().id())
+    }
+
+    fn thread(self) -> Option<ThreadId> {
+        match self {
+            Self::Thread(thread) => Some(thread),
+            Self::Task(_) => None,
+        }
+    }
+}
+
+/// How far a tag must have come back before a request for it is granted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    /// All its data is usable.
+    Resident,
+    /// It has its room, and its resume has begun. The holder waits for each part before using it.
+    Arriving,
+}
+
+/// What a [`Residency`] keeps to.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    /// The most physical memory that its tags may have, on each device.
+    pub budget: Bytes,
+    /// Where the budget applies.
+    pub devices: Devices,
+    /// A tag that has had no lease for this long is paused.
+    pub idle_timeout: Option<Duration>,
+    /// Beyond this much RAM, the coldest backups move to disk.
+    pub host_budget: Option<Bytes>,
+    /// A request evicts only as much as it needs, rather than whole tags.
+    pub is_partial: bool,
+}
+
+/// What a [`Residency`] holds and has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Occupancy {
+    /// The physical memory of its tags, on the fullest device.
+    pub resident: Bytes,
+    /// Leases that are held.
+    pub leases: usize,
+    /// Leases that are waited for.
+    pub waiting: usize,
+    /// Requests whose tag was ready.
+    pub hits: usize,
+    /// Requests that had to wait.
+    pub misses: usize,
+    /// Tags resumed.
+    pub resumes: usize,
+    /// Tags paused.
+    pub evictions: usize,
+    /// Times that a tag's backups left RAM.
+    pub spills: usize,
+}
+
+struct Shared {
+    core: Arc<Core>,
+    table: Mutex<LeaseTable>,
+    /// Wakes the scheduler.
+    watcher: Arc<Watcher>,
+    /// Signalled when a wait may be over.
+    answered: Condvar,
+}
+
+impl Shared {
+    fn wake_everyone(&self) {
+        self.watcher.wake();
+        self.answered.notify_all();
+    }
+}
+
+/// Decides which of the tags that it has been told of are resident.
+pub struct Residency {
+    shared: Arc<Shared>,
+    scheduler: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Residency {
+    /// Starts the scheduler's thread.
+    pub fn new(core: Arc<Core>, terms: Terms) -> Result<Self> {
+        let watcher = Arc::<Watcher>::default();
+        let table = Mutex::new(LeaseTable::new(terms, watcher.clone()));
+        let shared = Arc::new(Shared { core, table, watcher, answered: Condvar::new() });
+        let own = shared.clone();
+        let scheduler = parallel::named().spawn(move || scheduler::run(&own));
+        let scheduler = scheduler.map_err(Error::system("pthread_create"))?;
+        Ok(Self { shared, scheduler: Mutex::new(Some(scheduler)) })
+    }
+
+    /// Manages `tag`, as a request does. A tag with no backup is evicted only if `may_discard`.
+    pub fn add(&self, tag: &str, may_discard: bool) -> Result<()> {
+        self.manage(&[tag], |table, _| table.tags.update(tag, |it| it.may_discard = may_discard))
+    }
+
+    /// Stops managing `tag`, which stays as it is. Its leases stay good, and waits for it fail.
+    pub fn remove(&self, tag: &str) -> Result<()> {
+        let mut table = self.shared.table.lock();
+        if table.tags.get(tag).is_none() {
+            // A tag that this residency has never heard of is not managed either.
+            let unknown = |_| Error::unknown_tag(tag, table.tags.names());
+            return self.shared.core.find(&[tag]).map(drop).map_err(unknown);
+        }
+        table.tags.remove(tag);
+        let error = Error::InvalidState("it was removed while the request waited".into());
+        table.fail(|wanted| wanted.iter().any(|it| &**it == tag), error.during(using(&[tag])));
+        self.shared.wake_everyone();
+        Ok(())
+    }
+
+    /// Asks for one lease on all of `tags`, without waiting for it.
+    pub fn request(&self, tags: &[&str], owner: Owner, readiness: Readiness) -> Result<Lease> {
+        let hit = self.shared.table.lock().try_hit(tags, owner, readiness);
+        let enqueue = || self.manage(tags, |table, names| table.enqueue(names, owner, readiness));
+        Ok(Lease { number: hit.map_or_else(enqueue, Ok)?, shared: self.shared.clone() })
+    }
+
+    /// Resumes `tags` once no one is waiting, if evicting idle tags makes room for them.
+    pub fn prefetch(&self, tags: &[&str]) -> Result<()> {
+        self.manage(tags, LeaseTable::prefetch)
+    }
+
+    /// What the residency holds and has done.
+    pub fn occupancy(&self) -> Occupancy {
+        self.shared.table.lock().occupancy()
+    }
+
+    /// Waits for the switch under way and fails all waits, as dropping does. Tags stay as they are,
+    /// and leases stay good.
+    pub fn close(&self) {
+        self.shared.table.lock().close();
+        self.shared.wake_everyone();
+        let _ = self.scheduler.lock().take().map(JoinHandle::join);
+    }
+
+    /// Checks that the tags could ever be resident together, manages them, and then calls `write`.
+    fn manage<T>(
+        &self,
+        names: &[&str],
+        write: impl FnOnce(&mut LeaseTable, Names) -> T,
+    ) -> Result<T> {
+        let (core, terms) = (&self.shared.core, self.shared.table.lock().terms);
+        let tags = core.find(names)?;
+        let fit = || Sizes::needed(&tags, terms.devices, terms.budget);
+        let fit_when_trimmed = |error| {
+            // Trimming waits for the device, and is of no use to a tag whose tensors are too large.
+            let live: Bytes = tags.iter().map(|tag| tag.stats().usage.live).sum();
+            let heaps = tags.iter().flat_map(|tag| tag.heaps());
+            let devices: BTreeSet<_> = heaps.map(|heap| heap.device.id).collect();
+            if live > terms.budget && devices.len() == 1 {
+                return Err(error);
+            }
+            let _ = core.prelude().and_then(|()| tags.iter().try_for_each(|tag| tag.trim()));
+            fit()
+        };
+        fit().or_else(fit_when_trimmed).map_err(|error| error.during(using(names)))?;
+
+        let mut table = self.shared.table.lock();
+        if table.is_closed {
+            return Err(closed());
+        }
+        for tag in &tags {
+            table.tags.add(tag);
+        }
+        self.shared.watcher.wake();
+        Ok(write(&mut table, tags.iter().map(|tag| tag.name.clone()).collect()))
+    }
+}
+
+impl Drop for Residency {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+/// A place in the queue, and then a promise that the tags stay resident. Dropping it ends either.
+pub struct Lease {
+    shared: Arc<Shared>,
+    number: u64,
+}
+
+impl Lease {
+    /// Whether the tags became usable within `timeout`. If not, the place in the queue is kept.
+    pub fn wait(&self, timeout: Duration) -> Result<bool> {
+        let mut table = self.shared.table.lock();
+        let mut deadline = None;
+        loop {
+            match table.status(self.number) {
+                Status::Held => return Ok(true),
+                Status::Failed(error) => return Err(Error::Shared(error)),
+                Status::Released => {
+                    return Err(Error::InvalidState("the lease has been released".into()));
+                }
+                Status::Waiting => {}
+            }
+            match *deadline.get_or_insert_with(|| Instant::now().checked_add(timeout)) {
+                Some(deadline) if Instant::now() >= deadline => return Ok(false),
+                Some(deadline) => _ = self.shared.answered.wait_until(&mut table, deadline),
+                None => self.shared.answered.wait(&mut table),
+            }
+        }
+    }
+
+    /// Drops `completion` once [`Self::wait`] would return at once.
+    pub fn notify(&self, completion: Completion) {
+        self.shared.table.lock().notify(self.number, completion);
+    }
+
+    /// Ends the lease now. GPU work that is queued already still finishes before any pause.
+    pub fn release(&self) {
+        if self.shared.table.lock().release(self.number) {
+            self.shared.wake_everyone();
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+fn using(tags: &[impl AsRef<str>]) -> String {
+    let quoted: Vec<_> = tags.iter().map(|tag| format!("{:?}", tag.as_ref())).collect();
+    format!("use tag{} {}", if tags.len() == 1 { "" } else { "s" }, quoted.join(", "))
+}
+
+fn closed() -> Error {
+    Error::InvalidState("the residency has been closed".into())
+}

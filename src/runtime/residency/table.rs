@@ -1,0 +1,216 @@
+//! Who holds a lease, and who is waiting for one.
+#![deny(unsafe_code)]
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::backoff::DrainBackoff;
+use super::managed::ManagedTags;
+use super::{Name, Names, Occupancy, Owner, Readiness, Terms, closed};
+use crate::base::error::Error;
+use crate::base::watch::{Completion, Watcher};
+use crate::runtime::tag::Leased;
+
+/// A request that has not been granted.
+pub(super) struct Waiter {
+    pub tags: Names,
+    pub owner: Owner,
+    readiness: Readiness,
+    pub backoff: DrainBackoff,
+    completions: Vec<Completion>,
+}
+
+struct Holder {
+    tags: Names,
+    owner: Owner,
+    _leases: SmallVec<[Leased; 1]>,
+    /// The lease was granted while one of its tags was draining.
+    is_reentrant: bool,
+}
+
+/// What has become of a request.
+pub(super) enum Status {
+    Waiting,
+    Held,
+    Failed(Arc<Error>),
+    Released,
+}
+
+/// Requests are numbered in the order in which they were made.
+pub(super) struct LeaseTable {
+    pub terms: Terms,
+    pub is_closed: bool,
+    pub tags: ManagedTags,
+    /// The tags whose room is wanted. They take leases only from owners that
+    /// [are in the way](Self::is_in_the_way).
+    pub draining: BTreeSet<Name>,
+    /// Oldest first.
+    pub prefetches: VecDeque<Names>,
+    /// Only the counts of events are kept here.
+    pub counts: Occupancy,
+    pub waiters: BTreeMap<u64, Waiter>,
+    holders: BTreeMap<u64, Holder>,
+    failures: BTreeMap<u64, Arc<Error>>,
+    newest: u64,
+}
+
+impl LeaseTable {
+    pub fn new(terms: Terms, watcher: Arc<Watcher>) -> Self {
+        let (draining, prefetches, counts, waiters, holders, failures) = Default::default();
+        let tags = ManagedTags::new(terms.devices, watcher);
+        Self {
+            terms,
+            is_closed: false,
+            tags,
+            draining,
+            prefetches,
+            counts,
+            waiters,
+            holders,
+            failures,
+            newest: 0,
+        }
+    }
+
+    /// The number of a new lease, if all of `tags` take one now.
+    pub fn try_hit(&mut self, tags: &[&str], owner: Owner, readiness: Readiness) -> Option<u64> {
+        let holder = self.lease(tags, owner, readiness)?;
+        self.counts.hits += 1;
+        self.newest += 1;
+        self.holders.insert(self.newest, holder);
+        Some(self.newest)
+    }
+
+    pub fn enqueue(&mut self, tags: Names, owner: Owner, readiness: Readiness) -> u64 {
+        let backoff = DrainBackoff::new(self.newest);
+        self.counts.misses += 1;
+        self.newest += 1;
+        self.waiters.insert(
+            self.newest,
+            Waiter { tags, owner, readiness, backoff, completions: Vec::new() },
+        );
+        self.newest
+    }
+
+    pub fn prefetch(&mut self, tags: Names) {
+        tags.iter().for_each(|name| self.tags.touch(name));
+        if !self.prefetches.contains(&tags) {
+            self.prefetches.push_back(tags);
+        }
+    }
+
+    pub fn status(&self, number: u64) -> Status {
+        if self.holders.contains_key(&number) {
+            Status::Held
+        } else if self.waiters.contains_key(&number) {
+            Status::Waiting
+        } else {
+            self.failures.get(&number).cloned().map_or(Status::Released, Status::Failed)
+        }
+    }
+
+    /// Drops `completion` when the request is no longer waiting.
+    pub fn notify(&mut self, number: u64, completion: Completion) {
+        self.waiters.entry(number).and_modify(|waiter| waiter.completions.push(completion));
+    }
+
+    /// Returns whether the release may have helped or ended a wait.
+    pub fn release(&mut self, number: u64) -> bool {
+        let is_anyone_waiting = !self.waiters.is_empty();
+        if let Some(holder) = self.holders.remove(&number) {
+            holder.tags.iter().for_each(|name| self.tags.touch(name));
+        } else if self.waiters.remove(&number).is_none() {
+            self.failures.remove(&number);
+        }
+        is_anyone_waiting
+    }
+
+    /// No request has a higher number.
+    pub fn newest(&self) -> u64 {
+        self.newest
+    }
+
+    /// The tags that have a lease whose number is at most `horizon`.
+    pub fn leased_by(&self, horizon: u64) -> BTreeSet<&str> {
+        self.holders.range(..=horizon).flat_map(|(_, it)| &it.tags).map(AsRef::as_ref).collect()
+    }
+
+    /// Whether `owner` holds a lease on a draining tag, so that making it wait helps no one.
+    /// Reentrant leases do not count, or one could follow another for ever.
+    pub fn is_in_the_way(&self, owner: Owner) -> bool {
+        let mut own = self.holders.values().filter(|it| it.owner == owner && !it.is_reentrant);
+        own.any(|holder| self.is_any_draining(&holder.tags))
+    }
+
+    pub fn is_any_draining(&self, tags: &[Name]) -> bool {
+        tags.iter().any(|name| self.draining.contains(name))
+    }
+
+    /// Gives a lease to every waiter whose tags take one, and says whether any waiter got one.
+    pub fn grant(&mut self) -> bool {
+        let lease = |(&number, it): (_, &Waiter)| {
+            Some((number, self.lease(&it.tags, it.owner, it.readiness)?))
+        };
+        let granted: Vec<_> = self.waiters.iter().filter_map(lease).collect();
+        let is_any = !granted.is_empty();
+        for (number, holder) in granted {
+            self.holders.insert(number, holder);
+            self.waiters.remove(&number);
+        }
+        is_any
+    }
+
+    /// Ends the waits for the sets of tags that are `chosen`.
+    pub fn fail(&mut self, chosen: impl Fn(&Names) -> bool, error: Error) {
+        let error = Arc::new(error);
+        self.waiters.retain(|&number, waiter| {
+            let fails = chosen(&waiter.tags);
+            self.failures.extend(fails.then(|| (number, error.clone())));
+            !fails
+        });
+    }
+
+    pub fn close(&mut self) {
+        self.is_closed = true;
+        self.fail(|_| true, closed());
+    }
+
+    pub fn occupancy(&mut self) -> Occupancy {
+        self.tags.refresh();
+        Occupancy {
+            resident: self.tags.resident_total().largest(),
+            leases: self.holders.len(),
+            waiting: self.waiters.len(),
+            ..self.counts
+        }
+    }
+
+    /// Leases all of `tags`, or none.
+    fn lease(
+        &self,
+        tags: &[impl AsRef<str>],
+        owner: Owner,
+        readiness: Readiness,
+    ) -> Option<Holder> {
+        let is_reentrant = tags.iter().any(|name| self.draining.contains(name.as_ref()));
+        if self.is_closed || (is_reentrant && !self.is_in_the_way(owner)) {
+            return None;
+        }
+        let (mut names, mut leases) = (Names::new(), SmallVec::new());
+        for name in tags {
+            let managed = self.tags.get(name.as_ref())?;
+            let is_early = readiness == Readiness::Arriving && managed.is_arriving;
+            let lease =
+                (is_early || managed.admitted_at.is_some()).then(|| managed.tag.lease())??;
+            // Only with the lease in hand is the tag sure not to be paused.
+            leases.push(
+                Some(lease)
+                    .filter(|_| is_early || managed.has_room() && !managed.tag.is_paused())?,
+            );
+            names.push(managed.tag.name.clone());
+        }
+        Some(Holder { tags: names, owner, _leases: leases, is_reentrant })
+    }
+}

@@ -1,0 +1,90 @@
+//! Switches that share a tag run in the order in which they were asked for. Others run side by side.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+use rustc_hash::FxHashMap;
+
+use crate::switch::Pending;
+
+/// What a switch will do to one tag.
+#[derive(Clone)]
+pub(crate) enum Intent {
+    Pause,
+    Resume(Arc<Pending>),
+    /// The tag will stay paused or resident as it is.
+    Other,
+}
+
+#[derive(Default)]
+struct Queues {
+    /// The numbers of the turns that name each tag, oldest first.
+    by_tag: FxHashMap<Arc<str>, VecDeque<(u64, Intent)>>,
+    newest: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Turns {
+    queues: Mutex<Queues>,
+    moved: Condvar,
+}
+
+impl Turns {
+    /// Joins the queue of each tag, without waiting. No tag may be named twice.
+    pub fn join(self: &Arc<Self>, tags: impl IntoIterator<Item = (Arc<str>, Intent)>) -> Turn {
+        let mut queues = self.queues.lock();
+        queues.newest += 1;
+        let number = queues.newest;
+        let join = |(tag, intent): (Arc<str>, _)| {
+            queues.by_tag.entry(tag.clone()).or_default().push_back((number, intent));
+            tag
+        };
+        Turn { turns: self.clone(), number, tags: tags.into_iter().map(join).collect() }
+    }
+
+    /// What is being done to `tag` now.
+    pub fn current(&self, tag: &str) -> Option<Intent> {
+        self.queues.lock().by_tag.get(tag)?.front().map(|(_, intent)| intent.clone())
+    }
+
+    /// The last pause or resume of `tag` that has been asked for and has not ended.
+    pub fn last_switch(&self, tag: &str) -> Option<Intent> {
+        let queues = self.queues.lock();
+        let mut intents = queues.by_tag.get(tag)?.iter().map(|(_, intent)| intent);
+        intents.rfind(|intent| !matches!(intent, Intent::Other)).cloned()
+    }
+
+    pub fn wait_until_empty(&self) {
+        self.moved.wait_while(&mut self.queues.lock(), |queues| !queues.by_tag.is_empty());
+    }
+}
+
+/// A place in the queues, which is given up when dropped.
+pub(crate) struct Turn {
+    turns: Arc<Turns>,
+    number: u64,
+    tags: Vec<Arc<str>>,
+}
+
+impl Turn {
+    pub fn wait(&self) {
+        self.turns.moved.wait_while(&mut self.turns.queues.lock(), |queues| {
+            self.tags.iter().any(|tag| queues.by_tag[tag][0].0 != self.number)
+        });
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let mut queues = self.turns.queues.lock();
+        for tag in &self.tags {
+            let Some(queue) = queues.by_tag.get_mut(tag) else { continue };
+            queue.retain(|&(number, _)| number != self.number);
+            if queue.is_empty() {
+                queues.by_tag.remove(tag);
+            }
+        }
+        self.turns.moved.notify_all();
+    }
+}

@@ -1,0 +1,143 @@
+//! What holds a backup's bytes.
+
+use std::borrow::Borrow;
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::disk::{self, Disk};
+use super::ram::{self, Ram};
+use super::{Record, ScratchFiles, Seal};
+use crate::base::error::Result;
+use crate::base::policy::{BackupKind, Policy};
+use crate::base::settings::Settings;
+use crate::base::units::{Address, Bytes, Span, coalesce};
+use crate::driver::Device;
+
+pub(crate) enum Store {
+    Ram(Ram),
+    Disk(Disk),
+}
+
+impl Store {
+    pub(super) fn new(
+        device: &Arc<Device>,
+        policy: Policy,
+        settings: &Settings,
+        files: &ScratchFiles,
+    ) -> Result<Self> {
+        Ok(match policy.backup {
+            BackupKind::Disk => Self::Disk(Disk::new(settings, files)?),
+            _ => Self::Ram(Ram::new(device, policy.retain)),
+        })
+    }
+
+    pub fn is_disk(&self) -> bool {
+        matches!(self, Self::Disk(_))
+    }
+
+    /// The store, if the device can copy to and from it with no buffer in between.
+    pub fn direct(&self) -> Option<&Ram> {
+        match self {
+            Self::Ram(ram) if ram.is_reachable() => Some(ram),
+            _ => None,
+        }
+    }
+
+    /// Every place starts at a multiple of this, and is a multiple of this long.
+    pub(super) fn granule(&self) -> Bytes {
+        if self.is_disk() { disk::GRANULE } else { ram::GRANULE }
+    }
+
+    pub(super) fn grow(&mut self, len: Bytes) -> Result<Vec<Span>> {
+        match self {
+            Self::Ram(ram) => ram.grow(len),
+            Self::Disk(disk) => disk.grow(len),
+        }
+    }
+
+    /// Gives `place` up for good, if it can.
+    pub(super) fn release(&mut self, place: Span) -> bool {
+        match self {
+            Self::Ram(ram) => ram.release(place),
+            Self::Disk(disk) => {
+                disk.release(place);
+                true
+            }
+        }
+    }
+
+    /// Stores and seals `records`, whose footprints lie one after another in `buffer`.
+    ///
+    /// # Safety
+    /// No other thread is writing any of these records.
+    pub unsafe fn write(&self, records: &[Arc<Record>], buffer: &[u8]) -> Result<()> {
+        for (place, offset) in layout(records) {
+            let bytes = &buffer[offset.0..][..place.len().0];
+            match self {
+                // SAFETY: as the caller promises, and no one reads a record before it is sealed.
+                Self::Ram(ram) => unsafe { ram.write(place, bytes) },
+                Self::Disk(disk) => disk.file.write(place, bytes)?,
+            }
+        }
+        let mut rest = buffer;
+        for record in records {
+            let bytes;
+            (bytes, rest) = rest.split_at(record.footprint().0);
+            record.seal.get_or_init(|| self.seal(bytes));
+        }
+        Ok(())
+    }
+
+    /// Seals `records`, which were copied straight into a [`Self::direct`] store.
+    pub fn seal_direct(&self, records: &[Arc<Record>]) {
+        for record in records {
+            record.seal.get_or_init(|| self.seal(&[]));
+        }
+    }
+
+    /// The inverse of [`Self::write`], which checks the seals.
+    pub fn read(&self, records: &[impl Borrow<Record>], buffer: &mut [u8]) -> Result<()> {
+        for (place, offset) in layout(records) {
+            let bytes = &mut buffer[offset.0..][..place.len().0];
+            match self {
+                // SAFETY: the place belongs to a sealed record, which no one writes to.
+                Self::Ram(ram) => unsafe { ram.read(place, bytes) },
+                Self::Disk(disk) => disk.file.read(place, bytes)?,
+            }
+        }
+        let Self::Disk(disk) = self else { return Ok(()) };
+        let mut rest = &*buffer;
+        for record in records.iter().map(Borrow::borrow) {
+            let bytes;
+            (bytes, rest) = rest.split_at(record.footprint().0);
+            if record.seal.get() != Some(&self.seal(bytes)) {
+                return Err(disk.file.corrupt());
+            }
+        }
+        Ok(())
+    }
+
+    /// The stored bytes of `record`: where they lie if they are in one piece of RAM, and otherwise
+    /// as read into `buffer`.
+    pub fn view<'a>(&'a self, record: &'a Record, buffer: &'a mut [u8]) -> Result<&'a [u8]> {
+        if let (Self::Ram(ram), &[place]) = (self, &record.places[..]) {
+            let span = ram.locate(place);
+            // SAFETY: the place belongs to a sealed record, which no one writes to.
+            return Ok(unsafe { std::slice::from_raw_parts(span.start.as_ptr(), span.len().0) });
+        }
+        self.read(&[record], buffer).map(|()| &*buffer)
+    }
+
+    fn seal(&self, bytes: &[u8]) -> Seal {
+        Seal(if self.is_disk() && !bytes.is_empty() { xxh3_64(bytes) } else { 0 })
+    }
+}
+
+/// The records' places, each with its offset into a buffer that has them one after another.
+fn layout(records: &[impl Borrow<Record>]) -> Vec<(Span, Address)> {
+    let places = records.iter().flat_map(|record| &record.borrow().places);
+    coalesce(places.scan(Address(0), |offset, &place| {
+        Some((place, std::mem::replace(offset, *offset + place.len())))
+    }))
+}

@@ -1,0 +1,194 @@
+//! Where absent bytes live: a heap's contents, chunk by chunk, in host RAM or on disk.
+
+mod disk;
+mod files;
+mod medium;
+mod ram;
+mod record;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use self::disk::Disk;
+pub(crate) use self::files::ScratchFiles;
+pub(crate) use self::medium::Store;
+pub(crate) use self::ram::Ram;
+use self::record::Seal;
+pub(crate) use self::record::{Read, Record};
+use crate::base::error::Result;
+use crate::base::policy::Policy;
+use crate::base::settings::Settings;
+use crate::base::span_set::SpanSet;
+use crate::base::system::pages::Pages;
+use crate::base::system::parallel;
+use crate::base::units::{Address, Bytes, Span};
+use crate::codec::CHUNK;
+use crate::driver::Device;
+
+const SPILLING_THREADS: usize = 6;
+
+/// The records of one heap's chunks, and the store that has their bytes.
+pub(crate) struct Backup {
+    /// Whether the backup outlives a resume, so that fingerprints and pinning are worth their cost.
+    pub is_retained: bool,
+    records: BTreeMap<Address, Arc<Record>>,
+    store: Store,
+    /// Places that the store holds and no record uses.
+    spare: SpanSet,
+    held: Bytes,
+}
+
+impl Backup {
+    pub fn new(
+        device: &Arc<Device>,
+        policy: Policy,
+        settings: &Settings,
+        files: &ScratchFiles,
+    ) -> Result<Self> {
+        Ok(Self::empty(Store::new(device, policy, settings, files)?, policy.retain))
+    }
+
+    fn empty(store: Store, is_retained: bool) -> Self {
+        let (records, spare) = Default::default();
+        Self { is_retained, records, store, spare, held: Bytes::ZERO }
+    }
+
+    /// A copy of the records within `pages`. It is not retained, and its chunks are still packed.
+    pub fn copy_to_disk(
+        &self,
+        pages: &SpanSet,
+        settings: &Settings,
+        files: &ScratchFiles,
+    ) -> Result<Self> {
+        let mut copy = Self::empty(Store::Disk(Disk::new(settings, files)?), false);
+        let wanted = pages.iter().flat_map(|run| self.records_in(run));
+        let unsaved = copy.add(
+            wanted.map(|it| Record::new(it.chunk, it.encoding, None)).collect(),
+            Bytes::ZERO,
+        )?;
+        let buffers = (0..SPILLING_THREADS).map(|_| Pages::new(CHUNK));
+        let buffers = buffers.collect::<Result<Vec<_>>>()?;
+        parallel::drain(buffers, unsaved.into_iter().map(Ok), |buffer, record| {
+            self.store.read(&[&*self.records[&record.chunk.start]], buffer.as_mut_slice())?;
+            // SAFETY: each record goes to one thread.
+            unsafe { copy.store.write(&[record], buffer.as_mut_slice()) }
+        })?;
+        Ok(copy)
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty()
+    }
+
+    /// The records that start within `span`, in order.
+    pub fn records_in(&self, span: Span) -> impl Iterator<Item = &Arc<Record>> {
+        self.records.range(span.range()).map(|(_, record)| record)
+    }
+
+    /// The bytes that the store holds, whether or not records use them.
+    pub fn held(&self) -> Bytes {
+        self.held
+    }
+
+    /// Drops the records that start within `span` and are `chosen`. Their places become spare.
+    pub fn remove(&mut self, span: Span, chosen: impl Fn(&Record) -> bool) -> Vec<Span> {
+        let going = self.records_in(span).filter(|record| chosen(record));
+        let starts: Vec<_> = going.map(|record| record.chunk.start).collect();
+        let removed = starts.iter().filter_map(|start| self.records.remove(start));
+        let places = removed.flat_map(|record| record.places.clone());
+        places.map(|place| self.spare.insert(place)).collect()
+    }
+
+    /// Drops the records within `span` that do not match one of `fresh`, which is in order.
+    pub fn remove_changed(&mut self, span: Span, fresh: &[Record]) {
+        self.remove(span, |old| {
+            let successor = fresh.binary_search_by_key(&old.chunk.start, |new| new.chunk.start);
+            !successor.is_ok_and(|index| old.matches(&fresh[index]))
+        });
+    }
+
+    /// Whether the store holds more than it would need for `len` raw bytes in `pages`, and for the
+    /// records that it has elsewhere.
+    pub fn is_oversized(&self, pages: &SpanSet, len: Bytes) -> bool {
+        let elsewhere = pages.gaps(Span::ALL).flat_map(|gap| self.records_in(gap));
+        self.held > (len + elsewhere.map(|record| record.chunk.len()).sum()) * 51 / 50
+    }
+
+    /// Gives spare places back if the store [is oversized](Self::is_oversized). That may drop the
+    /// records within `pages`.
+    pub fn shrink(&mut self, pages: &SpanSet, len: Bytes) {
+        if self.is_oversized(pages, len) {
+            self.shed(Span::ALL);
+            if self.is_oversized(pages, len) && !self.spare.is_empty() {
+                // Pinned memory goes back only by the segment, and each segment may be partly used.
+                pages.iter().for_each(|run| drop(self.remove(run, |_| true)));
+                self.shed(Span::ALL);
+            }
+        }
+    }
+
+    /// Finds places for those of `fresh` that are not here already, and returns the records whose
+    /// bytes the store has yet to get. If the store has to grow, it grows by `slack` more.
+    pub fn add(&mut self, mut fresh: Vec<Record>, slack: Bytes) -> Result<Vec<Arc<Record>>> {
+        if let Store::Ram(ram) = &mut self.store {
+            ram.wait_for_readers();
+        }
+        fresh.retain(|record| !self.records.contains_key(&record.chunk.start));
+        let granule = self.store.granule();
+        let footprint = |record: &Record| record.stored_len().round_up(granule);
+        let lacking = fresh.iter().map(footprint).sum::<Bytes>().saturating_sub(self.spare.len());
+        if lacking > Bytes::ZERO {
+            for place in self.store.grow(lacking + slack)? {
+                self.held += place.len();
+                self.spare.insert(place);
+            }
+        }
+        let placed = fresh.into_iter().map(|mut record| {
+            record.places = self.spare.take_lowest(footprint(&record));
+            let record = Arc::new(record);
+            self.records.insert(record.chunk.start, record.clone());
+            record
+        });
+        Ok(placed.filter(|record| !record.is_sealed()).collect())
+    }
+
+    /// Frees the records that `freed` touches and that lie wholly in `dead`, which includes `freed`.
+    pub fn forget(&mut self, freed: Span, dead: Span) {
+        let touched = Span::between(freed.start.round_down(CHUNK).max(dead.start), freed.end);
+        for run in self.remove(touched, |record| record.chunk.end <= dead.end).into_iter().rev() {
+            self.shed(run);
+        }
+    }
+
+    /// The reads that make up `copies`, in order, or `None` if the backup lacks any of the bytes.
+    pub fn reads(&self, copies: &[(Span, Address)]) -> Option<Vec<Read<'_>>> {
+        let mut reads = BTreeMap::new();
+        for &(span, to) in copies {
+            let mut rest = span;
+            while rest.non_empty().is_some() {
+                let (&start, record) = self.records.range(..=rest.start).next_back()?;
+                let part = record.chunk.intersect(rest).filter(|_| record.is_sealed())?;
+                let read = reads.entry(start).or_insert(Read { record, parts: SmallVec::new() });
+                read.parts.push((part, to + (part.start - span.start)));
+                rest.start = part.end;
+            }
+        }
+        Some(reads.into_values().collect())
+    }
+
+    /// Gives the system the spare places within `span`, as far as the store can.
+    fn shed(&mut self, span: Span) {
+        for run in self.spare.within(span).collect::<Vec<_>>() {
+            if self.store.release(run) {
+                self.spare.remove(run);
+                self.held -= run.len();
+            }
+        }
+    }
+}

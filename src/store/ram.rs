@@ -1,0 +1,164 @@
+//! A store in host RAM.
+//!
+//! `cudaMallocHost` takes 400 ms for each GiB. Touching huge pages from every core and then
+//! registering them takes a tenth of that, and a backup that is used once is not pinned at all.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::base::error::Result;
+use crate::base::system::{background, headroom, parallel};
+use crate::base::units::{Address, Bytes, Span};
+use crate::driver::{Device, DeviceId, Event, Pinned};
+
+pub(super) const GRANULE: Bytes = Bytes(128);
+
+/// Segments are small enough to share out among threads, and for a shrinking backup to free some.
+const SEGMENT: Bytes = Bytes::mib(128);
+
+/// Segments begin this far apart among the places, so that no place spans two.
+const STRIDE: Bytes = Bytes::gib(1);
+
+struct Segment {
+    memory: Pinned,
+    /// What has not been released.
+    held: Bytes,
+}
+
+pub(crate) struct Ram {
+    device: Arc<Device>,
+    pins: bool,
+    segments: BTreeMap<Address, Segment>,
+    next: Address,
+    /// For each device, the end of the queued copies that read from the segments.
+    readers: Mutex<BTreeMap<DeviceId, Arc<Event>>>,
+}
+
+impl Ram {
+    pub(super) fn new(device: &Arc<Device>, is_retained: bool) -> Self {
+        let pins = is_retained && !device.traits.is_host;
+        let (segments, readers) = Default::default();
+        Self { device: device.clone(), pins, segments, next: Address(0), readers }
+    }
+
+    pub(super) fn is_reachable(&self) -> bool {
+        self.device.traits.is_host || self.is_pinned()
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.pins && self.segments.values().all(|segment| segment.memory.is_pinned())
+    }
+
+    /// Keeps the stored bytes as they are until `copied` has passed.
+    pub fn add_reader(&self, device: DeviceId, copied: Event) {
+        self.readers.lock().insert(device, Arc::new(copied));
+    }
+
+    pub(super) fn wait_for_readers(&mut self) {
+        for copied in std::mem::take(self.readers.get_mut()).into_values() {
+            // A device that fails to answer runs no more copies.
+            let _ = copied.finish();
+        }
+    }
+
+    pub(super) fn grow(&mut self, len: Bytes) -> Result<Vec<Span>> {
+        background::outwait(|| headroom::require(len))?;
+        let pieces = Span::new(Address(0), len).split(SEGMENT).map(Span::len);
+        let segments = pieces.map(|held| Ok(Segment { memory: Pinned::not_yet(held)?, held }));
+        let mut segments = segments.collect::<Result<Vec<_>>>()?;
+        if self.pins {
+            parallel::for_each(parallel::width(), segments.iter_mut(), |segment| {
+                if let Err(error) = segment.memory.pin(&self.device.backend) {
+                    tracing::warn!("a retained backup is not pinned, and will be slower: {error}");
+                }
+                Ok(())
+            })?;
+        }
+        let add = |segment: Segment| {
+            let place = Span::new(self.next, segment.held);
+            self.segments.insert(place.start, segment);
+            self.next = self.next + STRIDE;
+            place
+        };
+        Ok(segments.into_iter().map(add).collect())
+    }
+
+    pub(super) fn release(&mut self, place: Span) -> bool {
+        let (key, span) = (place.start.round_down(STRIDE), self.locate(place));
+        let Some(segment) = self.segments.get_mut(&key) else { return false };
+        if segment.held == place.len() {
+            let segment = self.segments.remove(&key);
+            self.dispose_of(segment.into_iter().collect());
+        } else if segment.memory.is_pinned() {
+            return false;
+        } else {
+            segment.memory.pages.discard(span);
+            segment.held -= place.len();
+        }
+        true
+    }
+
+    /// Unpinning waits for the device, and so for any copy that is running. It is done in the
+    /// background, so that freeing a tensor never waits.
+    fn dispose_of(&mut self, segments: Vec<Segment>) {
+        let is_pinned = segments.iter().any(|segment| segment.memory.is_pinned());
+        let readers = self.readers.get_mut().values().cloned().collect();
+        let spent = Spent { segments, readers, pinned_by: is_pinned.then(|| self.device.clone()) };
+        if is_pinned {
+            background::dispose_of(spent);
+        }
+    }
+
+    /// Where `place` is in the process.
+    pub fn locate(&self, place: Span) -> Span {
+        let key = place.start.round_down(STRIDE);
+        Span::new(self.segments[&key].memory.pages.span().start + (place.start - key), place.len())
+    }
+
+    /// # Safety
+    /// Nothing else is using `place`, which is as long as `bytes`.
+    pub(super) unsafe fn write(&self, place: Span, bytes: &[u8]) {
+        let to = self.locate(place).start.as_ptr::<u8>();
+        // SAFETY: as the caller promises.
+        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+
+    /// # Safety
+    /// Nothing is writing to `place`, which is as long as `bytes`.
+    pub(super) unsafe fn read(&self, place: Span, bytes: &mut [u8]) {
+        let from = self.locate(place).start.as_ptr::<u8>();
+        // SAFETY: as the caller promises.
+        unsafe { from.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
+    }
+}
+
+impl Drop for Ram {
+    fn drop(&mut self) {
+        let segments = std::mem::take(&mut self.segments);
+        self.dispose_of(segments.into_values().collect());
+    }
+}
+
+/// Segments that are given back when this is dropped.
+struct Spent {
+    segments: Vec<Segment>,
+    readers: Vec<Arc<Event>>,
+    /// The device that has pinned them, if one has.
+    pinned_by: Option<Arc<Device>>,
+}
+
+impl Drop for Spent {
+    /// The kernel takes 3 ms to free each GiB, and does so on the thread that asks.
+    fn drop(&mut self) {
+        for copied in &self.readers {
+            let _ = copied.finish();
+        }
+        let _no_capture = self.pinned_by.as_ref().map(|device| device.captures.exclude());
+        let _ = parallel::for_each(parallel::width(), self.segments.drain(..), |segment| {
+            drop(segment);
+            Ok(())
+        });
+    }
+}

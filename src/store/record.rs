@@ -1,0 +1,69 @@
+//! How one chunk of a heap is stored.
+
+use std::borrow::Borrow;
+use std::sync::OnceLock;
+
+use smallvec::SmallVec;
+
+use crate::base::units::{Address, Bytes, Span};
+use crate::codec::{Digest, Encoding};
+
+/// How and where one chunk is stored.
+pub(crate) struct Record {
+    pub chunk: Span,
+    pub encoding: Encoding,
+    pub digest: Option<Digest>,
+    /// Where the bytes are in the store. A record that fills gaps has several places.
+    pub places: SmallVec<[Span; 1]>,
+    /// It is set once the bytes are in the store.
+    pub(super) seal: OnceLock<Seal>,
+}
+
+/// A checksum of the stored bytes if they are on disk, where another program could change them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Seal(pub u64);
+
+impl Record {
+    pub fn new(chunk: Span, encoding: Encoding, digest: Option<Digest>) -> Self {
+        let is_stored = matches!(encoding, Encoding::Repeat(_));
+        let seal = if is_stored { Seal(0).into() } else { OnceLock::new() };
+        Self { chunk, encoding, digest, places: SmallVec::new(), seal }
+    }
+
+    pub fn stored_len(&self) -> Bytes {
+        self.encoding.stored_len(self.chunk.len())
+    }
+
+    /// The stored length, padded as the store needs it.
+    pub fn footprint(&self) -> Bytes {
+        self.places.iter().map(|place| place.len()).sum()
+    }
+
+    /// Each place, with its offset into the stored bytes.
+    pub fn parts(&self) -> impl Iterator<Item = (Bytes, Span)> {
+        self.places.iter().scan(Bytes::ZERO, |offset, &place| {
+            Some((std::mem::replace(offset, *offset + place.len()), place))
+        })
+    }
+
+    pub fn is_sealed(&self) -> bool {
+        self.seal.get().is_some()
+    }
+
+    pub(super) fn matches(&self, fresh: &Self) -> bool {
+        let is_known = self.is_sealed() && self.digest.is_some();
+        is_known && (self.chunk, self.digest) == (fresh.chunk, fresh.digest)
+    }
+}
+
+/// A record, and the parts of its chunk that are wanted, each with its destination.
+pub(crate) struct Read<'a> {
+    pub record: &'a Record,
+    pub parts: SmallVec<[(Span, Address); 1]>,
+}
+
+impl Borrow<Record> for Read<'_> {
+    fn borrow(&self) -> &Record {
+        self.record
+    }
+}

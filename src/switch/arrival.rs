@@ -1,0 +1,94 @@
+//! The heaps that arrive, taken through each step together.
+
+use std::sync::Arc;
+
+use super::Outcome;
+use crate::base::error::{Result, contain_panic};
+use crate::base::span_set::SpanSet;
+use crate::base::units::{Bytes, Span};
+use crate::driver::{Device, DeviceId, NoCapture};
+use crate::heap::{Checkout, Incoming};
+use crate::pages::Supply;
+use crate::transfer::{Options, Progress, Transfers};
+
+pub(super) struct Arrival<'a> {
+    heaps: Vec<Incoming<'a>>,
+    copied: Bytes,
+    /// Every copy that was queued is known to have finished.
+    have_copies_finished: bool,
+}
+
+impl<'a> Arrival<'a> {
+    pub fn new(
+        checkouts: &'a mut [Checkout],
+        options: &Options,
+        no_capture: &mut NoCapture,
+    ) -> Result<Self> {
+        let (everything, mut heaps): (SpanSet, _) = ([Span::ALL].into_iter().collect(), Vec::new());
+        for checkout in checkouts {
+            if checkout.heap.kind.is_mapped() {
+                checkout.drain_mapped(no_capture)?;
+            }
+            heaps.push(Incoming::new(checkout, &everything, options));
+        }
+        Ok(Self { heaps, copied: Bytes::ZERO, have_copies_finished: true })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.heaps.is_empty()
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = &Arc<Device>> {
+        self.heaps.iter().map(|it| &it.heap().device)
+    }
+
+    pub fn shortfall_on(&self, device: DeviceId) -> Bytes {
+        self.heaps.iter().filter(|it| it.heap().device.id == device).map(Incoming::shortfall).sum()
+    }
+
+    /// Puts the heaps in order, and tells `progress` what is to come.
+    ///
+    /// A heap with no contents is ready as soon as it has memory. So it goes first, unless it would
+    /// have to wait for that memory. Heaps that keep the host busy go before those that do not, so
+    /// that the host is free as early as it can be.
+    pub fn begin(&mut self, is_swap: bool, progress: &Progress) {
+        self.heaps.sort_by_key(|it| {
+            (
+                it.has_contents() != is_swap,
+                !it.is_paced_by_host(),
+                it.heap().device.id,
+                it.heap().kind.class,
+            )
+        });
+        progress.begin(self.heaps.iter().flat_map(Incoming::outstanding).collect());
+    }
+
+    pub fn provide(&mut self, supply: &Supply) -> Result<()> {
+        contain_panic(|| self.heaps.iter_mut().try_for_each(|heap| heap.provide(supply)))
+    }
+
+    /// Queues all the copies, and then waits for them.
+    pub fn run(&mut self, options: &Options, supply: &Supply, progress: &Progress) -> Result<()> {
+        let needs = self.heaps.iter().map(|heap| heap.needs(options));
+        let mut transfers = Transfers::begin(self.devices().zip(needs))?;
+        let _counted: Vec<_> = self.devices().map(|device| device.resumes.clone()).collect();
+        let queue = |heap: &mut Incoming<'_>| heap.queue(&mut transfers, supply, progress);
+        let queued = contain_panic(|| self.heaps.iter_mut().map(queue).sum());
+        let finished = transfers.finish();
+        self.have_copies_finished = finished.is_ok();
+        self.copied = queued?;
+        finished
+    }
+
+    pub fn confirm(self, options: &Options, outcome: &mut Outcome) {
+        outcome.report.copied += self.copied;
+        outcome.report.bytes += self.heaps.into_iter().map(|heap| heap.confirm(options)).sum();
+    }
+
+    pub fn roll_back(self, progress: &Progress) {
+        let granted = progress.abandon();
+        for heap in self.heaps {
+            heap.roll_back(&granted, self.have_copies_finished);
+        }
+    }
+}

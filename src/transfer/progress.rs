@@ -1,0 +1,159 @@
+//! Letting work start on the parts of a resume that have arrived.
+//!
+//! A range *arrives* when its copy has been queued, with an event behind it. A waiter blocks until
+//! its pages have arrived, and then has its stream wait for their events. A stream is never made to
+//! wait for the host: any driver call that waits for the device could then wait for ever.
+#![deny(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::base::error::{Error, Result};
+use crate::base::span_set::SpanSet;
+use crate::base::units::{Address, PAGE, Span};
+use crate::driver::{Device, Event, Stream};
+
+/// Who is to wait for the device's part of a resume.
+#[derive(Clone, Copy)]
+pub(crate) enum Waiter<'a> {
+    Thread,
+    Stream(&'a Device, Stream),
+}
+
+#[derive(Default)]
+enum Stage {
+    /// The resume is waiting for its turn, or for another attempt.
+    #[default]
+    Waiting,
+    Running,
+    Ended(std::result::Result<(), Arc<Error>>),
+}
+
+#[derive(Default)]
+struct State {
+    stage: Stage,
+    /// The addresses that have yet to arrive.
+    outstanding: SpanSet,
+    /// The event behind each run that has arrived, by the run's start, with its end and its number.
+    events: BTreeMap<Address, (Address, usize, Arc<Event>)>,
+    /// The pages that waiters have been let at. A failure must not take these away again.
+    granted: SpanSet,
+    /// The pages that waiters have had to wait for, oldest first.
+    wishes: Vec<Span>,
+}
+
+#[derive(Default)]
+pub(crate) struct Progress {
+    state: Mutex<State>,
+    advanced: Condvar,
+}
+
+impl Progress {
+    /// Begins an attempt that will bring `outstanding`. Every other address is usable already.
+    pub fn begin(&self, outstanding: SpanSet) {
+        let mut state = self.state.lock();
+        (state.stage, state.outstanding) = (Stage::Running, outstanding);
+        self.advanced.notify_all();
+    }
+
+    /// Says that `spans` are usable after `event`, or at once.
+    pub fn arrive(&self, spans: impl IntoIterator<Item = Span>, event: Option<&Arc<Event>>) {
+        let runs: SpanSet = spans.into_iter().collect();
+        let mut state = self.state.lock();
+        for run in runs.iter() {
+            state.outstanding.remove(run);
+            let number = state.events.len();
+            state.events.extend(event.cloned().map(|event| (run.start, (run.end, number, event))));
+        }
+        self.advanced.notify_all();
+    }
+
+    /// Ends an attempt that has failed, and returns the pages that waiters have been let at.
+    pub fn abandon(&self) -> SpanSet {
+        let mut state = self.state.lock();
+        let wishes = std::mem::take(&mut state.wishes);
+        let ended = std::mem::replace(&mut *state, State { wishes, ..State::default() });
+        drop(state);
+        ended.granted
+    }
+
+    pub fn end(&self, result: std::result::Result<(), Arc<Error>>) {
+        let ended = State { stage: Stage::Ended(result), ..State::default() };
+        let _running = std::mem::replace(&mut *self.state.lock(), ended);
+        self.advanced.notify_all();
+    }
+
+    /// The pages that have been waited for since the caller last asked.
+    pub(super) fn wishes_since(&self, seen: &mut usize) -> Vec<Span> {
+        let wishes = &self.state.lock().wishes;
+        wishes[std::mem::replace(seen, wishes.len())..].to_vec()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state.lock().stage, Stage::Ended(_))
+    }
+
+    pub fn is_granted(&self, span: Span) -> bool {
+        self.state.lock().granted.covers(span)
+    }
+
+    pub fn wait_for_end(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        loop {
+            match &state.stage {
+                Stage::Ended(result) => return result.clone().map_err(Error::Shared),
+                _ => self.advanced.wait(&mut state),
+            }
+        }
+    }
+
+    /// Holds `waiter` until `spans` are usable. Their copies go ahead of those not yet queued.
+    pub fn wait_for(&self, spans: &[Span], waiter: Waiter<'_>) -> Result<()> {
+        let pages: Vec<_> =
+            spans.iter().filter_map(|it| it.non_empty()).map(|it| it.round_out(PAGE)).collect();
+        self.wait(&pages, true, waiter)
+    }
+
+    /// Holds `waiter` until everything is usable.
+    pub fn wait_for_all(&self, waiter: Waiter<'_>) -> Result<()> {
+        self.wait(&[Span::ALL], false, waiter)
+    }
+
+    fn wait(&self, pages: &[Span], mut is_a_wish: bool, waiter: Waiter<'_>) -> Result<()> {
+        let mut state = self.state.lock();
+        loop {
+            match &state.stage {
+                Stage::Ended(result) => return result.clone().map_err(Error::Shared),
+                Stage::Running if pages.iter().all(|&it| !state.outstanding.intersects(it)) => {
+                    break;
+                }
+                _ if std::mem::take(&mut is_a_wish) => state.wishes.extend(pages),
+                _ => self.advanced.wait(&mut state),
+            }
+        }
+        state.granted.extend(pages.iter().copied());
+        let events = state.last_events(pages);
+        drop(state);
+        events.iter().try_for_each(|event| match waiter {
+            Waiter::Thread => event.finish(),
+            Waiter::Stream(device, stream) => event.hold(&*device.backend, stream),
+        })
+    }
+}
+
+impl State {
+    /// Of the events behind `pages`, the last on each stream.
+    fn last_events(&self, pages: &[Span]) -> Vec<Arc<Event>> {
+        let mut last = BTreeMap::new();
+        for span in pages {
+            let below = self.events.range(..span.end).rev().map(|(_, entry)| entry);
+            for (_, number, event) in below.take_while(|(end, ..)| span.start < *end) {
+                let known = last.entry(event.stream.0).or_insert((number, event));
+                *known = std::cmp::max_by_key(*known, (number, event), |it| it.0);
+            }
+        }
+        last.into_values().map(|(_, event)| event.clone()).collect()
+    }
+}

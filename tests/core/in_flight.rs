@@ -1,0 +1,245 @@
+//! What can be done while a switch is running. The back end holds each switch at a chosen call.
+
+use std::thread;
+
+use tms::driver::{PAGE, Stream};
+use tms::{Bytes, Owner, Pending, Policy, Readiness, Span};
+
+use crate::residency::{LONG, MODEL, SHORT, models, open, request};
+use crate::rig::{BACKED, Block, CUDA, Contents, DISCARD, DISK, MAPPED, RETAINED, Rig, eventually};
+
+on_both_backends!(
+    blocks_and_queries_never_wait_for_a_copy,
+    a_resume_follows_the_order_of_use,
+    a_block_that_is_waited_for_goes_first,
+    a_stream_is_held_for_a_tag_of_any_parts,
+    a_swap_can_be_overlapped,
+    waking_joins_a_resume_or_starts_one,
+    an_early_lease_comes_before_the_data,
+    a_resume_that_is_not_confirmed_keeps_its_backup,
+    a_failure_keeps_what_was_written_after_a_wait,
+    a_capture_waits_for_a_pause_that_has_begun,
+);
+
+const LAYER: Bytes = Bytes::mib(16);
+
+/// The blocks of a paused tag that takes many batches to resume, on at most six threads.
+fn layers(rig: &Rig, tag: &str) -> Vec<Block> {
+    let blocks = (0..10).map(|_| rig.block(tag, DISK, LAYER, Contents::Noise)).collect();
+    rig.core.pause(&[tag]).unwrap();
+    blocks
+}
+
+/// Waits for `block` on a new stream, and checks it there.
+fn use_early(rig: &Rig, pending: &Pending, block: &Block) {
+    let stream = rig.new_stream();
+    rig.core.wait_for(pending, Some(&[block.span()]), Some((rig.device, stream))).unwrap();
+    assert_eq!(rig.core.paused_tag_of(block.span()), None);
+    rig.check_on(stream, [block]);
+}
+
+fn blocks_and_queries_never_wait_for_a_copy(rig: &Rig) {
+    for (policy, pauses) in BACKED[..4].iter().flat_map(|&it| [(it, true), (it, false)]) {
+        let rig = &rig.fresh();
+        let [kept, doomed] = [0; 2].map(|_| rig.block("a", policy, PAGE * 2, Contents::Bf16));
+        if !pauses {
+            rig.core.pause(&["a"]).unwrap();
+        }
+        let new = thread::scope(|scope| {
+            let stalled = rig.probe.stall("submit", 0);
+            scope
+                .spawn(|| if pauses { rig.core.pause(&[]) } else { rig.core.resume(&[]) }.unwrap());
+            stalled.wait_until_reached();
+            rig.free(doomed.start);
+            assert_eq!(rig.stats("a").live, PAGE * 2);
+            assert_eq!(rig.core.paused_tag_of(kept.span()).as_deref(), Some("a"));
+            assert!(rig.core.held_on(rig.device) >= PAGE * 2);
+            assert!(rig.core.segments(rig.device).iter().all(|it| it.blocks.is_empty()));
+            rig.block("a", policy, PAGE * 2, Contents::Noise)
+        });
+        rig.check([&new]);
+        rig.core.resume(&[]).unwrap();
+        rig.check([&kept, &new]);
+        rig.core.pause(&[]).unwrap();
+        rig.core.resume(&[]).unwrap();
+        assert_eq!(rig.stats("a").resident, PAGE * 4);
+    }
+}
+
+fn a_resume_follows_the_order_of_use(rig: &Rig) {
+    let blocks = layers(rig, "a");
+    rig.core.set_order(&[blocks[3].span()]);
+    rig.core.set_order(&[blocks[9].span(), blocks[7].span()]);
+    rig.probe.state().submitted.clear();
+    // A batch is half a layer. Each of the six threads takes a batch, and is held as it copies it.
+    let stalled = rig.probe.stall("submit", 0);
+    let pending = rig.core.resume_async(&["a"]).unwrap();
+    eventually(|| rig.probe.state().submitted.len() == 6);
+    let submitted = rig.probe.state().submitted.clone();
+    let count =
+        |it: &Block| submitted.iter().filter(|&&to| it.start <= to && to < it.span().end).count();
+    assert_eq!([9, 7, 3].map(|index| count(&blocks[index])), [2; 3]);
+    drop(stalled);
+    pending.wait().unwrap();
+    rig.check(&blocks);
+}
+
+fn a_block_that_is_waited_for_goes_first(rig: &Rig) {
+    let blocks = layers(rig, "a");
+    let stalled = rig.probe.stall("submit", 0);
+    let pending = rig.core.resume_async(&["a"]).unwrap();
+    thread::scope(|scope| {
+        let wait = || rig.core.wait_for(&pending, Some(&[blocks[9].span()]), None).unwrap();
+        let (waiter, mut allowed) = (scope.spawn(wait), 0);
+        while !waiter.is_finished() {
+            thread::sleep(SHORT);
+            stalled.allow(1);
+            allowed += 1;
+        }
+        assert!(allowed < 20 && !pending.is_done(), "it took {allowed} of 20 batches");
+    });
+    rig.check(&blocks[9..]);
+    drop(stalled);
+    pending.wait().unwrap();
+    rig.check(&blocks);
+}
+
+fn a_stream_is_held_for_a_tag_of_any_parts(rig: &Rig) {
+    let kept = [PAGE * 3, Bytes(5000)].map(|len| rig.block("a", RETAINED, len, Contents::Bf16));
+    let _scratch = [PAGE, Bytes(9)].map(|len| rig.block("a", DISCARD, len, Contents::Noise));
+    let other = rig.block("b", RETAINED, PAGE, Contents::Fp32);
+    rig.core.pause(&[]).unwrap();
+    let (_stalled, stream) = (rig.probe.stall("finish", 0), rig.new_stream());
+    let pending = rig.core.resume_async(&[]).unwrap();
+    rig.core.wait_for(&pending, None, Some((rig.device, stream))).unwrap();
+    assert!(!pending.is_done());
+    rig.check_on(stream, kept.iter().chain([&other]));
+}
+
+fn a_swap_can_be_overlapped(rig: &Rig) {
+    let arriving = [0; 3].map(|_| rig.block("in", RETAINED, LAYER, Contents::Noise));
+    rig.core.pause(&[]).unwrap();
+    let leaving = [0; 3].map(|_| rig.block("out", RETAINED, LAYER, Contents::Noise));
+    rig.core.set_order(&[arriving[2].span(), arriving[0].span()]);
+    rig.leave_room(Bytes::ZERO);
+    let pending = rig.core.swap_async(&["out"], &["in"]).unwrap();
+    [2, 0, 1].iter().for_each(|&index| use_early(rig, &pending, &arriving[index]));
+    pending.wait().unwrap();
+    rig.core.swap(&["in"], &["out"]).unwrap();
+    rig.check(&leaving);
+}
+
+fn waking_joins_a_resume_or_starts_one(rig: &Rig) {
+    let blocks = models(rig, "ab");
+    let stalled = rig.probe.stall("finish", 0);
+    let first = rig.core.resume_async(&["a"]).unwrap();
+    let both = rig.core.wake(&["a", "b"]).unwrap();
+    assert!(both.len() == 2 && std::sync::Arc::ptr_eq(&both[0], &first));
+    use_early(rig, &both[1], &blocks[1]);
+    drop(stalled);
+    assert!(both.iter().all(|pending| pending.wait().unwrap().bytes == MODEL));
+    assert!(rig.core.wake(&["a", "b"]).unwrap().is_empty());
+}
+
+fn an_early_lease_comes_before_the_data(rig: &Rig) {
+    let blocks = models(rig, "a");
+    let residency = open(rig, MODEL);
+    let stalled = rig.probe.stall("finish", 0);
+    let patient = request(&residency, "a").unwrap();
+    let early = residency.request(&["a"], Owner::this_thread(), Readiness::Arriving).unwrap();
+    assert!(early.wait(LONG).unwrap() && !patient.wait(SHORT).unwrap());
+    use_early(rig, &rig.core.wake(&["a"]).unwrap()[0], &blocks[0]);
+    drop(stalled);
+    assert!(patient.wait(LONG).unwrap());
+    assert_eq!(residency.occupancy().resumes, 1);
+}
+
+/// Fails the call at which the background thread is stalled, and all later calls until it ends.
+fn fail_from_here(rig: &Rig, stalled: impl Sized, pending: &Pending) {
+    rig.probe.state().failing = 0..usize::MAX;
+    drop(stalled);
+    assert!(pending.wait().is_err());
+    rig.probe.state().failing = 0..0;
+}
+
+fn a_resume_that_is_not_confirmed_keeps_its_backup(rig: &Rig) {
+    let block = rig.block("a", DISK, PAGE, Contents::Noise);
+    rig.core.pause(&[]).unwrap();
+    // The first wait is for the lane's slot, and the second is the confirmation.
+    let stalled = rig.probe.stall("finish", 1);
+    let pending = rig.core.resume_async(&[]).unwrap();
+    stalled.wait_until_reached();
+    use_early(rig, &pending, &block);
+    // This stands for a copy that did not complete.
+    rig.write(&Block { start: block.start, expected: vec![0; PAGE.0] });
+    fail_from_here(rig, stalled, &pending);
+    assert!(rig.core.is_paused("a").unwrap());
+    rig.core.resume(&[]).unwrap();
+    rig.check([&block]);
+}
+
+fn a_failure_keeps_what_was_written_after_a_wait(rig: &Rig) {
+    let mut blocks = [Bytes(5000), PAGE].map(|len| rig.block("a", DISK, len, Contents::Noise));
+    rig.core.pause(&[]).unwrap();
+    // The small block's heap comes first, with one copy.
+    let stalled = rig.probe.stall("submit", 1);
+    let pending = rig.core.resume_async(&[]).unwrap();
+    stalled.wait_until_reached();
+    use_early(rig, &pending, &blocks[0]);
+    blocks[0].expected.reverse();
+    rig.write(&blocks[0]);
+    let next = rig.probe.state().calls;
+    rig.probe.state().failing = next..next + 1;
+    drop(stalled);
+    assert!(rig.core.wait_for(&pending, Some(&[blocks[1].span()]), None).is_err());
+    assert_eq!((rig.core.is_paused("a").unwrap(), rig.stats("a").paused), (true, PAGE));
+    rig.core.resume(&[]).unwrap();
+    rig.check(&blocks);
+}
+
+fn a_capture_waits_for_a_pause_that_has_begun(rig: &Rig) {
+    rig.block("a", RETAINED, PAGE, Contents::Noise);
+    thread::scope(|scope| {
+        let stalled = rig.probe.stall("submit", 0);
+        scope.spawn(|| rig.core.pause(&[]).unwrap());
+        stalled.wait_until_reached();
+        let capture = scope.spawn(|| rig.core.begin_capture(rig.device).unwrap());
+        thread::sleep(SHORT);
+        assert!(!capture.is_finished());
+    });
+    assert!(rig.core.is_paused("a").unwrap());
+}
+
+#[test]
+fn a_mapped_block_has_moved_before_a_background_resume_returns() {
+    let rig = &Rig::new(CUDA);
+    let [mut mapped, other] =
+        [MAPPED, RETAINED].map(|it| rig.block("a", it, PAGE, Contents::Noise));
+    rig.core.pause(&[]).unwrap();
+    let stalled = rig.probe.stall("create", 0);
+    let pending = rig.core.resume_async(&[]).unwrap();
+    assert_eq!(rig.stats("a").resident, PAGE);
+    mapped.expected.reverse();
+    rig.write(&mapped);
+    drop(stalled);
+    assert_eq!(pending.wait().unwrap().bytes, PAGE * 2);
+    rig.check([&mapped, &other]);
+}
+
+/// Many small records make more batches than there are slots, with little data.
+#[test]
+fn a_slot_of_staging_is_not_reused_before_it_is_empty() {
+    let (rig, policy) = (&Rig::new(CUDA), Policy { retain: true, ..DISCARD });
+    let ballast = rig.block("a", policy, Bytes::mib(256), Contents::Constant);
+    let whole = rig.block("a", policy, PAGE * 4, Contents::Bf16);
+    let piece = |(index, bytes): (usize, &[u8])| Block {
+        start: whole.start + Bytes::kib(16) * index,
+        expected: bytes[..8192].to_vec(),
+    };
+    let pieces: Vec<_> = whole.expected.chunks(16 << 10).enumerate().map(piece).collect();
+    let spans: Vec<Span> = pieces.iter().chain([&ballast]).map(Block::span).collect();
+    spans.into_iter().for_each(|span| rig.core.keep(span).unwrap());
+    rig.core.pause(&[]).unwrap();
+    rig.core.resume(&[]).unwrap();
+    rig.check_on(Stream::default(), &pieces);
+}
