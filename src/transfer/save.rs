@@ -131,7 +131,7 @@ impl Save {
         let count = if self.is_in_parts { (len.0 / LEAST_PART.0).clamp(1, MOST_PARTS) } else { 1 };
         let (mut parts, mut start, mut rest) = (Vec::new(), Span::ALL.start, &self.chunks[..]);
         while let Some(next) = rest.get(self.chunks.len().div_ceil(count)) {
-            let end = next.start.round_down(PAGE) + PAGE;
+            let end = next.start.round_up(PAGE);
             let (own, later) = rest.split_at(rest.partition_point(|chunk| chunk.start < end));
             if later.is_empty() {
                 break;

@@ -65,6 +65,17 @@ async def exit_stack(tag):
         return await look_twice()
 
 
+async def by_hand(tag):
+    def enter():
+        (scope := region(tag)).__enter__()
+        return scope
+
+    scope = enter()
+    seen = await look_twice()
+    scope.__exit__(None, None, None)
+    return seen
+
+
 async def child_task(tag):
     with region(tag):
         return await asyncio.create_task(look_twice())
@@ -95,6 +106,7 @@ async def decorated_async_generator(tag):
         context_manager,
         async_context_manager,
         exit_stack,
+        by_hand,
         child_task,
         async_generator,
         decorated_async_generator,
@@ -131,23 +143,6 @@ def test_a_cancelled_task_leaves_its_region():
 
     asyncio.run(main())
     tms.remove("a")
-
-
-def test_regions_that_are_entered_by_hand_and_overlap_are_refused():
-    def enter(tag):
-        (scope := region(tag)).__enter__()
-        return scope
-
-    async def use(tag, delay):
-        scope = enter(tag)
-        await asyncio.sleep(delay)
-        scope.__exit__(None, None, None)
-
-    async def main():
-        await asyncio.gather(use("a", 0), use("b", 0.01))
-
-    with pytest.raises(RuntimeError, match="overlapped across an await"):
-        asyncio.run(main())
 
 
 def tags_in(tag):

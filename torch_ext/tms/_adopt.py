@@ -31,7 +31,12 @@ def adopt(
     search = Search(gradients=True, on_stateless=lambda: _warn_of_stateless_optimizer(tag))
     found = [tensor for _, tensor in unwrapped(search(module_or_tensors))]
     tensors = [tensor for tensor in found if not tensor.is_meta]
-    ops.adopt(tensors, tag, None if backup is ... else backup_name(backup), None if retain is None else bool(retain))
+    ops.adopt(
+        tensors,
+        tag,
+        None if backup is ... else backup_name(backup),
+        None if retain is None else bool(retain),
+    )
     tensors_have_moved(tensors)
     if found and not tensors:
         warn(f'nothing joined tag "{tag}", because the tensors are on the meta device')

@@ -30,7 +30,9 @@ def _guard_new_threads() -> None:
 
 
 def _refuse_if_paused(storage: torch.UntypedStorage, verb: str) -> None:
-    if storage.device.type != "meta" and (tag := ops._paused_tag_at(storage.data_ptr(), storage.nbytes())):
+    if storage.device.type != "meta" and (
+        tag := ops._paused_tag_at(storage.data_ptr(), storage.nbytes())
+    ):
         raise RuntimeError(
             f'tms: cannot {verb} a tensor of tag "{tag}", which is paused; '
             f"resume it first, or {verb} tms.read_backup(tensor)"

@@ -89,7 +89,9 @@ class Residency:
         partial: bool = False,
     ) -> None:
         host = None if host_budget_bytes is None else size(host_budget_bytes)
-        self._handle = ops.residency(size(budget_bytes), device_of(device), idle_timeout, host, bool(partial))
+        self._handle = ops.residency(
+            size(budget_bytes), device_of(device), idle_timeout, host, bool(partial)
+        )
 
     def use(self, tag: Tags, *, timeout: float | None = None, overlap: bool = False) -> Lease:
         """Wait until `tag` is resident. Several tags become resident together or not at all.
@@ -114,7 +116,9 @@ class Residency:
             raise
         return _granted(handle, tags)
 
-    def use_async(self, tag: Tags, *, timeout: float | None = None, overlap: bool = False) -> AsyncLease:
+    def use_async(
+        self, tag: Tags, *, timeout: float | None = None, overlap: bool = False
+    ) -> AsyncLease:
         """`use` for asyncio, which never blocks the event loop. Write `async with` before it.
 
         A task that is cancelled gives up its place in the queue, or its lease.
@@ -122,7 +126,9 @@ class Residency:
         tags, seconds = tag_names(tag), _seconds(timeout)
 
         async def acquire() -> Lease:
-            handle = ops.residency_request_all(self._handle, tags, id(asyncio.current_task()), bool(overlap))
+            handle = ops.residency_request_all(
+                self._handle, tags, id(asyncio.current_task()), bool(overlap)
+            )
             try:
                 if not ops.lease_wait(handle, 0.0):
                     limit = seconds if math.isfinite(seconds) else None

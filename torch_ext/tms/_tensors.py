@@ -67,7 +67,9 @@ class Search:
             yield from parameters
             yield from part.named_buffers(name, recurse=False, remove_duplicate=False)
             if self.gradients:
-                yield from ((f"{key}.grad", it.grad) for key, it in parameters if it.grad is not None)
+                yield from (
+                    (f"{key}.grad", it.grad) for key, it in parameters if it.grad is not None
+                )
             if self.attributes:
                 yield from ((joined(name, key), it) for key, it in _attributes(part).items())
 

@@ -23,7 +23,9 @@ struct Held : torch::CustomClassHolder {
   Handle handle;
 };
 
-inline Figures figures(const std::vector<std::pair<std::string, std::int64_t>>& entries) {
+using FigureList = std::vector<std::pair<std::string, std::int64_t>>;
+
+inline Figures figures(const FigureList& entries) {
   Figures result;
   for (const auto& [name, value] : entries) {
     result.insert(name, value);

@@ -48,11 +48,11 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
          [](MaybeName tag) { reset_peak_stats(one_or_all(tag)); });
   define(library, "device_stats(Device device) -> Dict(str, int)", [](c10::Device device) {
     const DeviceStats stats = device_stats(device);
-    return figures({{"total_bytes", stats.total_bytes},
-                    {"free_bytes", stats.free_bytes},
-                    {"tms_bytes", stats.tms_bytes},
-                    {"torch_bytes", stats.torch_bytes},
-                    {"other_bytes", stats.other_bytes}});
+    return figures(FigureList{{"total_bytes", stats.total_bytes},
+                              {"free_bytes", stats.free_bytes},
+                              {"tms_bytes", stats.tms_bytes},
+                              {"torch_bytes", stats.torch_bytes},
+                              {"other_bytes", stats.other_bytes}});
   });
   define(library, "start_trace(str path) -> ()", [](Name path) { start_trace(path); });
   define(library, "stop_trace() -> ()", [] { stop_trace(); });
