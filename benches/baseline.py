@@ -42,3 +42,37 @@ class Offloader:
         torch.cuda.current_stream().wait_event(self._inward.record_event())
         if tensor is source:
             self._saved_versions[tensor] = tensor._version
+
+
+class Layerwise:
+    """Restores a model layer by layer on a side stream, while its forward pass follows behind."""
+
+    def __init__(self, layers: list[torch.nn.Module]) -> None:
+        self._stream = torch.cuda.Stream()
+        self._arrivals: dict[torch.nn.Module, torch.cuda.Event] = {}
+        self._pinned = {
+            layer: [
+                (it, torch.empty_like(it, device="cpu", pin_memory=True).copy_(it))
+                for it in layer.parameters()
+            ]
+            for layer in layers
+        }
+        for layer in layers:
+            layer.register_forward_pre_hook(self._wait)
+
+    def pause(self) -> None:
+        for pairs in self._pinned.values():
+            for weight, _ in pairs:
+                weight.untyped_storage().resize_(0)
+
+    def resume(self) -> None:
+        with torch.cuda.stream(self._stream):
+            for layer, pairs in self._pinned.items():
+                for weight, pinned in pairs:
+                    weight.untyped_storage().resize_(weight.nbytes)
+                    weight.copy_(pinned, non_blocking=True)
+                self._arrivals[layer] = self._stream.record_event()
+
+    def _wait(self, layer: torch.nn.Module, _: object) -> None:
+        if arrival := self._arrivals.pop(layer, None):
+            torch.cuda.current_stream().wait_event(arrival)

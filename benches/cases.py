@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+import first_token
 import handover
 import shapes
 from sampling import SAMPLES, drop_page_cache, publish, rss, timed
@@ -163,6 +164,7 @@ CASES: dict[str, tuple[Callable[[str], None], list[str]]] = {
     "moe": (partial(switch, model="moe", backup=None), RIVALS),
     "disk": (partial(switch, model="small", backup="disk"), ["tms", "peer"]),
     "swap": (swap, RIVALS),
+    "first-token": (first_token.measure, ["tms", "baseline"]),
     "handover": (handover.through_the_link, RIVALS),
     "handover-host": (handover.through_the_host, ["tms"]),
     "allocate": (allocate, ["tms"]),

@@ -71,6 +71,7 @@ HANDOVER_ROWS = [
 ]
 
 NAMES = {"tms": "tms", "baseline": "baseline", "peer": "torch_memory_saver"}
+FIRST_TOKEN = ["First token, milliseconds", "Resident", "tms: resume, then run", "tms: `overlap`"]
 SPEEDUPS = [f"Speed-up over {NAMES[tool]}" for tool in ("baseline", "peer")]
 
 
@@ -93,6 +94,10 @@ def ratio(part: float | None, whole: float | None) -> float | None:
     return part / whole if part and whole else None
 
 
+def times_as_fast(speedup: float | None) -> str:
+    return f"{speedup:.2f}x" if speedup else ""
+
+
 def goal(measured: float | None, target: float | None, unit: str) -> str:
     missed = " (missed)" if measured and target and measured < target else ""
     return f"{target}{unit}{missed}" if target else ""
@@ -101,7 +106,7 @@ def goal(measured: float | None, target: float | None, unit: str) -> str:
 def comparison(ours: float | None, baseline: float | None, peer: float | None) -> list[str]:
     """The cells under `NAMES` and `SPEEDUPS`."""
     speedups = ratio(baseline, ours), ratio(peer, ours)
-    return [*map(show, (ours, baseline, peer)), *(f"{it:.2f}x" if it else "" for it in speedups)]
+    return [*map(show, (ours, baseline, peer)), *map(times_as_fast, speedups)]
 
 
 def switch_rows(results: Results) -> Iterator[list[str]]:
@@ -123,6 +128,18 @@ def handover_rows(results: Results) -> Iterator[list[str]]:
         rate = None if row.steps[0] in JOB else ratio(shapes.nbytes("medium") / 1e6, ours)
         target = goal(ratio(peer, ours), row.speedup, "x") or goal(rate, row.rate, " GB/s")
         yield [row.label, *comparison(ours, baseline, peer), target, show(rate)]
+
+
+def first_token_rows(results: Results) -> Iterator[list[str]]:
+    for tokens, target in ((128, 1.3), (8192, 1.25)) if "first-token" in results else ():
+        resident, in_turn, ours = (
+            figure(results, "first-token", "tms", f"{step} {tokens}")
+            for step in ("resident", "in turn", "overlapped")
+        )
+        theirs = figure(results, "first-token", "baseline", f"overlapped {tokens}")
+        speedup = ratio(theirs, ours)
+        times = map(show, (resident, in_turn, ours, theirs))
+        yield [f"{tokens:,} tokens", *times, times_as_fast(speedup), goal(speedup, target, "x")]
 
 
 def stand_in_rows(results: Results) -> Iterator[list[str]]:
@@ -155,6 +172,18 @@ def ratio_rows(results: Results) -> Iterator[list[str]]:
             f"`torch.empty` and free {where} a region / torch alone", ours, theirs, target
         )
 
+    overlapped, resume, resident, hooked, plain, tick = (
+        figure(results, "first-token", "tms", step)
+        for step in (
+            *("overlapped 8192", "resume", "resident 8192"),
+            *("decode with overlap", "decode", "slowest tick"),
+        )
+    )
+    floor = max(resume or 0, resident or 0)
+    yield from row("first token of 8,192 / the longer of its parts", overlapped, floor, "<= 1.1")
+    yield from row("a resident decode step with `overlap` / without", hooked, plain, "<= 1.01")
+    yield from row("another thread's slowest tick during switches, ms", tick, 1, "< 20")
+
     for name, label in ("all", "time"), ("bytes of RAM", "RAM"):
         many, few = (figure(results, "scale", count, name) for count in ("100000", "10000"))
         yield from row(f"{label} for 100,000 tensors / 10,000", many, few, "about 10")
@@ -171,6 +200,7 @@ def tables(results: Results) -> Iterator[str]:
     for heading, rows in [
         (["Milliseconds", *compared, "raw copy"], switch_rows),
         (["Hand-over, milliseconds", *compared, "tms, GB/s delivered"], handover_rows),
+        ([*FIRST_TOKEN, "baseline", "Speed-up", "Target"], first_token_rows),
         (["Ratio", "Measured", "Target"], ratio_rows),
         (["Through the stand-in", "Milliseconds", "Speed-up", "Target"], stand_in_rows),
         (["3 GiB", "Pin, ms", "Copy to the GPU, ms", "Extra RSS, MiB"], pin_rows),

@@ -148,6 +148,21 @@ void measure_targets(const tms::Residency& residency, const Workload& workload, 
             << " ms = " << busy / idle << " | <= 1.5 |\n";
 }
 
+/// One client asks for three models in turn, under a budget for 2.8 of them.
+double requests_a_second_in_turn(const Workload& workload, const std::vector<Weights>& models,
+                                 bool partial) {
+  tms::pause();
+  const std::int64_t budget = tms::stats(tag_of(0)).live_bytes * 14 / 5;
+  const tms::Residency residency(budget, {workload.device, {}, {}, partial});
+  const Host host = with_tms(residency, models);
+  const auto round = [&](int /*run*/) {
+    for (int model = 0; model < 3; ++model) {
+      ask(workload, host, model, 0);
+    }
+  };
+  return 3000 / median_time(21, round);
+}
+
 void run(std::optional<std::int64_t> requests) {
   const c10::Device device = at::hasCUDA() ? c10::Device(c10::kCUDA, 0) : c10::kCPU;
   Scale scale = device.is_cuda() ? Scale{4096, 75, 4000, 4} : Scale{512, 4, 1000, 0.25};
@@ -182,6 +197,12 @@ void run(std::optional<std::int64_t> requests) {
   const std::int64_t peak = tms::stats().peak_resident_bytes;
   std::cout << "| peak resident bytes | " << peak << " | <= " << budget << " |\n";
   TORCH_CHECK(peak <= budget, "the models took ", peak, " bytes of a budget of ", budget);
+
+  residency.close();
+  const double whole = requests_a_second_in_turn(workload, models.tagged, false);
+  const double partial = requests_a_second_in_turn(workload, models.tagged, true);
+  std::cout << "| three in turn, requests/s: partial / whole | " << partial << " / " << whole
+            << " = " << partial / whole << " | >= 2.5 |\n";
 }
 
 }  // namespace

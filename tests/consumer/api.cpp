@@ -117,16 +117,39 @@ void exercise_hand_over(c10::Device device) {
   TORCH_CHECK(throws<c10::ValueError>([] { return tms::is_paused("trainer"); }));
 }
 
+void exercise_overlap(c10::Device device) {
+  const std::string tag = "layers " + device.str();
+  const at::Tensor expected = at::rand({4 << 20}, device);
+  const std::vector layers{expected.clone(), expected.clone(), expected.clone()};
+  tms::adopt(layers, tag, tms::Backup::Disk);
+  tms::set_order({layers[2], layers[0], layers[1]});
+  TORCH_CHECK(tms::pause_at_least(1, tag).bytes == 16 << 20 && layers[2].equal(expected));
+  const tms::Pending pending = tms::swap_async({}, tag);
+  pending.wait_for(layers[1]);
+  TORCH_CHECK(layers[1].equal(expected));
+  tms::pause(tag);
+  {
+    const tms::Overlap overlap(tag);
+    for (const at::Tensor& layer : layers) {
+      TORCH_CHECK(layer.equal(expected));
+    }
+  }
+  tms::wake(tag).wait();
+  TORCH_CHECK(!tms::is_paused(tag));
+}
+
 }  // namespace
 
 int main() try {
   exercise(c10::kCPU);
   exercise_residency(c10::kCPU);
   exercise_hand_over(c10::kCPU);
+  exercise_overlap(c10::kCPU);
   if (at::hasCUDA()) {
     exercise(c10::kCUDA);
     exercise_residency(c10::kCUDA);
     exercise_hand_over(c10::kCUDA);
+    exercise_overlap(c10::kCUDA);
     const at::Tensor host = at::rand({1024});
     const tms::Pin pin = tms::pin(host);
     TORCH_CHECK(host.is_pinned());

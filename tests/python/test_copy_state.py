@@ -104,6 +104,30 @@ def test_nothing_is_written_unless_everything_matches():
     assert not zeros.any()
 
 
+def test_a_target_may_not_be_the_source_of_another_name():
+    first, second = torch.zeros(4), torch.ones(4)
+    with pytest.raises(ValueError, match="overlaps the source of another name"):
+        tms.copy_state([first, second], [second, first])
+    assert second.all()
+
+
+def test_state_that_is_no_tensor_is_not_left_out_in_silence():
+    class Scaled(Quantised):
+        def __tensor_flatten__(self):
+            return ["codes", "scale"], {"zero_point": self.zero_point}
+
+    class Stateful(torch.nn.Linear):
+        def get_extra_state(self):
+            return 1
+
+    source, target = (Scaled(torch.ones(4, dtype=torch.int8), torch.ones(1)) for _ in range(2))
+    source.zero_point, target.zero_point = 3, 5
+    with pytest.raises(ValueError, match="nothing was copied"):
+        tms.copy_state([source], [target])
+    with pytest.warns(UserWarning, match="neither a parameter nor a buffer"):
+        tms.copy_state(Stateful(2, 2), Stateful(2, 2))
+
+
 def test_one_name_is_enough_for_tied_weights():
     tied = torch.zeros(4)
     tms.copy_state({"embedding": torch.ones(4)}, {"embedding": tied, "head": tied})

@@ -1,8 +1,13 @@
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 import tms
-from machine import MIB
+from machine import HAS_GPU, MIB
 from tensors import noise, same, tagged
 
 
@@ -130,3 +135,22 @@ def test_a_failed_capture_does_not_stop_later_pauses():
     assert tms.pause().bytes == tensor.nbytes
     with tms.region("b"):
         assert tms.tag_of(torch.empty(8, device="cuda")) == "b"
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the fake can be slow to begin a capture")
+def test_a_capture_that_is_slow_to_begin_still_refuses_a_pause():
+    def capture():
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            has_tried.wait()
+
+    _tensor, has_tried = tagged(noise(MIB), "cuda"), threading.Event()
+    os.environ["FAKE_CUDA_SLOW_CAPTURE"] = "1"
+    with ThreadPoolExecutor(1) as pool:
+        captured = pool.submit(capture)
+        time.sleep(1.5)
+        try:
+            with pytest.raises(RuntimeError, match="being captured"):
+                tms.pause("a")
+        finally:
+            has_tried.set()
+        captured.result()

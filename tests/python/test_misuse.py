@@ -104,6 +104,43 @@ def test_adopt_changes_a_backup_only_when_told(device):
     assert tms.coverage([first]).discarded == {"0": MIB}
 
 
+def test_a_tag_remembers_its_backup_when_all_its_tensors_are_replaced():
+    model = torch.nn.Linear(64, 64)
+    tms.adopt(model, "a", backup="disk")
+    tms.adopt(model.bfloat16(), "a")
+    assert (tms.tag_of(model), tms.coverage(model).discarded) == ("a", {})
+
+
+def test_adopt_inside_a_region_takes_the_region_s_backup():
+    tensor = noise(MIB)
+    with tms.region("a", backup="disk", device="cpu"):
+        tms.adopt(tensor, "a")
+    assert tms.coverage([tensor]).discarded == {}
+
+
+def test_a_kept_storage_stays_kept_when_it_is_resized():
+    tensor = (data := noise(MIB)).clone()
+    tms.adopt(tensor, "a")
+    tms.keep(tensor)
+    tensor.resize_(2 * MIB)
+    tms.pause("a")
+    assert same(tms.read_backup(tensor[:MIB]), data)
+    with pytest.warns(UserWarning, match="nothing to keep"):
+        tms.keep(data)
+
+
+def test_unusual_modules_are_searched_and_built_without_complaint():
+    with tms.region("a", backup="disk", device="cpu", retain=1):
+        model = torch.nn.Sequential(torch.nn.Embedding(8, 8, sparse=True))
+        scripted = torch.jit.script(torch.nn.Linear(8, 8))
+        with torch._subclasses.FakeTensorMode():
+            torch.nn.Linear(8, 8)
+    model(torch.arange(4)).sum().backward()
+    model[0].parent = model
+    found = tms.coverage({"model": model, "others": [scripted, None]})
+    assert list(found.untagged) == ["model.0.weight.grad.indices", "model.0.weight.grad.values"]
+
+
 def test_an_adopted_storage_stays_in_its_tag_when_it_is_resized(device):
     tensor, data = empty(MIB, device), noise(MIB)
     tms.adopt(tensor, "a", backup="disk")

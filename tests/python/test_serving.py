@@ -136,6 +136,18 @@ def test_a_tag_is_not_evicted_while_a_thread_loads_into_it(device):
         assert same(loaded[0], data)
 
 
+def test_a_request_that_its_own_thread_s_region_blocks_fails_at_once():
+    _tensors = [tagged(noise(4 * MIB), "cpu", tag, backup="disk") for tag in "ab"]
+    tms.pause("b")
+    residency = tms.Residency(4 * MIB, device="cpu")
+    residency.add("a")
+    with tms.region("a", backup="disk", device="cpu"), pytest.raises(RuntimeError, match="region"):
+        residency.use("b", timeout=100)
+    (lease := residency.use("b")).release()
+    with pytest.raises(RuntimeError, match="has been released"), lease:
+        pass
+
+
 def test_a_model_is_replaced_and_its_tag_removed(device):
     residency = tms.Residency(SIZE, device=device)
     cycle = [tagged(noise(SIZE), device, "v1", backup="disk")]

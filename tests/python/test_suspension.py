@@ -205,3 +205,21 @@ def test_a_thread_s_own_run_method_and_regions_still_apply():
         (loader := Loader()).start()
         loader.join()
     assert loader.seen == ["own", "a"]
+
+
+def test_a_task_s_region_does_not_deadlock_with_a_thread_that_shares_a_generator():
+    """`randperm` allocates under the generator's lock, which `manual_seed` takes with the GIL."""
+
+    async def shuffle():
+        with region("a"):
+            tags = {tms.tag_of(torch.randperm(64)) for _ in range(3000)}
+        is_over.set()
+        return tags
+
+    def seed():
+        while not is_over.wait(0.0001):
+            torch.default_generator.manual_seed(0)
+
+    is_over = threading.Event()
+    threading.Thread(target=seed, daemon=True).start()
+    assert asyncio.run(shuffle()) == {"a"}

@@ -93,7 +93,7 @@ class Overlap:
         if self._passes:
             self._end_pass()
         tags = ops._tags_to_wake(self._tags)
-        if not tags and self._is_armed:
+        if not tags and (self._is_armed or self._post_hooks):
             self._update()
         if tags or not self._has_seen_a_pass:
             self._begin_pass(part, tags)
@@ -135,10 +135,10 @@ class Overlap:
         finally:
             with self._lock:
                 # The hooks that end a pass stay for now, because torch may be iterating over them.
-                self._is_armed = True
+                self._is_armed = bool(ops._tags_to_wake(self._tags))
                 if not self._passes:
                     self._state.uninstall()
-                    self._hook_parts(bool(ops._tags_to_wake(self._tags)))
+                    self._hook_parts(self._is_armed)
             forward_log()
 
 

@@ -57,7 +57,7 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
   define(library, "start_trace(str path) -> ()", [](Name path) { start_trace(path); });
   define(library, "stop_trace() -> ()", [] { stop_trace(); });
 
-  define(library, "_paused_tag_at(int address, int nbytes) -> str",
+  define(library, "_paused_tag_at(int address, int nbytes=1) -> str",
          [](std::int64_t start, std::int64_t len) {
            return std::string(core::paused_tag_of(start, len));
          });
