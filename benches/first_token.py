@@ -1,8 +1,10 @@
 """The time from a paused Llama-3-8B to its first token, and what other work pays for a switch."""
 
+import copy
 import sys
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
@@ -44,7 +46,7 @@ def time_first_tokens(
     for tokens in PROMPTS:
         step = partial(model, prompt(tokens), logits_to_keep=1)
         expected = step().logits
-        for _ in range(3):
+        for _ in range(5):
             with timed(f"resident {tokens}"):
                 step()
         for _ in range(5):
@@ -81,21 +83,20 @@ def with_tms() -> None:
     time_ticks()
 
 
-def time_decode_steps(model: torch.nn.Module) -> None:
-    """Alternates, because the host's speed drifts by more than the hook costs."""
+def time_decode_steps(plain: torch.nn.Module) -> None:
+    """Two models that share their weights take turns, because the host's speed drifts."""
     import tms
 
-    cache = model(prompt(128), logits_to_keep=1).past_key_values
-    step = partial(model, prompt(1), past_key_values=cache)
-    for _ in range(12):
-        handle = tms.overlap(model)
-        step()
-        for label in "decode with overlap", "decode":
-            step()
-            for _ in range(4):
-                with timed(label):
-                    step()
-            handle.remove()
+    hooked = copy.copy(plain)
+    hooked._forward_pre_hooks = OrderedDict()
+    tms.overlap(hooked)
+    cache, token = plain(prompt(128), logits_to_keep=1).past_key_values, prompt(1)
+    turns = [("decode with overlap", hooked), ("decode", plain)]
+    for label, model in (turns + turns[::-1]) * 50:
+        with timed(label):
+            model(token, past_key_values=cache)
+        # Attention kernels are planned anew for each length.
+        cache.crop(-1)
 
 
 def time_ticks() -> None:

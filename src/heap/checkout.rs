@@ -73,10 +73,8 @@ fn held(backup: Option<&Backup>) -> (Bytes, Bytes) {
 }
 
 impl Checkout {
-    /// Withholds every free address and stops using the stitches. Once the caller has waited for
-    /// [`HeapState::users`], no queued work can touch either, and it calls [`Self::end_drain`].
-    ///
-    /// `then` runs under the same lock. Its result is returned with the devices to wait for.
+    /// Withholds all free addresses and detaches the stitches. The caller then waits for the devices
+    /// that this returns, and calls [`Self::end_drain`]. `then` runs under the same lock.
     pub(super) fn begin_drain<T>(
         &mut self,
         then: impl FnOnce(&mut HeapState) -> T,
@@ -102,6 +100,14 @@ impl Checkout {
         self.stitches.dissolve(&mut state.addresses)
     }
 
+    /// Drops the records of freed blocks. This must come before any save, because new blocks may
+    /// have taken their addresses.
+    pub(super) fn forget_freed(&mut self) {
+        for (freed, dead) in self.dead.drain(..) {
+            self.backup.iter_mut().for_each(|backup| backup.forget(freed, dead));
+        }
+    }
+
     /// Gives back every extent that no block touches.
     pub fn trim(&mut self) -> Result<()> {
         if !self.heap.lock().has_spare_page() {
@@ -115,7 +121,8 @@ impl Checkout {
         self.release_dead_extents().and(self.end_drain())
     }
 
-    /// For a caller that is between [`Self::begin_drain`] and [`Self::end_drain`], and has waited.
+    /// Unmaps the extents that no block touches. Call this after the wait that follows
+    /// [`Self::begin_drain`].
     pub(super) fn release_dead_extents(&self) -> Result<()> {
         let state = self.heap.lock();
         let own = state.pages.extents(Span::ALL).filter(|it| !it.is_shared()).map(Extent::span);
@@ -219,9 +226,7 @@ impl Drop for Checkout {
     fn drop(&mut self) {
         // The backup is freed with the heap unlocked, and more blocks may be freed meanwhile.
         let mut state = loop {
-            for (freed, dead) in self.dead.drain(..) {
-                self.backup.iter_mut().for_each(|backup| backup.forget(freed, dead));
-            }
+            self.forget_freed();
             let mut state = self.heap.lock();
             self.dead = state.recycle_freed();
             let unused = self.backup.take_if(|backup| state.is_empty() || backup.is_empty());

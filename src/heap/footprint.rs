@@ -57,7 +57,7 @@ impl HeapState {
             is_in_use: !self.ranges.is_empty(),
             is_paused: usage.paused > Bytes::ZERO || !self.pages.is_resident(Span::ALL),
             is_perishable: self.kind.discards() && usage.live > usage.paused,
-            can_shrink: usage.resident > Bytes::ZERO && !self.growth.is_exhausted,
+            can_shrink: usage.resident > Bytes::ZERO && !self.growth.has_nothing_to_evict,
         }
     }
 }

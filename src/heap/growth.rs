@@ -29,7 +29,7 @@ pub(super) struct Growth {
     /// The memory that other heaps have taken.
     pub owed: Bytes,
     /// A pause has taken all that it could, and the heap has not grown since.
-    pub is_exhausted: bool,
+    pub has_nothing_to_evict: bool,
 }
 
 impl Growth {
@@ -139,7 +139,7 @@ impl HeapState {
             }
         }
         for extent in extents {
-            self.growth.is_exhausted = false;
+            self.growth.has_nothing_to_evict = false;
             self.addresses.back(Some(context.stream), extent.span());
             self.pages.insert(extent);
         }

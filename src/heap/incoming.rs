@@ -144,7 +144,7 @@ impl<'a> Incoming<'a> {
         let bytes = state.paused.len();
         state.make_resident(&self.pages);
         state.change_paused(|paused| *paused = SpanSet::default());
-        (state.is_guarded, state.growth.is_exhausted) = (false, false);
+        (state.is_guarded, state.growth.has_nothing_to_evict) = (false, false);
         drop(state);
         self.checkout.drop_spent_backup(options);
         bytes
@@ -174,10 +174,10 @@ impl<'a> Incoming<'a> {
         state.make_resident(&arrived);
         state.change_paused(|paused| arrived.iter().for_each(|run| drop(paused.remove(run))));
         state.pages.change_state(Span::ALL, PageState::Loading, PageState::Failed);
-        state.growth.is_exhausted = false;
+        state.growth.has_nothing_to_evict = false;
     }
 
-    /// Brings the pages back with no one watching, and leaves their blocks paused.
+    /// Restores the pages without reporting progress. Their blocks stay marked as paused.
     pub(super) fn load(mut self, options: &Options) -> Result<()> {
         let (supply, progress) = (Supply::closed(), Progress::default());
         let mut load = || {
@@ -192,7 +192,7 @@ impl<'a> Incoming<'a> {
         drop(self.checkout.take_twins());
         let mut state = self.checkout.heap.lock();
         state.make_resident(&self.pages);
-        state.growth.is_exhausted = false;
+        state.growth.has_nothing_to_evict = false;
         Ok(())
     }
 }

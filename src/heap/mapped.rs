@@ -58,7 +58,7 @@ impl Checkout {
             .collect()
     }
 
-    /// Those of `extents` that have no memory in `place`.
+    /// The extents that have no memory in `place`.
     fn twinless(&self, extents: &[Span], place: Place) -> Vec<Span> {
         let state = self.heap.lock();
         let lacks = |extent: &Extent| {

@@ -162,10 +162,12 @@ impl Heap {
         len: Bytes,
         options: impl FnOnce() -> Result<Options>,
     ) -> Result<Option<(Address, Locked<'_>)>> {
+        // During a resume the stream may be waiting for a copy, and an allocation must not.
+        let mut may_wait = Arc::strong_count(&self.device.resumes) == 1;
         let mut state = self.lock();
-        if state.hole_for(stream, len).is_some() {
+        if may_wait && state.hole_for(stream, len).is_some() {
             drop(state);
-            // The heap can still grow if this fails.
+            // If reopening the page fails, the heap grows instead.
             let reopened =
                 self.try_check_out().map(|mut it| it.reopen_hole(stream, len, &options()?));
             reopened
@@ -173,8 +175,6 @@ impl Heap {
                 .inspect(|error| tracing::info!("a paused page is not reused: {error}"));
             state = self.lock();
         }
-        // During a resume the stream may be waiting for a copy, and an allocation must not.
-        let mut may_wait = Arc::strong_count(&self.device.resumes) == 1;
         while !state.is_closed {
             match state
                 .allocate(len, HeapContext { heap: self, stream, may_wait, is_replacing: false })
@@ -198,7 +198,8 @@ impl Heap {
         freed(&mut state);
         if state.has_backup_to_free() {
             drop(state);
-            // Checking in frees it. If the heap is checked out, that work's check-in does so.
+            // A check-in frees the unused backup. If another thread has the checkout, that
+            // thread's check-in frees the backup.
             drop(self.try_check_out());
         }
         Some(size)

@@ -32,9 +32,9 @@ pub(crate) enum Amount {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum EarlyRelease {
     Never,
-    /// It goes to the heaps that arrive in a swap.
+    /// The extent's memory goes to the heaps that arrive in a swap.
     ToSupply,
-    /// It goes to the driver, unless the save could still run short and have to take it back.
+    /// The extent's memory goes to the driver, unless the save could still run short and need it back.
     ///
     /// The driver wipes released memory at 2 ms a GiB, and copies to the device wait for that.
     /// During a save there are no such copies. After it, there may be the next resume's.
@@ -75,7 +75,7 @@ impl<'a> Outgoing<'a> {
                 live.iter().flat_map(|run| state.paused.spans().gaps(run)).collect();
             state.change_paused(|paused| paused.extend(fresh.iter()));
             state.is_guarded |= options.is_guarded;
-            state.growth.is_exhausted = matches!(amount, Amount::All)
+            state.growth.has_nothing_to_evict = matches!(amount, Amount::All)
                 || extents.is_empty() && !amount.is_met_on(state.device.id);
             (extents, freed, live, fresh)
         });
@@ -98,6 +98,7 @@ impl<'a> Outgoing<'a> {
     /// Works out what has to be saved. The caller has waited for [`Self::users`].
     pub fn prepare(&mut self, options: &Options) -> Result<Needs> {
         let heap = self.checkout.heap.clone();
+        self.checkout.forget_freed();
         if heap.kind.is_mapped() {
             self.checkout.release_dead_extents()?;
             self.extents.retain(|span| {
@@ -158,12 +159,12 @@ impl<'a> Outgoing<'a> {
         // An extent with discarded contents could not be brought back after a failure.
         let early = if self.checkout.heap.kind.discards() { EarlyRelease::Never } else { early };
         let (checkout, extents) = (&*self.checkout, Mutex::new(&mut self.extents));
-        let on_saved = |Saved { below, is_provided_for }| match early {
+        let on_saved = |Saved { below, has_all_buffers }| match early {
             // An extent that fails to unmap is left for `evict`, which reports it.
             EarlyRelease::ToSupply => {
                 _ = evict_below(checkout, &mut extents.lock(), below, Some(supply));
             }
-            EarlyRelease::ToDriver if is_provided_for => {
+            EarlyRelease::ToDriver if has_all_buffers => {
                 _ = evict_below(checkout, &mut extents.lock(), below, None);
             }
             _ => {}
@@ -184,17 +185,24 @@ impl<'a> Outgoing<'a> {
             |_| {
                 let mut state = self.checkout.heap.lock();
                 state.pages.change_state(Span::ALL, PageState::Saving, PageState::Failed);
-                state.growth.is_exhausted = false;
+                state.growth.has_nothing_to_evict = false;
             },
         )
     }
 
     /// Undoes the pause. If that fails, the blocks stay paused, with their contents.
-    pub fn roll_back(self, options: &Options) -> Result<()> {
+    ///
+    /// Unless [`Self::users`] `have_finished`, queued work may still be using the free addresses, so
+    /// they stay withheld until the next pause or trim.
+    pub fn roll_back(self, options: &Options, have_finished: bool) -> Result<()> {
         let mut state = self.checkout.heap.lock();
-        let saving = state.pages.select(Span::ALL, |it| it == PageState::Saving);
-        state.make_resident(&saving);
-        state.growth.is_exhausted = false;
+        if have_finished {
+            let saving = state.pages.select(Span::ALL, |it| it == PageState::Saving);
+            state.make_resident(&saving);
+        } else {
+            state.pages.change_state(Span::ALL, PageState::Saving, PageState::Resident);
+        }
+        state.growth.has_nothing_to_evict = false;
         drop(state);
         let taken = self.live.iter().map(|run| run.round_out(PAGE));
         let taken: SpanSet = if self.checkout.heap.kind.is_mapped() {
@@ -277,7 +285,7 @@ impl HeapState {
             chosen.push((span, weight));
             total += weight;
         }
-        // A large extent at the end may have made earlier ones needless.
+        // The last extent to be chosen may be so large that earlier extents are not needed.
         let is_needed = |&(_, weight): &(Span, Bytes)| {
             let is_needed = total - weight < *left;
             total -= if is_needed { Bytes::ZERO } else { weight };

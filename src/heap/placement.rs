@@ -150,8 +150,8 @@ impl HeapState {
         })
     }
 
-    /// Makes the idle addresses belong to no stream, so that their extents can be unmapped. That is
-    /// possible only if their streams have nothing to do, and it says whether they had not.
+    /// Makes the idle addresses belong to no stream, so that their extents can be unmapped. Returns
+    /// false if an owning stream has queued work.
     ///
     /// Only the allocating stream is ever waited for. Another stream may be running a collective that
     /// cannot end until this thread has queued more work.

@@ -20,7 +20,8 @@ pub(crate) enum PageState {
     Absent,
     /// The page has an extent, but the contents are in the backup until the copy is confirmed.
     Loading,
-    /// The same, after a failure that left the extent in place. The next switch carries on from here.
+    /// A failure has left an extent mapped, which the next switch deals with. The contents are in the
+    /// backup, or were discarded.
     Failed,
     /// The contents are in the page's extent, which has moved to host RAM.
     Mapped,
@@ -79,7 +80,7 @@ impl PageTable {
         self.states.get(&address).copied().unwrap_or(PageState::Resident)
     }
 
-    /// This is always zero for resident pages.
+    /// The bytes of the pages in `state`. Resident pages are not counted.
     pub fn bytes_that_are(&self, state: PageState) -> Bytes {
         self.by_state[state as usize]
     }

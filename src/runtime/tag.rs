@@ -26,6 +26,8 @@ pub(crate) struct Tag {
     heaps: RwLock<Vec<Arc<Heap>>>,
     /// The last policy with a backup that a region of this tag has had.
     pub backup: Mutex<Option<Policy>>,
+    /// Why the last resume failed, if it did.
+    pub failed_resume: Mutex<Option<Arc<Error>>>,
     is_paused: AtomicBool,
     is_removed: AtomicBool,
     /// A count, or `LEAVING`.
@@ -110,6 +112,7 @@ impl Tag {
             admission: Mutex::default(),
             heaps: RwLock::default(),
             backup: Mutex::default(),
+            failed_resume: Mutex::default(),
             is_paused: AtomicBool::new(false),
             is_removed: AtomicBool::new(false),
             leases: AtomicUsize::new(0),
@@ -148,7 +151,7 @@ impl Tag {
         }
     }
 
-    /// Whether it was last paused rather than resumed. Blocks placed since are resident.
+    /// Whether the tag's last switch was a pause. Blocks that were allocated since are resident.
     pub fn is_paused(&self) -> bool {
         self.is_paused.load(Acquire)
     }
@@ -171,7 +174,7 @@ impl Tag {
         !matches!(self.leases.load(Relaxed), 0 | LEAVING)
     }
 
-    /// For the switch whose turn it is.
+    /// Blocks new leases during a pause, and fails if the tag is leased. The caller has the tag's turn.
     pub fn leave(&self) -> Result<Leaving<'_>> {
         match self.leases.compare_exchange(0, LEAVING, Acquire, Relaxed) {
             Ok(_) => Ok(Leaving(self)),

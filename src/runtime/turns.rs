@@ -17,6 +17,13 @@ pub(crate) enum Intent {
     Other,
 }
 
+impl Intent {
+    /// A resume reports its end just before it gives up its turn.
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Resume(pending) if pending.is_done())
+    }
+}
+
 #[derive(Default)]
 struct Queues {
     /// The numbers of the turns that name each tag, oldest first.

@@ -36,17 +36,22 @@ impl Disk {
 
     pub(super) fn release(&mut self, place: Span) {
         self.owned.remove(place);
-        self.file.release(place);
+        self.give_back([place].into_iter().collect());
+    }
+
+    /// A file system can take 300 ms to free each GiB, which a resume or a free need not wait for.
+    fn give_back(&self, places: SpanSet) {
+        let spent = Spent(self.file.clone(), places);
+        if spent.1.len() >= LARGE {
+            background::dispose_of(spent);
+        }
     }
 }
 
 impl Drop for Disk {
-    /// A file system can take 300 ms to free each GiB, which a resume need not wait for.
     fn drop(&mut self) {
-        let spent = Spent(self.file.clone(), std::mem::take(&mut self.owned));
-        if spent.1.len() >= LARGE {
-            background::dispose_of(spent);
-        }
+        let owned = std::mem::take(&mut self.owned);
+        self.give_back(owned);
     }
 }
 

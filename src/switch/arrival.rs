@@ -6,10 +6,10 @@ use super::Outcome;
 use crate::base::error::{Result, contain_panic};
 use crate::base::span_set::SpanSet;
 use crate::base::units::{Bytes, Span};
-use crate::driver::{Device, DeviceId, NoCapture};
+use crate::driver::{self, Device, DeviceId, NoCapture};
 use crate::heap::{Checkout, Incoming};
 use crate::pages::Supply;
-use crate::transfer::{Options, Progress, Transfers};
+use crate::transfer::{MOST_STAGING, Options, Progress, Transfers};
 
 pub(super) struct Arrival<'a> {
     heaps: Vec<Incoming<'a>>,
@@ -63,7 +63,13 @@ impl<'a> Arrival<'a> {
         progress.begin(self.heaps.iter().flat_map(Incoming::outstanding).collect());
     }
 
-    pub fn provide(&mut self, supply: &Supply) -> Result<()> {
+    /// With room to spare, memory is mapped while earlier copies run. Otherwise this takes all of it
+    /// first, so that staging cannot crowd it out and a resume with no room fails before it copies.
+    pub fn provide_if_tight(&mut self, supply: &Supply) -> Result<()> {
+        let has_room = |it: &Arc<Device>| self.shortfall_on(it.id) + MOST_STAGING <= it.room();
+        if driver::distinct(self.devices()).into_iter().all(has_room) {
+            return Ok(());
+        }
         contain_panic(|| self.heaps.iter_mut().try_for_each(|heap| heap.provide(supply)))
     }
 
@@ -74,10 +80,10 @@ impl<'a> Arrival<'a> {
         let _counted: Vec<_> = self.devices().map(|device| device.resumes.clone()).collect();
         let queue = |heap: &mut Incoming<'_>| heap.queue(&mut transfers, supply, progress);
         let queued = contain_panic(|| self.heaps.iter_mut().map(queue).sum());
-        let finished = transfers.finish();
-        self.have_copies_finished = finished.is_ok();
+        let waited = transfers.wait();
+        self.have_copies_finished = waited.is_ok();
         self.copied = queued?;
-        finished
+        waited.and_then(|()| transfers.finish())
     }
 
     pub fn confirm(self, options: &Options, outcome: &mut Outcome) {

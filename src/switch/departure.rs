@@ -11,6 +11,7 @@ use crate::transfer::{Options, Transfers};
 pub(super) struct Departure<'a> {
     heaps: Vec<Outgoing<'a>>,
     copied: Bytes,
+    have_users_finished: bool,
 }
 
 impl<'a> Departure<'a> {
@@ -23,7 +24,7 @@ impl<'a> Departure<'a> {
         }
         // Both sides of a swap are in this order, so that extents go to heaps of the same class.
         heaps.sort_by_key(|it| (it.heap().device.id, it.heap().kind.class));
-        Self { heaps, copied: Bytes::ZERO }
+        Self { heaps, copied: Bytes::ZERO, have_users_finished: false }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -34,11 +35,13 @@ impl<'a> Departure<'a> {
         self.heaps.iter().filter(|it| it.heap().device.id == device).map(|it| it.freed).sum()
     }
 
-    pub fn wait_for_users(&self, no_capture: &mut NoCapture) -> Result<()> {
+    pub fn wait_for_users(&mut self, no_capture: &mut NoCapture) -> Result<()> {
         if self.is_empty() {
             return Ok(());
         }
-        no_capture.synchronize(self.heaps.iter().flat_map(|heap| heap.users.iter().cloned()))
+        no_capture.synchronize(self.heaps.iter().flat_map(|heap| heap.users.iter().cloned()))?;
+        self.have_users_finished = true;
+        Ok(())
     }
 
     /// Saves the heaps, and gives their memory to `supply`. The outer result says whether they are
@@ -81,7 +84,7 @@ impl<'a> Departure<'a> {
     pub fn roll_back(self, error: Error, options: &Options, outcome: &mut Outcome) -> Error {
         for heap in self.heaps {
             let tag = heap.heap().tag().clone();
-            if heap.roll_back(options).is_err() {
+            if heap.roll_back(options, self.have_users_finished).is_err() {
                 outcome.shrunk.insert(tag);
             }
         }

@@ -88,8 +88,8 @@ impl Plan<'_> {
             )
         } else {
             let saved = departure.run(options, &supply, false);
-            // Taking all the memory first makes a resume with no room fail before it copies.
-            (saved, arrival.provide(&supply).and_then(|()| arrival.run(options, &supply, progress)))
+            let provided = arrival.provide_if_tight(&supply);
+            (saved, provided.and_then(|()| arrival.run(options, &supply, progress)))
         };
         drop(supply);
 

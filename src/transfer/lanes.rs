@@ -93,9 +93,14 @@ impl Transfer {
 
     /// Waits for all work, and reports the failures that dropping would ignore.
     pub fn finish(&mut self) -> Result<()> {
+        self.wait()?;
+        self.staging.as_mut().map_or(Ok(()), |staging| staging.mapping.unmap())
+    }
+
+    fn wait(&mut self) -> Result<()> {
         self.lanes.iter().try_for_each(|lane| lane.stream.finish())?;
         self.return_lanes();
-        self.staging.as_mut().map_or(Ok(()), |staging| staging.mapping.unmap())
+        Ok(())
     }
 
     pub(super) fn staging(&self) -> Option<Span> {
@@ -164,6 +169,11 @@ impl Transfers {
 
     pub fn on(&mut self, device: &Device) -> Result<&mut Transfer> {
         self.0.get_mut(&device.id).ok_or_else(|| Error::Internal("a transfer was not begun".into()))
+    }
+
+    /// The first half of [`Self::finish`], which tells whether the copies have completed.
+    pub fn wait(&mut self) -> Result<()> {
+        self.0.values_mut().try_for_each(Transfer::wait)
     }
 
     pub fn finish(mut self) -> Result<()> {

@@ -38,10 +38,10 @@ struct State {
     outstanding: SpanSet,
     /// The event behind each run that has arrived, by the run's start, with its end and its number.
     events: BTreeMap<Address, (Address, usize, Arc<Event>)>,
-    /// The pages that waiters have been let at. A failure must not take these away again.
+    /// The pages that a wait has reported usable. A failure must not take these away again.
     granted: SpanSet,
     /// The pages that waiters have had to wait for, oldest first.
-    wishes: Vec<Span>,
+    awaited: Vec<Span>,
 }
 
 #[derive(Default)]
@@ -70,11 +70,11 @@ impl Progress {
         self.advanced.notify_all();
     }
 
-    /// Ends an attempt that has failed, and returns the pages that waiters have been let at.
+    /// Ends an attempt that has failed, and returns the pages that a wait has reported usable.
     pub fn abandon(&self) -> SpanSet {
         let mut state = self.state.lock();
-        let wishes = std::mem::take(&mut state.wishes);
-        let ended = std::mem::replace(&mut *state, State { wishes, ..State::default() });
+        let awaited = std::mem::take(&mut state.awaited);
+        let ended = std::mem::replace(&mut *state, State { awaited, ..State::default() });
         drop(state);
         ended.granted
     }
@@ -86,9 +86,9 @@ impl Progress {
     }
 
     /// The pages that have been waited for since the caller last asked.
-    pub(super) fn wishes_since(&self, seen: &mut usize) -> Vec<Span> {
-        let wishes = &self.state.lock().wishes;
-        wishes[std::mem::replace(seen, wishes.len())..].to_vec()
+    pub(super) fn awaited_since(&self, seen: &mut usize) -> Vec<Span> {
+        let awaited = &self.state.lock().awaited;
+        awaited[std::mem::replace(seen, awaited.len())..].to_vec()
     }
 
     pub fn has_ended(&self) -> bool {
@@ -121,7 +121,7 @@ impl Progress {
         self.wait(&[Span::ALL], false, waiter)
     }
 
-    fn wait(&self, pages: &[Span], mut is_a_wish: bool, waiter: Waiter<'_>) -> Result<()> {
+    fn wait(&self, pages: &[Span], mut is_urgent: bool, waiter: Waiter<'_>) -> Result<()> {
         let mut state = self.state.lock();
         loop {
             match &state.stage {
@@ -129,7 +129,7 @@ impl Progress {
                 Stage::Running if pages.iter().all(|&it| !state.outstanding.intersects(it)) => {
                     break;
                 }
-                _ if std::mem::take(&mut is_a_wish) => state.wishes.extend(pages),
+                _ if std::mem::take(&mut is_urgent) => state.awaited.extend(pages),
                 _ => self.advanced.wait(&mut state),
             }
         }

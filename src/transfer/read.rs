@@ -68,7 +68,7 @@ impl ReaderCache {
         reader.map_or(Ok(()), |mut reader| reader.finish())
     }
 
-    /// The same for every device. A failure shows at the next wait for that device.
+    /// Waits for the reads on every device, and frees their staging. A failure shows at the next wait for that device.
     pub fn clear(&self) {
         let _readers = std::mem::take(&mut *self.0.lock());
     }

@@ -89,8 +89,8 @@ struct Schedule<'a> {
     queue: VecDeque<usize>,
     /// The number of each chunk's batch. It is filled when a thread first waits.
     numbers: BTreeMap<Address, usize>,
-    wishes_seen: usize,
-    /// How many numbers at the front of the queue are wished for.
+    awaited_seen: usize,
+    /// How many numbers at the front of the queue are being waited for.
     urgent: usize,
 }
 
@@ -98,11 +98,11 @@ impl<'a> Schedule<'a> {
     fn new(batches: Vec<&'a Batch>) -> Self {
         let queue = (0..batches.len()).collect();
         let batches = batches.into_iter().map(Some).collect();
-        Self { batches, queue, numbers: BTreeMap::new(), wishes_seen: 0, urgent: 0 }
+        Self { batches, queue, numbers: BTreeMap::new(), awaited_seen: 0, urgent: 0 }
     }
 
     fn next(&mut self, progress: &Progress) -> Option<&'a Batch> {
-        for pages in progress.wishes_since(&mut self.wishes_seen) {
+        for pages in progress.awaited_since(&mut self.awaited_seen) {
             self.promote(pages);
         }
         loop {
@@ -129,7 +129,7 @@ impl<'a> Schedule<'a> {
     }
 }
 
-/// The host has nothing to do but queue the work, far ahead of the device.
+/// Queues every batch from a pinned store without waiting for the device.
 ///
 /// The first lane has all the copies, and the others unpack. Copies on several lanes would finish
 /// out of order, and the link idles whenever one lane has to hand it to the next.

@@ -34,7 +34,7 @@ pub(crate) struct Saved {
     /// Every chunk below this address is in the store.
     pub below: Address,
     /// The save has the store and the buffers that it needs, so it is unlikely to fail.
-    pub is_provided_for: bool,
+    pub has_all_buffers: bool,
 }
 
 pub(crate) struct Save {
@@ -102,9 +102,9 @@ impl Save {
             copied += stored_bytes(&unsaved);
             let store = backup.store();
             let lanes = &transfer.lanes[..shape.lanes];
-            let is_provided_for =
+            let has_all_buffers =
                 store.direct().is_some() || (!store.is_disk() && lanes.iter().all(Lane::has_slot));
-            let report = |below| on_saved(Saved { below, is_provided_for });
+            let report = |below| on_saved(Saved { below, has_all_buffers });
             if let Some(ram) = link_to(store, &transfer.device) {
                 for batch in batches(&unsaved, shape.slot) {
                     link.send(lanes, ram, batch)?;
@@ -120,7 +120,7 @@ impl Save {
         }
         while let Some(count) = link.queued.len().checked_sub(1) {
             let below = link.retire(backup.store(), count)?.unwrap_or(Span::ALL.end);
-            on_saved(Saved { below, is_provided_for: true });
+            on_saved(Saved { below, has_all_buffers: true });
         }
         Ok(copied)
     }

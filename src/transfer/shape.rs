@@ -13,8 +13,9 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    /// A kernel takes 0.45 ms whatever the batch, and one copy of this size hides that.
-    const DIRECT: Self = Self { lanes: 3, slot: Bytes::mib(32) };
+    /// A kernel takes 0.45 ms whatever the batch, which is about as long as one copy of this size.
+    /// With fewer slots the link sometimes waits for a kernel, and a resume takes 3% longer.
+    const DIRECT: Self = Self { lanes: 4, slot: Bytes::mib(28) };
     /// Each lane's thread copies to or from pageable memory, at a few GB/s.
     pub const RING: Self = Self { lanes: 14, slot: Lane::SLOT };
     const DISK: Self = Self { lanes: 6, ..Self::RING };
@@ -25,10 +26,7 @@ impl Shape {
             let lanes = (disk.buffer.0 / Self::DISK.slot.0).clamp(1, Self::DISK.lanes);
             Self { lanes, ..Self::DISK }
         } else if store.direct().is_some() && !device.traits.is_host {
-            std::fs::read_to_string("/tmp/X_SHAPE").map_or(Self::DIRECT, |it| {
-                let (a, b) = it.trim().split_once(' ').unwrap();
-                Self { lanes: a.parse().unwrap(), slot: Bytes::mib(b.parse().unwrap()) }
-            })
+            Self::DIRECT
         } else {
             Self { lanes: parallel::width().clamp(2, Self::RING.lanes), ..Self::RING }
         };

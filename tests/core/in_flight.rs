@@ -53,6 +53,7 @@ fn blocks_and_queries_never_wait_for_a_copy(rig: &Rig) {
             rig.free(doomed.start);
             assert_eq!(rig.stats("a").live, PAGE * 2);
             assert_eq!(rig.core.paused_tag_of(kept.span()).as_deref(), Some("a"));
+            rig.core.trim_all().unwrap();
             assert!(rig.core.held_on(rig.device) >= PAGE * 2);
             assert!(rig.core.segments(rig.device).iter().all(|it| it.blocks.is_empty()));
             rig.block("a", policy, PAGE * 2, Contents::Noise)
@@ -86,20 +87,25 @@ fn a_resume_follows_the_order_of_use(rig: &Rig) {
 
 fn a_block_that_is_waited_for_goes_first(rig: &Rig) {
     let blocks = layers(rig, "a");
+    rig.probe.state().submitted.clear();
     let stalled = rig.probe.stall("submit", 0);
     let pending = rig.core.resume_async(&["a"]).unwrap();
     thread::scope(|scope| {
         let wait = || rig.core.wait_for(&pending, Some(&[blocks[9].span()]), None).unwrap();
-        let (waiter, mut allowed) = (scope.spawn(wait), 0);
-        while !waiter.is_finished() {
+        scope.spawn(wait);
+        // Each batch that is let through frees a thread, which takes the next and is held again.
+        let is_last_block = |to: &&_| **to >= blocks[9].start && **to < blocks[9].span().end;
+        let mut taken = 6;
+        while rig.probe.state().submitted.iter().filter(is_last_block).count() < 2 {
             thread::sleep(SHORT);
             stalled.allow(1);
-            allowed += 1;
+            taken += 1;
+            eventually(|| rig.probe.state().submitted.len() >= taken);
         }
-        assert!(allowed < 20 && !pending.is_done(), "it took {allowed} of 20 batches");
+        drop(stalled);
+        assert!(taken < 18, "it took {taken} of 20 batches");
     });
     rig.check(&blocks[9..]);
-    drop(stalled);
     pending.wait().unwrap();
     rig.check(&blocks);
 }
@@ -224,6 +230,38 @@ fn a_mapped_block_has_moved_before_a_background_resume_returns() {
     drop(stalled);
     assert_eq!(pending.wait().unwrap().bytes, PAGE * 2);
     rig.check([&mapped, &other]);
+}
+
+#[test]
+fn a_block_that_takes_a_freed_block_s_place_as_a_pause_begins_is_saved() {
+    let (rig, len) = (&Rig::new(CUDA), PAGE * 8);
+    let [doomed, _kept] = [0; 2].map(|_| rig.block("a", RETAINED, len, Contents::Noise));
+    let other = rig.block("b", DISK, PAGE, Contents::Noise);
+    rig.core.pause(&["b"]).unwrap();
+    rig.block("b", DISK, PAGE, Contents::Noise);
+    rig.core.record_stream(doomed.start, rig.device, rig.new_stream()).unwrap();
+    thread::scope(|scope| {
+        let stalled = rig.probe.stall("submit", 0);
+        scope.spawn(|| rig.core.pause(&["a"]).unwrap());
+        stalled.wait_until_reached();
+        rig.free(doomed.start);
+    });
+    // This allocation finds that the other stream is done, and leaves the addresses for a checkout.
+    rig.probe.inner.synchronize().unwrap();
+    rig.block("a", RETAINED, len, Contents::Noise);
+
+    // The pause checks "a" out, and then waits for "b", which a read has checked out.
+    let new = thread::scope(|scope| {
+        let stalled = rig.probe.stall("create_stream", 0);
+        scope.spawn(|| rig.read_backup(other.span()).unwrap());
+        stalled.wait_until_reached();
+        scope.spawn(|| rig.core.pause(&["a", "b"]).unwrap());
+        thread::sleep(SHORT * 4);
+        rig.block("a", RETAINED, len, Contents::Bf16)
+    });
+    assert_eq!(new.start, doomed.start);
+    rig.core.resume(&[]).unwrap();
+    rig.check([&new]);
 }
 
 /// Many small records make more batches than there are slots, with little data.

@@ -85,6 +85,18 @@ def test_a_mapped_tensor_may_be_written_during_a_background_resume():
     assert same(other, old)
 
 
+def test_a_mapped_tensor_may_be_written_during_a_swap_that_pauses_it():
+    source = noise(32 * MIB)
+    mapped = tagged(noise(32 * MIB), "cuda", backup="mapped")
+    _other = tagged(source, "cuda", "b", backup="disk")
+    tms.pause("b")
+    pending = tms.swap_async(pause="a", resume="b")
+    assert tms.is_paused("a")
+    mapped.copy_(source)
+    pending.wait()
+    assert same(mapped, source)
+
+
 def test_small_allocations_in_many_pauses_share_their_pages(device):
     source, tensors = noise(1024), []
     for cycle in range(100):

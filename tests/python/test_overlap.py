@@ -4,9 +4,13 @@ A weight that was read too early would be unmapped, or hold zeros, so each test 
 """
 
 import asyncio
+import contextlib
 import copy
 import ctypes
+import functools
 import pickle
+import resource
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -218,15 +222,104 @@ def test_a_resident_model_compiles_whole_and_a_paused_one_wakes(compute):
     whole = torch.compile(model, backend="eager", fullgraph=True)
     assert torch.equal(whole(inputs(compute)), expected)
     torch.compiler.reset()
-    compiled = torch.compile(model, backend="eager")
-    check_from_paused(lambda: compiled(inputs(compute)))
+    check_from_paused(functools.partial(compiled(model), inputs(compute)))
+    torch.compiler.reset()
+    tms.pause("model")
+    with pytest.raises(RuntimeError, match="tms: the module is paused"):
+        whole(inputs(compute))
 
 
-@pytest.mark.parametrize("wrap", [torch.jit.script, lambda it: torch.compile(it, backend="eager")])
+def with_compiled_method(layers):
+    class Part(nn.Sequential):
+        @torch.compile(backend="eager")
+        def forward(self, x):
+            return self[-1](x)
+
+    return Part(*layers)
+
+
+def compiled(module):
+    return torch.compile(module, backend="eager")
+
+
+@pytest.mark.parametrize("wrap", [torch.jit.script, compiled, with_compiled_method])
 def test_a_compiled_part_waits_for_everything(wrap):
-    model = nn.Sequential(stack(1), wrap(stack(3)))
+    model, paused = nn.Sequential(stack(1), wrap(stack(8))), []
     overlapped(model)
+    model[0].register_forward_hook(lambda *_: paused.append(tms.is_paused("model")))
     check_from_paused(lambda: model(inputs()))
+    assert not any(paused)
+
+
+def test_a_compiled_module_can_be_overlapped():
+    overlapped(model := compiled(nn.Linear(WIDTH, WIDTH)))
+    check_from_paused(lambda: model(inputs()))
+
+
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_a_thread_may_call_a_part_during_another_thread_s_pass(compute, is_opaque):
+    def call_last_part():
+        time.sleep(0.005)
+        with torch.cuda.Stream() if compute == "cuda" else contextlib.nullcontext():
+            return model[-1](x).cpu()
+
+    model, x = stack(16).to(compute), inputs(compute)
+    if is_opaque:
+        model[0].forward = model[0].forward
+    expected = model[-1](x).cpu()
+    overlapped(model)
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(3):
+            tms.pause("model")
+            result = pool.submit(call_last_part)
+            model(x)
+            assert torch.equal(result.result(), expected)
+
+
+def test_a_stored_alias_may_be_handed_to_another_thread():
+    class Delegating(nn.Sequential):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(torch.mm, x, self.aliases["last"]).result()
+
+    overlapped(model := Delegating(*stack(12)))
+    model.aliases = {"last": model[-1].weight.detach()}
+    check_from_paused(lambda: model(inputs()))
+
+
+def test_parts_that_are_added_later_in_other_tags_are_woken():
+    overlapped(model := stack(1))
+    with tms.region("built", backup="disk", device="cpu"):
+        model.append(stack(1))
+    model.append(stack(1))
+    tms.adopt(model[-1], "adopted", backup="disk")
+    for tag in "built", "adopted":
+        check_from_paused(lambda: model(inputs()), tag)
+
+
+def test_an_early_lease_raises_if_its_swap_fails():
+    overlapped(model := stack(2))
+    tms.pause("model")
+    _other = tagged(noise(20 * MIB), "cpu", "other", backup="disk")
+    residency = tms.Residency(30 * MIB, device="cpu")
+    residency.add("other")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, -1))
+    for wait in lambda lease: lease.wait_for(model), lambda _: model(inputs()):
+        with pytest.raises(RuntimeError, match="too large"):  # noqa: PT012
+            lease = residency.use("model", overlap=True)
+            time.sleep(0.2)
+            wait(lease)
+        lease = None
+    assert residency.stats()["resident_bytes"] <= 30 * MIB
+
+
+def test_an_overlap_that_cannot_work_is_reported():
+    _tensor = tagged(noise(MIB), "cpu", backup="disk")
+    with pytest.warns(UserWarning, match="nothing waited for its data"):
+        tms.Residency(1e9, device="cpu").use("a", overlap=True).release()
+    tms.adopt(model := stack(1), "discarded")
+    with pytest.warns(UserWarning, match="parameters with no backup"):
+        tms.overlap(model)
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])

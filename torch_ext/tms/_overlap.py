@@ -1,11 +1,12 @@
 """Letting a module's forward pass start while the module resumes.
 
-The module has one hook for good, which only asks whether its tags are resident. While they are not,
-the overlap is *armed*: every part of the module has that hook too, because callers such as
+The module keeps one hook until `remove`, which checks whether its tags are resident. While they are
+not, the overlap is *armed*: every part of the module has that hook too, because callers such as
 `generate` call parts directly. The first hook to run opens a *pass*, in which each op waits for the
 tensors that it is given.
 """
 
+import functools
 import threading
 import weakref
 from collections.abc import Iterable
@@ -15,7 +16,8 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from ._library import ops
-from ._logs import forward_log
+from ._logs import forward_log, warn
+from ._opaque import is_opaque, is_scripted, stored_tensors
 from ._tensors import plain_tensors
 from ._waiting_state import WaitingState
 
@@ -27,35 +29,46 @@ class Overlap:
         self._module = weakref.ref(module)
         self._lock = threading.RLock()
         self._tags: list[str] = []
-        self._tensor_ids: set[int] = set()
+        self._contents: set[int] = set()
+        """The ids of the module's parts and tensors at the last scan."""
         self._is_armed = False
         self._has_seen_a_pass = False
         self._passes: dict[int, torch.nn.Module] = {}
         """The part at which each thread has opened its pass."""
-        self._state = WaitingState()
+        self._resume = ops.wake([])
+        """The resume that the last pass has joined."""
+        self._state = WaitingState(self._before_read)
         self._pre_hooks: list[RemovableHandle] = []
         self._post_hooks: dict[int, RemovableHandle] = {}
-        self._scan(module)
-        if not self._tags:
-            raise ValueError(
-                "tms: none of the module's tensors is in a tag, so it has no resume to overlap. "
-                "Build it in a region or adopt it first."
-            )
-        ops.set_order(plain_tensors(module))
         self._root_hook = module.register_forward_pre_hook(_Hook(self, "_before"), prepend=True)
-        self._update()
 
     def remove(self) -> None:
         """Take the hooks off the module. A paused module stays paused."""
         with self._lock:
+            _all.discard(self)
+            _changed.discard(self)
             self._root_hook.remove()
             self._set_tags([])
             self._update()
 
-    def _scan(self, module: torch.nn.Module) -> None:
-        tensors = plain_tensors(module)
-        self._tensor_ids = set(map(id, tensors))
-        self._set_tags([tag for tag in dict.fromkeys(map(ops.tag_of, tensors)) if tag is not None])
+    def _parts(self) -> list[torch.nn.Module]:
+        module = self._module()
+        return [] if module is None else list(module.modules())
+
+    def _scan(self) -> None:
+        """Finds the module's tags. If it has new tags, its order of use is learnt anew."""
+        _changed.discard(self)
+        parts = self._parts()
+        tensors = plain_tensors(parts[:1])
+        self._contents = {*map(id, parts), *map(id, tensors)}
+        tags = [tag for tag in dict.fromkeys(map(ops.tag_of, tensors)) if tag is not None]
+        if not set(tags) <= set(self._tags):
+            ops.set_order(tensors)
+            self._has_seen_a_pass = False
+        self._set_tags(tags)
+        with self._lock:
+            self._hook_parts(False)
+            self._update()
 
     def _set_tags(self, tags: list[str]) -> None:
         for tag in set(self._tags) - set(tags):
@@ -69,25 +82,36 @@ class Overlap:
         # A KeyboardInterrupt ends a forward pass without calling its hooks.
         self._end_pass()
         with self._lock:
-            self._is_armed = bool(ops._tags_to_wake(self._tags))
-            if self._passes:
-                return
-            while self._post_hooks:
+            while self._post_hooks and not self._passes:
                 self._post_hooks.popitem()[1].remove()
+            self._arm_if_needed()
+
+    def _arm_if_needed(self) -> None:
+        self._is_armed = bool(ops._tags_to_wake(self._tags))
+        if not self._passes:
             self._hook_parts(self._is_armed)
+            # Another thread may have entered a part while the part had no hook.
+            if not self._is_armed or ops.is_done(self._resume):
+                self._state.uninstall()
 
     def _hook_parts(self, are_hooked: bool) -> None:
         while self._pre_hooks and not are_hooked:
             self._pre_hooks.pop().remove()
-        if are_hooked and not self._pre_hooks and (module := self._module()) is not None:
-            hook = _Hook(self, "_before")
-            parts = (it for it in module.modules() if it is not module and not _is_scripted(it))
-            self._pre_hooks = [it.register_forward_pre_hook(hook, prepend=True) for it in parts]
+        if are_hooked and not self._pre_hooks:
+            hook, parts = _Hook(self, "_before"), self._parts()[1:]
+            self._pre_hooks = [
+                it.register_forward_pre_hook(hook, prepend=True)
+                for it in parts
+                if not is_scripted(it)
+            ]
 
     def _before(self, part: torch.nn.Module) -> None:
         if torch.compiler.is_compiling():
             # A graph that is compiled while the module is resident has nothing of tms's in it.
             if self._is_armed:
+                torch._dynamo.graph_break(
+                    "tms: the module is paused; resume it to compile it whole"
+                )
                 torch.compiler.disable(self._wait_for_all)()
             return
         if self._passes:
@@ -107,38 +131,42 @@ class Overlap:
 
     def _begin_pass(self, part: torch.nn.Module, tags: list[str]) -> None:
         # The resume starts first, so that the rest of this method runs while the copies do.
+        resume, parts = ops.wake(tags), self._parts()
+        self._has_seen_a_pass = True
+        if is_opaque(parts):
+            return self._wait_for_all()
         ops.overlap_enter(tags)
         with self._lock:
-            self._passes[threading.get_ident()] = part
-            self._has_seen_a_pass = True
+            self._passes[threading.get_ident()], self._resume = part, resume
+            self._state.install(parts)
             # Some modules compute in another way when they find hooks on their parts.
             self._hook_parts(False)
             if id(part) not in self._post_hooks:
                 hook = part.register_forward_hook(_Hook(self, "_after"), always_call=True)
                 self._post_hooks[id(part)] = hook
-            parts = list((self._module() or part).modules())
-            is_opaque = any(map(_is_opaque, parts)) or _is_in_compiled_code()
-            if not is_opaque:
-                self._state.install(parts)
-        if is_opaque:
-            self._end_pass()
+        ops._before_use(plain_tensors(stored_tensors(parts)))
+
+    def _before_read(self, tensors: list[torch.Tensor]) -> None:
+        if threading.get_ident() in self._passes:
+            ops._before_use(tensors)
+        elif self._passes or not ops.is_done(self._resume):
+            # This thread has no pass, so its ops do not wait.
+            ops.wait(self._resume)
 
     def _after(self, part: torch.nn.Module) -> None:
         if not torch.compiler.is_compiling() and self._passes.get(threading.get_ident()) is part:
             self._end_pass()
 
     def _end_pass(self) -> None:
-        if self._passes.pop(threading.get_ident(), None) is None:
+        """The post-hooks stay until `_update`, because torch may be iterating over them."""
+        if threading.get_ident() not in self._passes:
             return
         try:
             ops.overlap_exit()
         finally:
             with self._lock:
-                # The hooks that end a pass stay for now, because torch may be iterating over them.
-                self._is_armed = bool(ops._tags_to_wake(self._tags))
-                if not self._passes:
-                    self._state.uninstall()
-                    self._hook_parts(self._is_armed)
+                del self._passes[threading.get_ident()]
+                self._arm_if_needed()
             forward_log()
 
 
@@ -157,50 +185,66 @@ class _Hook:
         return _Hook, ()
 
 
-def _is_scripted(part: torch.nn.Module) -> bool:
-    return isinstance(part, torch.jit.ScriptModule)
-
-
-def _is_opaque(part: torch.nn.Module) -> bool:
-    """Compiled code and CUDA graphs read memory without an op."""
-    return _is_scripted(part) or part._compiled_call_impl is not None or "forward" in vars(part)
-
-
-def _is_in_compiled_code() -> bool:
-    return torch._C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False)
-
-
+_all: weakref.WeakSet[Overlap] = weakref.WeakSet()
 _by_tag: dict[str, weakref.WeakSet[Overlap]] = {}
+_changed: weakref.WeakSet[Overlap] = weakref.WeakSet()
+"""The overlaps whose modules have been given a part or a tensor since their last scan."""
 
 
 def overlap(module: torch.nn.Module) -> Overlap:
     """Let the forward pass of `module` start while its tags resume, and wake them if paused.
 
-    Each op waits for just the weights that it uses. A resume restores them in the order of the
-    module's parts at first, and later in the order in which a forward pass has used them.
+    Each op waits for just the weights that it uses. A second call returns the same handle.
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"tms: overlap takes a module, not {type(module).__name__}")
-    if _is_scripted(module):
+    if is_scripted(module):
         raise TypeError("tms: a TorchScript module takes no hooks; wrap it in an nn.Sequential")
-    for hook in module._forward_pre_hooks.values():
-        if isinstance(hook, _Hook) and hook.overlap is not None:
-            return hook.overlap
-    return Overlap(module)
+    if not any(map(ops.tag_of, plain_tensors(module))):
+        raise ValueError(
+            "tms: none of the module's tensors is in a tag, so it has no resume to overlap. "
+            "Build it in a region or adopt it first."
+        )
+    parameters = {str(index): it for index, it in enumerate(plain_tensors(module.parameters()))}
+    if ops.coverage(parameters)[2]:
+        warn("the module has parameters with no backup, so a pass that wakes it will read garbage")
+    _watch_registrations()
+    hooks = (it for it in module._forward_pre_hooks.values() if isinstance(it, _Hook))
+    handle = next((it.overlap for it in hooks if it.overlap is not None), None) or Overlap(module)
+    _all.add(handle)
+    handle._scan()
+    return handle
+
+
+@functools.cache
+def _watch_registrations() -> None:
+    def note(module: torch.nn.Module, name: str, value: object) -> None:
+        if not torch.compiler.is_compiling():
+            _changed.update(it for it in list(_all) if id(module) in it._contents)
+
+    hooks = torch.nn.modules.module
+    hooks.register_module_module_registration_hook(note)
+    hooks.register_module_parameter_registration_hook(note)
+    hooks.register_module_buffer_registration_hook(note)
+
+
+def has_overlap(tags: Iterable[str]) -> bool:
+    return any(_by_tag.get(tag) for tag in tags)
 
 
 def tags_have_switched(tags: Iterable[str] | None) -> None:
     """Tells the overlaps of `tags`, or of all tags, that these may have been paused or resumed."""
-    if _by_tag:
-        for it in {it for tag in tags or list(_by_tag) for it in list(_by_tag.get(tag, ()))}:
+    if _all:
+        for it in list(_changed):
+            it._scan()
+        for it in {it for tag in tags for it in list(_by_tag.get(tag, ()))} if tags else list(_all):
             it._update()
 
 
 def tensors_have_moved(tensors: list[torch.Tensor]) -> None:
-    """Tells the overlaps of `tensors` that their modules may now lie in other tags."""
+    """Tells the overlaps of `tensors` that their modules may now lie at other addresses."""
     ids = set(map(id, tensors))
-    for it in {it for overlaps in list(_by_tag.values()) for it in list(overlaps)}:
-        if not ids.isdisjoint(it._tensor_ids) and (module := it._module()) is not None:
-            it._scan(module)
-            ops.set_order(plain_tensors(module))
+    for it in list(_all):
+        if it in _changed or not ids.isdisjoint(it._contents):
+            it._scan()
             it._has_seen_a_pass = False

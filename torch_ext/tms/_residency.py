@@ -11,8 +11,8 @@ import torch
 from ._arguments import Device, Tags, device_of, size, tag_names
 from ._completions import until_over
 from ._library import ops
-from ._logs import forward_log, logged
-from ._overlap import tags_have_switched
+from ._logs import forward_log, logged, warn
+from ._overlap import has_overlap, tags_have_switched
 from ._tensors import Tensors, plain_tensors
 
 # A wait is cut into slices of this many seconds, because Python handles signals only between calls.
@@ -22,18 +22,27 @@ _SLICE = 0.05
 class Lease:
     """Keeps tags resident until you release it, leave its `with` block or drop it."""
 
-    def __init__(self, handle: torch.ScriptObject, tags: Iterable[str] = ()) -> None:
+    def __init__(
+        self, handle: torch.ScriptObject, tags: Iterable[str] = (), is_early: bool = False
+    ) -> None:
         self._handle, self._tags, self._is_released = handle, list(tags), False
+        self._needs_a_wait = is_early and not has_overlap(self._tags)
 
     def wait_for(self, tensors: Tensors, stream: torch.Stream | None = None) -> None:
         """As `Pending.wait_for`, for a lease that was asked for with `overlap=True`."""
         self._require_held()
+        self._needs_a_wait = False
         ops.wait_for(ops.wake(self._tags), plain_tensors(tensors), stream)
 
     def release(self) -> None:
         """GPU work that is queued already still finishes before any pause."""
-        self._is_released = True
+        was_held, self._is_released = not self._is_released, True
         ops.lease_release(self._handle)
+        if was_held and self._needs_a_wait and not has_overlap(self._tags):
+            warn(
+                "a lease had overlap=True, but nothing waited for its data, so results may be "
+                "wrong. Pass the module to tms.overlap, or call the lease's wait_for."
+            )
 
     def _require_held(self) -> None:
         if self._is_released:
@@ -114,7 +123,7 @@ class Residency:
         except BaseException:
             ops.lease_release(handle)
             raise
-        return _granted(handle, tags)
+        return _granted(handle, tags, overlap)
 
     def use_async(
         self, tag: Tags, *, timeout: float | None = None, overlap: bool = False
@@ -139,7 +148,7 @@ class Residency:
             except BaseException:
                 ops.lease_release(handle)
                 raise
-            return _granted(handle, tags)
+            return _granted(handle, tags, overlap)
 
         return AsyncLease(acquire)
 
@@ -156,6 +165,7 @@ class Residency:
         """Stop managing `tag`, which stays as it is. Its leases stay good, and its waits fail."""
         for name in tag_names(tag):
             ops.residency_remove(self._handle, name)
+            tags_have_switched([name])
 
     @logged
     def stats(self) -> dict[str, int]:
@@ -166,6 +176,7 @@ class Residency:
     def close(self) -> None:
         """Fail all waits and stop. Tags stay as they are, and leases stay good."""
         ops.residency_close(self._handle)
+        tags_have_switched(None)
 
     def __enter__(self) -> "Residency":
         return self
@@ -174,9 +185,9 @@ class Residency:
         self.close()
 
 
-def _granted(handle: torch.ScriptObject, tags: list[str]) -> Lease:
+def _granted(handle: torch.ScriptObject, tags: list[str], is_early: bool) -> Lease:
     tags_have_switched(tags)
-    return Lease(handle, tags)
+    return Lease(handle, tags, is_early)
 
 
 def _seconds(timeout: float | None) -> float:

@@ -4,49 +4,54 @@ A kernel that is launched without torch's dispatcher, as Triton's are, gets its 
 attributes of a module. `nn.Module` looks those up in two dictionaries, which this file replaces.
 """
 
-from collections.abc import ItemsView, Iterable, ValuesView
-from typing import Any
+from collections.abc import Callable, ItemsView, Iterable, ValuesView
+from typing import Any, TypeAlias
 
 import torch
 
-from ._library import ops
 from ._tensors import plain_tensors
 
-
-def _wait_for(tensors: Any) -> None:
-    if not torch.compiler.is_compiling():
-        ops._before_use(plain_tensors(tensors))
+Wait: TypeAlias = Callable[[list[torch.Tensor]], None]
 
 
 class _WaitingDict(dict[str, Any]):
+    def __init__(self, original: dict[str, Any], wait: Wait) -> None:
+        super().__init__(original)
+        self._wait = wait
+
+    def _wait_for(self, tensors: Any) -> None:
+        if tensors is not None and not torch.compiler.is_compiling():
+            self._wait([tensors] if type(tensors) is torch.nn.Parameter else plain_tensors(tensors))
+
     def __getitem__(self, name: str) -> Any:
-        tensor = super().__getitem__(name)
-        if type(tensor) is torch.nn.Parameter and not torch.compiler.is_compiling():
-            ops._before_use([tensor])
-        elif tensor is not None:
-            _wait_for(tensor)
+        self._wait_for(tensor := super().__getitem__(name))
         return tensor
 
     def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
-        _wait_for(dict(super().items()))
+        self._wait_for(dict(super().items()))
         return super().items()
 
     def values(self) -> ValuesView[Any]:  # type: ignore[override]
-        _wait_for(dict(super().items()))
+        self._wait_for(dict(super().items()))
         return super().values()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module gets a plain dictionary."""
+        return dict, (list(self.items()),)
 
 
 class WaitingState:
-    """The dictionaries that have been replaced."""
+    """The dictionaries that have been replaced. `wait` is given the tensors that are read."""
 
-    def __init__(self) -> None:
+    def __init__(self, wait: Wait) -> None:
+        self._wait = wait
         self._replaced: list[tuple[dict[str, Any], str, dict[str, Any]]] = []
 
     def install(self, modules: Iterable[torch.nn.Module]) -> None:
         for attributes in map(vars, modules):
             for name in "_parameters", "_buffers":
                 if (original := attributes[name]) and not isinstance(original, _WaitingDict):
-                    attributes[name] = _WaitingDict(original)
+                    attributes[name] = _WaitingDict(original, self._wait)
                     self._replaced.append((attributes, name, original))
 
     def uninstall(self) -> None:

@@ -22,7 +22,8 @@ const std::shared_ptr<const void>& this_thread() {
   return token;
 }
 
-/// The core must not wait for a device that is being captured. One that it cannot open is safe.
+/// Stops the core from waiting for `device` during a capture. If the core cannot open the device,
+/// there is nothing to stop.
 void close_gate(c10::DeviceIndex device) {
   try {
     core::begin_capture(device);
@@ -188,7 +189,7 @@ void Pools::forget_failed_captures() {
       open.use = Use::Capture;
       return true;
     }
-    // A thread that has ended, or that has come here, is no longer about to begin its capture.
+    // A capture that has not begun is abandoned if its thread has exited or is the calling thread.
     const std::shared_ptr<const void> thread = open.thread.lock();
     return open.use == Use::StartingCapture && thread && thread != this_thread();
   };

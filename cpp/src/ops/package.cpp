@@ -42,7 +42,6 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
   define(library, "_before_use(Tensor[] tensors) -> ()", [](at::TensorList tensors) {
     std::for_each(tensors.begin(), tensors.end(), overlap::before_use);
   });
-  define(library, "_before_any_use() -> ()", [] { overlap::before_any_use(); });
   take_views_as_they_are(library, "_before_use");
 
   define(library, "_park_at_exit() -> ()", [] { python::park_at_exit(); });

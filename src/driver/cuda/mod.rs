@@ -193,7 +193,7 @@ impl Backend for CudaBackend {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // The link idles while a short kernel of ours waits behind a model's long ones. The driver
         // clamps this priority to its highest.
-        let priority = if std::env::var("X_LOW").is_ok() { 0 } else { -100 };
+        let priority = -100;
         // SAFETY: the call only writes its output.
         let create =
             || output(|it| unsafe { call!(cuStreamCreateWithPriority(it, flags, priority)) });

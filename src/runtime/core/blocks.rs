@@ -11,6 +11,7 @@ use crate::driver::{Class, Device, DeviceId, Stream};
 use crate::heap::{Heap, Kind, Locked};
 use crate::runtime::tag::Tag;
 use crate::runtime::trace::Event;
+use crate::runtime::turns::Intent;
 use crate::transfer;
 
 /// More than any device has, and small enough to reserve addresses for.
@@ -128,23 +129,30 @@ impl Core {
 
     /// Gives back the memory on `device` that no block touches. Does nothing during a capture.
     pub fn trim(&self, device: DeviceId) -> Result<()> {
+        self.trim_heaps(device, self.heaps_on(device))
+    }
+
+    /// [`Self::trim`] for every device in use. It skips the tags that are being switched.
+    pub fn trim_all(&self) -> Result<()> {
+        self.devices.iter().filter_map(|slot| slot.get()).try_for_each(|device| {
+            let mut heaps = self.heaps_on(device.id);
+            heaps.retain(|heap| self.turns.last_switch(heap.tag()).is_none_or(Intent::has_ended));
+            self.trim_heaps(device.id, heaps)
+        })
+    }
+
+    fn trim_heaps(&self, device: DeviceId, heaps: Vec<Arc<Heap>>) -> Result<()> {
         self.ipc.catch_up();
         self.readers.clear();
-        let trim = |heap: &Arc<Heap>| {
+        let trim = |heap: Arc<Heap>| {
             let trimmed = heap.check_out().trim();
             self.recorder.record(Event::Trim { device: device.index() }, &heap.account);
             trimmed
         };
-        match self.heaps_on(device).iter().try_for_each(trim) {
+        match heaps.into_iter().try_for_each(trim) {
             Err(Error::Capturing(_)) => Ok(()),
             result => result,
         }
-    }
-
-    /// [`Self::trim`] for every device in use.
-    pub fn trim_all(&self) -> Result<()> {
-        let mut opened = self.devices.iter().filter_map(|slot| slot.get());
-        opened.try_for_each(|device| self.trim(device.id))
     }
 
     fn place(
@@ -199,7 +207,7 @@ impl Core {
         })
     }
 
-    /// The event is recorded under the heap's lock, so that a free is written before the address is used again.
+    /// Records under the heap's lock, so that a free is written before its address is used again.
     fn record_in_order(&self, event: Event, heap: &Heap, state: &mut Locked<'_>) {
         if self.recorder.is_on() {
             state.publish();

@@ -10,7 +10,7 @@ mod switching;
 mod tags;
 mod unordered;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -228,22 +228,24 @@ impl Core {
         all.filter(|heap| heap.device.id == device).collect()
     }
 
-    /// Runs `attempt`, and again each time that there is a new cache to empty.
+    /// Runs `attempt`, and again each time that there is a new cache to empty. Others' caches go
+    /// first, because trimming ours may have to wait for a switch.
     fn with_room<T>(&self, reclaim: bool, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        let mut relieved = Vec::new();
+        let (mut reclaimed, mut trimmed) = (BTreeSet::new(), BTreeSet::new());
         loop {
-            let error = match attempt() {
-                Ok(value) => return Ok(value),
-                Err(error) => error,
+            let result = attempt();
+            let Some(device) = result.as_ref().err().and_then(Error::exhausted_device) else {
+                return result;
             };
-            let Some(device) = error.exhausted_device().filter(|id| !relieved.contains(id)) else {
-                return Err(error);
-            };
-            relieved.push(device);
             let reclaimer = self.reclaimer.lock().clone();
-            reclaimer.filter(|_| reclaim).inspect(|reclaim| reclaim(device));
-            // A failure to trim shows as the attempt's own.
-            let _ = self.trim(device);
+            if let Some(reclaimer) = reclaimer.filter(|_| reclaim && reclaimed.insert(device)) {
+                reclaimer(device);
+            } else if trimmed.insert(device) {
+                // A failed trim is ignored, because the next attempt reports the shortage.
+                let _ = self.trim(device);
+            } else {
+                return result;
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Core;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Span};
 use crate::driver::{DeviceId, Stream};
 use crate::heap::Amount;
@@ -24,7 +24,12 @@ impl Core {
                     resumes.extend(is_new.then_some(pending));
                 }
                 Some(Intent::Pause) => paused.push(tag),
-                _ => paused.extend(tag.is_paused().then_some(tag)),
+                _ if !tag.is_paused() => {}
+                _ => match tag.failed_resume.lock().clone().filter(|_| tag.is_leased()) {
+                    // The lease came before its resume failed. Another resume would ignore the budget.
+                    Some(error) => return Err(Error::Shared(error)),
+                    None => paused.push(tag.clone()),
+                },
             }
         }
         if !paused.is_empty() {
@@ -35,10 +40,7 @@ impl Core {
 
     /// Whether `tag` is paused or has a switch under way, and so needs [`Self::wake`].
     pub fn needs_waking(&self, tag: &str) -> bool {
-        let is_switching = match self.turns.last_switch(tag) {
-            Some(Intent::Resume(pending)) => !pending.is_done(),
-            other => other.is_some(),
-        };
+        let is_switching = self.turns.last_switch(tag).is_some_and(|it| !it.has_ended());
         is_switching || self.tags.read().get(tag).is_some_and(|tag| tag.is_paused())
     }
 

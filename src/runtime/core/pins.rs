@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use parking_lot::MutexGuard;
+
 use super::Core;
 use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Span};
@@ -59,17 +61,19 @@ impl Core {
 
     /// Undoes one [`Self::pin`]. The last waits for `users`, which may be copying.
     pub fn unpin(&self, start: Address, users: &[DeviceId]) -> Result<()> {
+        let last = |pin: &Pin| (pin.holders == 1).then_some(pin.span);
         let mut pins = self.pins.lock();
-        let Some(pin) = pins.get_mut(&start) else { return Ok(()) };
-        if pin.holders > 1 {
-            pin.holders -= 1;
-            return Ok(());
+        if let Some(span) = pins.get(&start).and_then(last) {
+            let wait = || users.iter().try_for_each(|&user| self.device(user)?.synchronize());
+            let waited = MutexGuard::unlocked(&mut pins, wait);
+            waited.map_err(|error| error.during(format!("unpin {}", span.len())))?;
         }
-        let wait = |&user| self.device(user)?.synchronize();
-        let waited = users.iter().try_for_each(wait);
-        waited.map_err(|error| error.during(format!("unpin {}", pin.span.len())))?;
-        self.device(pin.device)?.backend.unpin(pin.span);
-        pins.remove(&start);
+        let Some(pin) = pins.get_mut(&start) else { return Ok(()) };
+        pin.holders -= 1;
+        if pin.holders == 0 {
+            self.device(pin.device)?.backend.unpin(pin.span);
+            pins.remove(&start);
+        }
         Ok(())
     }
 }

@@ -71,7 +71,8 @@ impl Core {
         let heap = self
             .heap_at(span.start)
             .filter(|it| it.footprint().is_paused && !it.kind.is_mapped())?;
-        // The resume forgets what it has granted only after the heap has stopped being paused.
+        // The granted pages are read before the heap, because a resume clears them only after it has
+        // marked the heap resident.
         let is_granted = match self.turns.current(heap.tag()) {
             Some(Intent::Resume(pending)) => pending.progress.is_granted(span),
             _ => false,

@@ -140,7 +140,8 @@ impl Core {
     pub(super) fn start(self: &Arc<Self>, request: Request) -> Result<Arc<Pending>> {
         let (pending, mut outcome) = (request.pending.clone(), Outcome::default());
         let is_mapped = |heap: &Arc<Heap>| heap.kind.is_mapped() && !heap.device.traits.is_host;
-        let mapped: Vec<_> = heaps_of(&request.resume).filter(is_mapped).collect();
+        let all = heaps_of(&request.pause).chain(heaps_of(&request.resume));
+        let mapped: Vec<_> = all.filter(is_mapped).collect();
         if !mapped.is_empty() {
             request.turn.wait();
             let progress = Progress::default();
@@ -251,6 +252,9 @@ impl Request {
     /// Tells the waiters how the switch has ended, and then lets the next switch begin.
     fn end(self, result: Result<Report>) -> Result<Report> {
         let result = result.map_err(|error| Arc::new(error.during(self.describe())));
+        for tag in &self.resume {
+            *tag.failed_resume.lock() = result.clone().err();
+        }
         self.pending.end(result.clone());
         result.map_err(Error::Shared)
     }

@@ -183,7 +183,7 @@ impl Scheduler<'_> {
         self.finish_background_work(spilled)
     }
 
-    /// Always true, because the table was unlocked and may have changed.
+    /// Returns true so that the scheduler plans again, because the table may have changed meanwhile.
     fn finish_background_work(&mut self, result: Result<()>) -> bool {
         if let Some(error) = result.err().filter(|error| !is_a_race(error)) {
             tracing::warn!("{error}");
