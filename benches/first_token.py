@@ -7,6 +7,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ from sampling import SAMPLES, publish, timed
 PROMPTS = 128, 8192
 
 
-def llama() -> torch.nn.Module:
+def llama() -> Any:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     config = LlamaConfig(

@@ -18,7 +18,7 @@ def is_opaque(parts: Iterable[torch.nn.Module]) -> bool:
         is_scripted(part)
         or part._compiled_call_impl is not None
         or "forward" in vars(part)
-        or _has_compiled_method(type(part))
+        or _has_compiled_method(type(part))  # type: ignore[arg-type]
         for part in parts
     )
 

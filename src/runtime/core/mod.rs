@@ -231,14 +231,14 @@ impl Core {
     /// Runs `attempt`, and again each time that there is a new cache to empty. Others' caches go
     /// first, because trimming ours may have to wait for a switch.
     fn with_room<T>(&self, reclaim: bool, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        let (mut reclaimed, mut trimmed) = (BTreeSet::new(), BTreeSet::new());
+        let (mut emptied, mut trimmed) = (BTreeSet::new(), BTreeSet::new());
         loop {
             let result = attempt();
             let Some(device) = result.as_ref().err().and_then(Error::exhausted_device) else {
                 return result;
             };
             let reclaimer = self.reclaimer.lock().clone();
-            if let Some(reclaimer) = reclaimer.filter(|_| reclaim && reclaimed.insert(device)) {
+            if let Some(reclaimer) = reclaimer.filter(|_| reclaim && emptied.insert(device)) {
                 reclaimer(device);
             } else if trimmed.insert(device) {
                 // A failed trim is ignored, because the next attempt reports the shortage.
