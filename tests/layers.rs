@@ -31,7 +31,8 @@ fn no_layer_imports_from_above() {
             for line in text.lines().filter(|line| !line.trim_start().starts_with("//")) {
                 // A name that the crate's root exports again would hide the layer that it comes from.
                 let is_allowed = |rest: &str| {
-                    layers[..=level].iter().any(|it| rest.starts_with(&format!("{it}::")))
+                    let module = rest.split([':', ';']).next();
+                    layers[..=level].iter().any(|it| module == Some(it))
                 };
                 let is_test_import = line.trim() == "use super::*;";
                 let is_sound = line.split("crate::").skip(1).all(is_allowed)
