@@ -120,6 +120,10 @@ impl Mapping {
         self.span
     }
 
+    pub fn is_mapped(&self) -> bool {
+        self.is_mapped
+    }
+
     /// Does nothing if something is mapped already.
     pub fn map(&mut self, memory: &Memory) -> Result<()> {
         if !self.is_mapped {

@@ -196,6 +196,9 @@ impl Checkout {
             in_memory.extend(away.gaps(span).map(with_destination));
         }
         drop(state);
+        if self.heap.kind.is_mapped() {
+            in_memory.iter().try_for_each(|&(span, _)| self.remap(span))?;
+        }
         let device = &self.heap.device;
         if !in_memory.is_empty() {
             NoCapture::default().synchronize([device.clone(), target.clone()])?;

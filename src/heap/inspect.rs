@@ -59,9 +59,11 @@ impl HeapState {
 
     pub fn contents(&self, span: Span) -> Contents {
         let is_lost = |part| self.kind.discards() && !self.kept.covers(part);
+        // A failure of the driver can leave an extent of a mapped backup without its mapping.
+        let has_mappings = || self.pages.extents_under(span).all(|it| it.mapping.is_mapped());
         match self.is_paused(span) {
             false => Contents::Resident,
-            true if self.kind.is_mapped() => Contents::Mapped,
+            true if self.kind.is_mapped() && has_mappings() => Contents::Mapped,
             true if self.paused.spans().within(span).any(is_lost) => Contents::Discarded,
             true => Contents::Stored,
         }

@@ -58,6 +58,15 @@ impl Checkout {
             .collect()
     }
 
+    /// Maps the extents under `span` that an earlier failure has left unmapped.
+    pub(super) fn remap(&self, span: Span) -> Result<()> {
+        let extents: Vec<_> =
+            self.heap.lock().pages.extents_under(span).map(Extent::span).collect();
+        extents
+            .into_iter()
+            .try_for_each(|it| self.edit(it, |extent| extent.mapping.map(&extent.memory)))
+    }
+
     /// The extents that have no memory in `place`.
     fn twinless(&self, extents: &[Span], place: Place) -> Vec<Span> {
         let state = self.heap.lock();
@@ -81,11 +90,8 @@ impl Checkout {
 
     /// Copies an extent into its twin, if that is in `to`, and maps the twin in its place.
     fn exchange(&self, span: Span, to: Place) -> Result<Bytes> {
-        let twin = self.edit(span, |extent| {
-            // An earlier failure may have left the extent unmapped.
-            extent.mapping.map(&extent.memory)?;
-            Ok(extent.twin.take_if(|twin| twin.place == to))
-        })?;
+        self.remap(span)?;
+        let twin = self.edit(span, |extent| Ok(extent.twin.take_if(|twin| twin.place == to)))?;
         let Some(twin) = twin else { return Ok(Bytes::ZERO) };
         let aside = Reservation::new(&self.heap.device, twin.len)?;
         let mut window = Mapping::new(&twin, aside.span().head(twin.len))?;

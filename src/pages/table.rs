@@ -98,6 +98,12 @@ impl PageTable {
         self.extents.range(span.range()).map(|(_, extent)| extent)
     }
 
+    /// The extents that overlap `span`.
+    pub fn extents_under(&self, span: Span) -> impl Iterator<Item = &Extent> {
+        let start = self.extent_at(span.start).map_or(span.start, |first| first.span().start);
+        self.extents(Span { start, ..span })
+    }
+
     pub fn extent_at(&self, address: Address) -> Option<&Extent> {
         let (_, last) = self.extents.range(..=address).next_back()?;
         (address < last.span().end).then_some(last)

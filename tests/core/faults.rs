@@ -143,6 +143,7 @@ fn swap_with_faults(rig: &Rig, policy: Policy, burst: usize) {
             check_whole(rig, "out", blocks);
         }
         check_unpaused(rig, blocks, failed);
+        assert!(blocks.iter().all(|it| rig.read_backup(it.span()).unwrap() == it.expected));
     });
 }
 

@@ -8,7 +8,7 @@ use crate::base::error::Result;
 use crate::base::stats::Stats;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Class, DeviceId};
-use crate::heap::Segment;
+use crate::heap::{Contents, Segment};
 use crate::runtime::trace::Event;
 use crate::runtime::turns::Intent;
 
@@ -68,16 +68,16 @@ impl Core {
 
     /// The tag that `span` belongs to, if touching it now could fault or give wrong contents.
     pub fn paused_tag_of(&self, span: Span) -> Option<Arc<str>> {
-        let heap = self
-            .heap_at(span.start)
-            .filter(|it| it.footprint().is_paused && !it.kind.is_mapped())?;
+        let heap = self.heap_at(span.start).filter(|it| it.footprint().is_paused)?;
         // The granted pages are read before the heap, because a resume clears them only after it has
         // marked the heap resident.
         let is_granted = match self.turns.current(heap.tag()) {
             Some(Intent::Resume(pending)) => pending.progress.is_granted(span),
             _ => false,
         };
-        (!is_granted && heap.lock().is_paused(span)).then(|| heap.tag().clone())
+        let is_away =
+            || matches!(heap.lock().contents(span), Contents::Stored | Contents::Discarded);
+        (!is_granted && is_away()).then(|| heap.tag().clone())
     }
 
     /// Whether `address` lies in a segment, where another allocator places the tensors.
