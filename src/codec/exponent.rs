@@ -12,6 +12,7 @@
 //! 3. the escapes, a byte each, strand by strand.
 
 use bytemuck::{Pod, Zeroable};
+use multiversion::multiversion;
 
 use super::Pattern;
 use crate::base::units::Bytes;
@@ -171,6 +172,7 @@ const TILE: usize = 16;
 
 type Row = [u32; TILE];
 
+#[multiversion(targets("x86_64+avx2"))]
 fn unpack_as<const FORMAT: usize>(base: u32, packed: &[u32], chunk: &mut [u32]) {
     let format = const { FORMATS[FORMAT] };
     let (unit_words, per_word) = (format.unit_words(), 32 / format.width as usize);

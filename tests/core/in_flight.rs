@@ -129,7 +129,9 @@ fn a_swap_can_be_overlapped(rig: &Rig) {
     rig.core.set_order(&[arriving[2].span(), arriving[0].span()]);
     rig.leave_room(Bytes::ZERO);
     let pending = rig.core.swap_async(&["out"], &["in"]).unwrap();
-    [2, 0, 1].iter().for_each(|&index| use_early(rig, &pending, &arriving[index]));
+    for index in [2, 0, 1] {
+        use_early(rig, &pending, &arriving[index]);
+    }
     pending.wait().unwrap();
     rig.core.swap(&["in"], &["out"]).unwrap();
     rig.check(&leaving);
@@ -276,7 +278,9 @@ fn a_slot_of_staging_is_not_reused_before_it_is_empty() {
     };
     let pieces: Vec<_> = whole.expected.chunks(16 << 10).enumerate().map(piece).collect();
     let spans: Vec<Span> = pieces.iter().chain([&ballast]).map(Block::span).collect();
-    spans.into_iter().for_each(|span| rig.core.keep(span).unwrap());
+    for span in spans {
+        rig.core.keep(span).unwrap();
+    }
     rig.core.pause(&[]).unwrap();
     rig.core.resume(&[]).unwrap();
     rig.check_on(Stream::default(), &pieces);
