@@ -103,7 +103,8 @@ class BackupReader {
     const auto& [source, target] = copy;
     const Extent extent = extent_of(source);
     if (extent.len > staging_.nbytes()) {
-      return stage_halves(copy);
+      stage_halves(copy);
+      return;
     }
     if (used_ + extent.len > staging_.nbytes()) {
       flush();
