@@ -123,7 +123,8 @@ void exercise_overlap(c10::Device device) {
   const std::vector layers{expected.clone(), expected.clone(), expected.clone()};
   tms::adopt(layers, tag, tms::Backup::Disk);
   tms::set_order({layers[2], layers[0], layers[1]});
-  TORCH_CHECK(tms::pause_at_least(1, tag).bytes == 16 << 20 && layers[2].equal(expected));
+  TORCH_CHECK(tms::pause_at_least(16 << 20, tag).bytes == 16 << 20);
+  TORCH_CHECK(layers[2].equal(expected) && layers[0].equal(expected));
   const tms::Pending pending = tms::swap_async({}, tag);
   pending.wait_for(layers[1]);
   TORCH_CHECK(layers[1].equal(expected));
