@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterable, Iterator
+from operator import truediv
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -172,16 +173,16 @@ def ratio_rows(results: Results) -> Iterator[list[str]]:
             f"`torch.empty` and free {where} a region / torch alone", ours, theirs, target
         )
 
-    overlapped, resume, resident, hooked, plain, tick = (
+    overlapped, resume, resident, tick = (
         figure(results, "first-token", "tms", step)
-        for step in (
-            *("overlapped 8192", "resume", "resident 8192"),
-            *("decode with overlap", "decode", "slowest tick"),
-        )
+        for step in ("overlapped 8192", "resume", "resident 8192", "slowest tick")
     )
     floor = max(resume or 0, resident or 0)
     yield from row("first token of 8,192 / the longer of its parts", overlapped, floor, "<= 1.1")
-    yield from row("a resident decode step with `overlap` / without", hooked, plain, "<= 1.01")
+    if "decode" in (steps := results.get("first-token", {}).get("tms", {})):
+        # Each step is compared with its neighbour, because the host's speed drifts.
+        cost = median(map(truediv, steps["decode with overlap"], steps["decode"]))
+        yield from row("a resident decode step with `overlap` / without", cost, 1, "<= 1.01")
     yield from row("another thread's slowest tick during switches, ms", tick, 1, "< 20")
 
     for name, label in ("all", "time"), ("bytes of RAM", "RAM"):

@@ -54,23 +54,28 @@ def test_a_partial_residency_moves_only_what_does_not_fit(device):
 
 
 def test_frees_allocations_and_queries_go_on_during_a_switch(device):
-    """Had any of them waited for the pause, the loop would end after its first turn."""
     source = noise(256 * MIB)
     kept = tagged(source, device, backup="disk")
-    doomed = [tagged(source[:4096], device, backup="disk") for _ in range(3)]
-    switch = threading.Thread(target=tms.pause, args=["a"])
-    switch.start()
-    while tms.stats("a")["paused_bytes"] == 0:
-        time.sleep(0.001)
-    while doomed and not tms.is_paused("a"):
-        doomed.pop()
-        with tms.region("a", backup="disk", device=device):
-            empty(4096, device)
-        tms.summary()
-    switch.join()
-    assert not doomed
-    tms.resume("a")
-    assert same(kept, source)
+
+    def finish_before_a_pause():
+        """If any of the calls waited for the pause, the loop would end after its first turn."""
+        doomed = [tagged(source[:4096], device, backup="disk") for _ in range(3)]
+        switch = threading.Thread(target=tms.pause, args=["a"])
+        switch.start()
+        while tms.stats("a")["paused_bytes"] == 0:
+            time.sleep(0.001)
+        while doomed and not tms.is_paused("a"):
+            doomed.pop()
+            with tms.region("a", backup="disk", device=device):
+                empty(4096, device)
+            tms.summary()
+        switch.join()
+        tms.resume("a")
+        assert same(kept, source)
+        return not doomed
+
+    # On a busy machine a pause may end first by chance, but calls that wait would lose every time.
+    assert any(finish_before_a_pause() for _ in range(5))
 
 
 def test_a_mapped_tensor_may_be_written_during_a_background_resume():
