@@ -174,6 +174,10 @@ impl Tag {
         !matches!(self.leases.load(Relaxed), 0 | LEAVING)
     }
 
+    pub fn is_leaving(&self) -> bool {
+        self.leases.load(Acquire) == LEAVING
+    }
+
     /// Blocks new leases during a pause, and fails if the tag is leased. The caller has the tag's turn.
     pub fn leave(&self) -> Result<Leaving<'_>> {
         match self.leases.compare_exchange(0, LEAVING, Acquire, Relaxed) {

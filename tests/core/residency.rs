@@ -25,6 +25,7 @@ on_both_backends!(
     several_tags_come_together_or_not_at_all,
     a_removed_tag_is_left_alone,
     a_completion_is_dropped_however_a_wait_ends,
+    a_request_waits_for_the_room_that_a_direct_pause_frees,
     many_threads_stay_within_the_budget,
 );
 
@@ -278,6 +279,22 @@ fn a_completion_is_dropped_however_a_wait_ends(rig: &Rig) {
     drop(held);
     eventually(|| waiting() == 0);
     assert!(granted.wait(Duration::ZERO).unwrap());
+}
+
+fn a_request_waits_for_the_room_that_a_direct_pause_frees(rig: &Rig) {
+    let blocks = ["a", "b"].map(|tag| model(rig, tag, RETAINED, PAGE));
+    let residency = Residency::new(rig.core.clone(), terms(rig, PAGE)).unwrap();
+    assert!(request(&residency, "a").unwrap().wait(LONG).unwrap());
+    thread::scope(|scope| {
+        let stalled = rig.probe.stall("submit", 0);
+        scope.spawn(|| rig.core.pause(&["a"]).unwrap());
+        stalled.wait_until_reached();
+        let asked = request(&residency, "b").unwrap();
+        assert!(!asked.wait(Duration::from_millis(200)).unwrap());
+        drop(stalled);
+        assert!(asked.wait(LONG).unwrap());
+        rig.check([&blocks[1]]);
+    });
 }
 
 fn many_threads_stay_within_the_budget(rig: &Rig) {

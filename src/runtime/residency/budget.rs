@@ -52,6 +52,11 @@ impl Sizes {
         self.0.values().copied().max().unwrap_or_default()
     }
 
+    /// Whether these sizes are larger than `other` on any device.
+    pub fn exceeds(&self, other: &Self) -> bool {
+        self.0.iter().any(|(device, &len)| len > other.0.get(device).copied().unwrap_or_default())
+    }
+
     /// By how much these sizes exceed `budget` on each device.
     pub fn over(&self, budget: Bytes) -> Amount {
         Amount::ByDevice(

@@ -150,6 +150,13 @@ impl ManagedTags {
         self.spillable.iter().map(|(_, name)| &self.by_name[name])
     }
 
+    /// Whether a tag that counts as resident is being paused, or has shrunk since the last refresh.
+    pub fn is_any_shrinking(&self) -> bool {
+        self.resident().any(|it| {
+            it.tag.is_leaving() || it.resident.exceeds(&Sizes::resident(&it.tag, self.devices))
+        })
+    }
+
     pub fn resident_total(&self) -> &Sizes {
         &self.resident_total
     }

@@ -213,6 +213,10 @@ impl Scheduler<'_> {
         if plan.is_enough {
             return Ok(plan);
         }
+        // A tag that another thread is pausing cannot be evicted, but its room is about to be free.
+        if self.table.tags.is_any_shrinking() {
+            return Ok(Plan { is_ready: false, is_stalled: true, ..plan });
+        }
         let is_own =
             |it: &&ManagedTag| !demand.tags.contains(&it.tag.name) && demand.is_inside(&it.tag);
         if let Some(own) = self.table.tags.resident().find(is_own) {
