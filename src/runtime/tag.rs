@@ -95,6 +95,7 @@ pub(crate) struct Leaving<'a>(&'a Tag);
 impl Drop for Leaving<'_> {
     fn drop(&mut self) {
         self.0.leases.store(0, Release);
+        self.0.account.watchers.notify(&self.0.name);
     }
 }
 

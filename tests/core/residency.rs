@@ -282,19 +282,27 @@ fn a_completion_is_dropped_however_a_wait_ends(rig: &Rig) {
 }
 
 fn a_request_waits_for_the_room_that_a_direct_pause_frees(rig: &Rig) {
-    let blocks = ["a", "b"].map(|tag| model(rig, tag, RETAINED, PAGE));
-    let residency = Residency::new(rig.core.clone(), terms(rig, PAGE)).unwrap();
-    assert!(request(&residency, "a").unwrap().wait(LONG).unwrap());
-    thread::scope(|scope| {
-        let stalled = rig.probe.stall("submit", 0);
-        scope.spawn(|| rig.core.pause(&["a"]).unwrap());
-        stalled.wait_until_reached();
-        let asked = request(&residency, "b").unwrap();
-        assert!(!asked.wait(Duration::from_millis(200)).unwrap());
-        drop(stalled);
-        assert!(asked.wait(LONG).unwrap());
-        rig.check([&blocks[1]]);
-    });
+    // The pause stops before it has unmapped anything, and then with one of its two pages unmapped.
+    for unmapped in [0, 1] {
+        let rig = &rig.fresh();
+        rig.probe.state().lacks_kernels = true;
+        let block = model(rig, "b", RETAINED, PAGE);
+        let _pages = [HOST, DISCARD].map(|policy| rig.allocate("a", policy, PAGE).unwrap());
+        let residency = open(rig, PAGE * 2);
+        residency.add("a", true).unwrap();
+        rig.leave_room(PAGE * 100);
+        thread::scope(|scope| {
+            let stalled = rig.probe.stall("unmap", unmapped);
+            scope.spawn(|| rig.core.pause(&["a"]).unwrap());
+            stalled.wait_until_reached();
+            let asked = request(&residency, "b").unwrap();
+            assert!(!asked.wait(SHORT * 5).unwrap());
+            drop(stalled);
+            assert!(asked.wait(LONG).unwrap());
+            rig.check([&block]);
+        });
+        assert_eq!(rig.probe.state().peak, PAGE * 2);
+    }
 }
 
 fn many_threads_stay_within_the_budget(rig: &Rig) {

@@ -54,12 +54,24 @@ pub(super) struct ManagedTags {
     spillable: LruList,
     resident_total: Sizes,
     spillable_total: Bytes,
+    /// The tags that were being paused when they were last measured.
+    leaving: BTreeSet<Name>,
 }
 
 impl ManagedTags {
     pub fn new(devices: Devices, watcher: Arc<Watcher>) -> Self {
-        let (by_name, resident, spillable, resident_total, spillable_total) = Default::default();
-        Self { devices, watcher, by_name, resident, spillable, resident_total, spillable_total }
+        let (by_name, resident, spillable, resident_total, spillable_total, leaving) =
+            Default::default();
+        Self {
+            devices,
+            watcher,
+            by_name,
+            resident,
+            spillable,
+            resident_total,
+            spillable_total,
+            leaving,
+        }
     }
 
     pub fn get(&self, name: &str) -> Option<&ManagedTag> {
@@ -94,6 +106,7 @@ impl ManagedTags {
 
     pub fn remove(&mut self, name: &str) {
         self.update(name, |managed| (managed.resident, managed.spillable) = Default::default());
+        self.leaving.remove(name);
         self.by_name.remove(name).inspect(|it| it.tag.account.watchers.remove(&self.watcher));
     }
 
@@ -150,6 +163,12 @@ impl ManagedTags {
         self.spillable.iter().map(|(_, name)| &self.by_name[name])
     }
 
+    /// Whether the totals may be too low. A pause stops counting memory when it unmaps it, but may
+    /// keep that memory from the driver until it ends.
+    pub fn is_any_leaving(&self) -> bool {
+        !self.leaving.is_empty()
+    }
+
     /// Whether a tag that counts as resident is being paused, or has shrunk since the last refresh.
     pub fn is_any_shrinking(&self) -> bool {
         self.resident().any(|it| {
@@ -171,5 +190,9 @@ impl ManagedTags {
             managed.resident = Sizes::resident(&managed.tag, devices);
             managed.spillable = managed.tag.heaps().iter().map(|it| it.footprint().spillable).sum();
         });
+        match self.by_name.get(name).filter(|managed| managed.tag.is_leaving()) {
+            Some(managed) => self.leaving.insert(managed.tag.name.clone()),
+            None => self.leaving.remove(name),
+        };
     }
 }

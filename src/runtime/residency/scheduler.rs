@@ -50,7 +50,8 @@ struct Plan {
     amount: Amount,
     /// No tag that must leave is in use.
     is_ready: bool,
-    /// A tag that must leave has an open region, or a lease from within the horizon.
+    /// A tag that must leave has an open region or a lease from within the horizon, or a direct
+    /// pause has yet to end.
     is_stalled: bool,
     is_enough: bool,
 }
@@ -132,7 +133,7 @@ impl Scheduler<'_> {
     }
 
     fn prefetch(&mut self) -> bool {
-        if !self.table.waiters.is_empty() {
+        if !self.table.waiters.is_empty() || self.table.tags.is_any_leaving() {
             return false;
         }
         let Some(tags) = self.table.prefetches.pop_front() else { return false };
@@ -210,12 +211,14 @@ impl Scheduler<'_> {
         let tags = demand.tags.iter().map(tag).collect::<Result<Vec<_>>>()?;
         let terms = self.table.terms;
         let plan = self.make_room(demand, &Sizes::needed(&tags, terms.devices, terms.budget)?);
+        // The room of a tag that another thread is pausing can be neither used nor taken by an
+        // eviction, but it is about to be free.
+        let managed = &self.table.tags;
+        if managed.is_any_leaving() || !plan.is_enough && managed.is_any_shrinking() {
+            return Ok(Plan { is_ready: false, is_stalled: true, ..plan });
+        }
         if plan.is_enough {
             return Ok(plan);
-        }
-        // A tag that another thread is pausing cannot be evicted, but its room is about to be free.
-        if self.table.tags.is_any_shrinking() {
-            return Ok(Plan { is_ready: false, is_stalled: true, ..plan });
         }
         let is_own =
             |it: &&ManagedTag| !demand.tags.contains(&it.tag.name) && demand.is_inside(&it.tag);
