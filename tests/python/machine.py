@@ -85,6 +85,11 @@ def import_stand_in():
     return module
 
 
+def require_torchscript():
+    if not hasattr(importlib.import_module("torch").jit, "script"):
+        pytest.skip("this torch cannot make TorchScript")
+
+
 def require_hub():
     import huggingface_hub
 

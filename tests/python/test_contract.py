@@ -15,7 +15,7 @@ import torch
 
 import narrowing
 import tms
-from machine import MIB, ROOT, built_with_tms, execute, import_stand_in, run
+from machine import MIB, ROOT, built_with_tms, execute, import_stand_in, require_torchscript, run
 from test_server import serving
 
 CONTRACT = ROOT / "tests/contract"
@@ -131,8 +131,7 @@ def test_the_command(tmp_path, monkeypatch):
 
 
 def test_the_server(tmp_path):
-    if not hasattr(torch.jit, "trace"):
-        pytest.skip("this torch cannot make TorchScript")
+    require_torchscript()
     if not (program := built_with_tms("examples") / "server").exists():
         pytest.skip("needs cpp-httplib and nlohmann_json")
     torch.jit.script(torch.nn.Identity()).save(tmp_path / "echo.pt")

@@ -11,7 +11,7 @@ import torch
 import torch.multiprocessing
 
 import tms
-from machine import MIB, environment, execute, run
+from machine import MIB, environment, execute, require_torchscript, run
 from tensors import empty, noise, same, tagged, weights
 
 
@@ -132,13 +132,19 @@ def test_a_kept_storage_stays_kept_when_it_is_resized():
 def test_unusual_modules_are_searched_and_built_without_complaint():
     with tms.region("a", backup="disk", device="cpu", retain=1):
         model = torch.nn.Sequential(torch.nn.Embedding(8, 8, sparse=True))
-        scripted = torch.jit.script(torch.nn.Linear(8, 8))
         with torch._subclasses.FakeTensorMode():
             torch.nn.Linear(8, 8)
     model(torch.arange(4)).sum().backward()
     model[0].parent = model
-    found = tms.coverage({"model": model, "others": [scripted, None]})
+    found = tms.coverage({"model": model, "others": [None]})
     assert list(found.untagged) == ["model.0.weight.grad.indices", "model.0.weight.grad.values"]
+
+
+def test_a_scripted_module_is_searched_and_built_without_complaint():
+    require_torchscript()
+    with tms.region("a", backup="disk", device="cpu"):
+        scripted = torch.jit.script(torch.nn.Linear(8, 8))
+    assert not tms.coverage([scripted]).untagged
 
 
 def test_an_adopted_storage_stays_in_its_tag_when_it_is_resized(device):

@@ -20,7 +20,7 @@ from torch import nn
 import architectures
 import tms
 from architectures import answer, decoder, encoder_decoder
-from machine import MIB
+from machine import MIB, require_torchscript
 from tensors import empty, free_bytes, noise, same, tagged
 
 WIDTH = 1536
@@ -242,7 +242,12 @@ def compiled(module):
     return torch.compile(module, backend="eager")
 
 
-@pytest.mark.parametrize("wrap", [torch.jit.script, compiled, with_compiled_method])
+def scripted(module):
+    require_torchscript()
+    return torch.jit.script(module)
+
+
+@pytest.mark.parametrize("wrap", [scripted, compiled, with_compiled_method])
 def test_a_compiled_part_waits_for_everything(wrap):
     model, paused = nn.Sequential(stack(1), wrap(stack(8))), []
     overlapped(model)

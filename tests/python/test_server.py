@@ -8,9 +8,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
-from machine import HAS_GPU, ROOT, built_with_tms, environment, run
+from machine import HAS_GPU, ROOT, built_with_tms, environment, require_torchscript, run
 
 TOKENS = {"dtype": "int64", "shape": [1, 3], "data": [5, 6, 7]}
 
@@ -37,8 +36,7 @@ EXPORT = """
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    if not hasattr(torch.jit, "trace"):
-        pytest.skip("this torch cannot make TorchScript")
+    require_torchscript()
     folder = tmp_path_factory.mktemp("models")
     run(EXPORT.format(root=ROOT, folder=folder), cuda=HAS_GPU, TRANSFORMERS_VERBOSITY="error")
     return folder
