@@ -26,6 +26,8 @@ struct Grant {
   int flags;
 };
 
+using UserObject = std::shared_ptr<void>;
+
 constexpr int kLocationDevice = 1;
 constexpr int kDescriptor = 1;
 
@@ -203,7 +205,41 @@ Status cuStreamSynchronize(void* stream) {
 }
 
 Status cuStreamWaitEvent(void* stream, const Event* event, unsigned /*flags*/) {
-  return in_context([&](const Access& /*machine*/) { return event->hold(stream_of(stream)), kOk; });
+  return in_context([&](const Access& /*machine*/) {
+    Stream& waiter = stream_of(stream);
+    return event->can_hold(waiter) ? (event->hold(waiter), kOk) : kCaptureIsolation;
+  });
+}
+
+Status cuStreamGetCaptureInfo_v2(void* stream, int* status, std::uint64_t* id, Graph** graph,
+                                 void* /*dependencies*/, std::size_t* /*count*/) {
+  return in_context([&](const Access& /*machine*/) {
+    Capture* capture = stream_of(stream).capture.get();
+    if (capture == nullptr) {
+      return give(status, 0);
+    }
+    *id = capture->id;
+    *graph = &capture->graph;
+    return give(status, capture->is_valid ? 1 : 2);
+  });
+}
+
+Status cuUserObjectCreate(UserObject** object, void* data, void (*destroy)(void*),
+                          unsigned /*count*/, unsigned /*flags*/) {
+  return give(object, new UserObject(data, destroy));
+}
+
+/// The object lives in a node that does nothing, which the graph's instances copy.
+Status cuGraphRetainUserObject(Graph* graph, const UserObject* object, unsigned /*count*/,
+                               unsigned /*flags*/) {
+  const Access lock;
+  graph->emplace_back([held = *object] {});
+  return kOk;
+}
+
+Status cuUserObjectRelease(const UserObject* object, unsigned /*count*/) {
+  delete object;
+  return kOk;
 }
 
 Status cuEventCreate(Event** event, unsigned /*flags*/) { return give(event, new Event); }

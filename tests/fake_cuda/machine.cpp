@@ -53,6 +53,7 @@ int reopen(pid_t owner, int descriptor) {
 void Stream::push(Work work) {
   if (capture) {
     capture->graph.push_back(std::move(work));
+    ++clock[this];
   } else {
     queue.push_back(std::move(work));
   }
@@ -76,9 +77,16 @@ void Event::wait() const {
 void Event::hold(Stream& waiter) const {
   if (capture) {
     waiter.capture = capture;
+    for (const auto& [other, count] : clock) {
+      waiter.clock[other] = std::max(waiter.clock[other], count);
+    }
   } else if (!waiter.capture) {
     waiter.push([event = *this] { event.wait(); });
   }
+}
+
+bool Event::can_hold(const Stream& waiter) const {
+  return waiter.capture ? capture == waiter.capture : !(capture && capture->has_ended);
 }
 
 Machine::Machine() : capacity(std::size_t{8} << 30), file(memfd_create("fake-cuda", MFD_CLOEXEC)) {

@@ -32,6 +32,8 @@ enum Status : int {  // NOLINT(performance-enum-size): it is a C function's resu
   kNotRegistered = 713,
   kUnsupportedInCapture = 900,
   kCaptureInvalidated = 901,
+  kCaptureUnjoined = 904,
+  kCaptureIsolation = 905,
 };
 
 constexpr int kDevices = 2;
@@ -47,14 +49,19 @@ struct Capture {
   std::uint64_t id;
   int mode;
   bool is_valid = true;
+  bool has_ended = false;
   Graph graph = {};
 };
+
+/// For each stream of a capture, how much of its captured work lies before some point.
+using Clock = std::map<const void*, std::size_t>;
 
 struct Stream {
   int device = 0;
   std::deque<Work> queue = {};
   std::uint64_t done = 0;
   std::shared_ptr<Capture> capture = nullptr;
+  Clock clock = {};
 
   [[nodiscard]] std::uint64_t end() const { return done + queue.size(); }
   void push(Work work);
@@ -65,11 +72,14 @@ struct Event {
   Stream* stream = nullptr;
   std::uint64_t position = 0;
   std::shared_ptr<Capture> capture = nullptr;
+  Clock clock = {};
 
-  void record(Stream& on) { *this = {&on, on.end(), on.capture}; }
+  void record(Stream& on) { *this = {&on, on.end(), on.capture, on.clock}; }
   [[nodiscard]] bool has_passed() const { return stream == nullptr || stream->done >= position; }
   void wait() const;
   void hold(Stream& waiter) const;
+  /// A wait may not cross the edge of a capture, except to make its stream join the capture.
+  [[nodiscard]] bool can_hold(const Stream& waiter) const;
 };
 
 /// A range of a machine's file, which starts out as anything but zeros. When its own process gives

@@ -268,11 +268,21 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   const Access machine;
   const std::shared_ptr<fake::Capture> capture = of(stream).capture;
+  fake::Clock seen = of(stream).clock;
+  fake::Status status = capture->is_valid ? fake::kOk : fake::kCaptureInvalidated;
   for (fake::Stream& joined : machine->streams) {
-    joined.capture = joined.capture == capture ? nullptr : joined.capture;
+    if (joined.capture == capture) {
+      status = status == fake::kOk && seen[&joined] < joined.clock[&joined] ? fake::kCaptureUnjoined
+                                                                            : status;
+      joined.capture = nullptr;
+      joined.clock.clear();
+    }
   }
-  give(graph, static_cast<void*>(capture->is_valid ? new fake::Graph(capture->graph) : nullptr));
-  return result(capture->is_valid ? fake::kOk : fake::kCaptureInvalidated);
+  capture->has_ended = true;
+  fake::Graph captured = std::exchange(capture->graph, {});
+  give(graph,
+       static_cast<void*>(status == fake::kOk ? new fake::Graph(std::move(captured)) : nullptr));
+  return result(status);
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
