@@ -38,6 +38,7 @@ pub use crate::driver::{Class, Gauge, Ledger, Meter};
 pub use crate::heap::{Contents, Segment};
 pub use crate::runtime::core::{Core, Freed, Route};
 pub use crate::runtime::ipc::{Export, Import};
+pub use crate::runtime::offload::{Offload, OffloadStats, OffloadTerms, Source};
 pub use crate::runtime::replay::{Replay, replay};
 pub use crate::runtime::residency::{Lease, Occupancy, Owner, Readiness, Residency, Terms};
 pub use crate::runtime::trace::{Ending, timeline};

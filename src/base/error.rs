@@ -74,6 +74,12 @@ pub enum Error {
     )]
     BudgetTaken { budget: Bytes, holders: Vec<String> },
 
+    #[error(
+        "a budget of {budget} is too small for {what}; the least that would do is {} bytes ({least})",
+        least.0
+    )]
+    BudgetTooSmall { budget: Bytes, what: String, least: Bytes },
+
     #[error("the process that owns it cannot be reached ({0}); it must outlive the receiving")]
     OwnerGone(io::Error),
 

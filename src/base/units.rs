@@ -36,6 +36,10 @@ impl Bytes {
         Self(self.0.next_multiple_of(unit.0))
     }
 
+    pub(crate) fn round_down(self, unit: Self) -> Self {
+        Self(self.0 - self.0 % unit.0)
+    }
+
     pub(crate) fn saturating_sub(self, other: Self) -> Self {
         Self(self.0.saturating_sub(other.0))
     }

@@ -1,6 +1,7 @@
 //! The one interface between the core and a kind of memory.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use crate::base::error::{Error, Result};
 use crate::base::ids::{DeviceId, Stream};
@@ -176,6 +177,17 @@ pub trait Backend: Send + Sync {
 
     /// Gives an event back.
     fn destroy_event(&self, event: RawEvent);
+
+    /// The id of the graph capture that `stream` is part of, if there is one.
+    fn capture_on(&self, _stream: Stream) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// Gives `token` to the graph that `stream` is being captured into. The token is dropped soon
+    /// after that graph and all its instances have been destroyed.
+    fn attach_to_capture(&self, _stream: Stream, _token: Arc<()>) -> Result<()> {
+        Err(Error::InvalidArgument("only CUDA streams can be captured".into()))
+    }
 
     /// Page-locks host memory, so that the device can reach it: if need be and allowed, only to read.
     ///

@@ -12,6 +12,8 @@ pub enum Class {
     Large,
     /// A segment for another allocator, which counts the segment and the blocks in it.
     Segment,
+    /// The working set of an offload.
+    Offload,
 }
 
 impl Class {

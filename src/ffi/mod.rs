@@ -9,6 +9,7 @@
 mod blocks;
 mod boundary;
 mod inspection;
+mod offload;
 mod preload;
 mod regions;
 mod residency;
@@ -18,8 +19,8 @@ mod tags;
 
 #[allow(clippy::wildcard_imports, reason = "the bridge below names every one")]
 use self::{
-    blocks::*, boundary::*, inspection::*, regions::*, residency::*, sharing::*, switching::*,
-    tags::*,
+    blocks::*, boundary::*, inspection::*, offload::*, regions::*, residency::*, sharing::*,
+    switching::*, tags::*,
 };
 use crate::runtime::core::Route;
 use crate::runtime::process::completions::take as take_completions;
@@ -81,6 +82,21 @@ mod bridge {
         idle_seconds: f64,
         host_budget: usize,
         is_partial: bool,
+    }
+
+    struct Source {
+        start: usize,
+        len: usize,
+        device: i16,
+    }
+
+    /// As in [`crate::OffloadTerms`].
+    struct OffloadTerms {
+        budget: usize,
+        device: i16,
+        has_backup: bool,
+        backup: Backup,
+        companions: Vec<usize>,
     }
 
     /// One entry of a set of statistics, under its public name.
@@ -305,6 +321,22 @@ mod bridge {
         fn wait(self: &Lease, seconds: f64) -> Result<bool>;
         fn notify(self: &Lease, token: i64) -> Result<()>;
         fn release(self: &Lease);
+    }
+
+    extern "Rust" {
+        type Offload;
+
+        unsafe fn open_offload(
+            tag: &str,
+            sources: &[Source],
+            terms: &OffloadTerms,
+        ) -> Result<Box<Offload>>;
+        fn home(self: &Offload, weight: usize) -> Result<usize>;
+        fn acquire(self: &Offload, weights: &[usize], stream: usize) -> Result<Vec<usize>>;
+        fn release(self: &Offload, count: usize, stream: usize) -> Result<()>;
+        fn resize(self: &Offload, budget: usize) -> Result<()>;
+        fn unload(self: &Offload) -> Result<()>;
+        fn stats(self: &Offload) -> Result<Vec<Figure>>;
     }
 
     extern "Rust" {

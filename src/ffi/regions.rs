@@ -22,13 +22,7 @@ pub(super) fn route(
     tag: &str,
     bridge::Policy { backup, retain }: bridge::Policy,
 ) -> Result<Box<Route>> {
-    let backup = match backup {
-        bridge::Backup::Host => BackupKind::Host,
-        bridge::Backup::Disk => BackupKind::Disk,
-        bridge::Backup::Mapped => BackupKind::Mapped,
-        _ => BackupKind::None,
-    };
-    enter(|core| core.route(tag, Policy { backup, retain })).map(Box::new)
+    enter(|core| core.route(tag, Policy { backup: backup.into(), retain })).map(Box::new)
 }
 
 pub(super) fn backup_at(address: usize) -> bridge::Policy {
@@ -93,5 +87,16 @@ impl From<BackupKind> for bridge::Backup {
 impl From<Policy> for bridge::Policy {
     fn from(Policy { backup, retain }: Policy) -> Self {
         Self { backup: backup.into(), retain }
+    }
+}
+
+impl From<bridge::Backup> for BackupKind {
+    fn from(backup: bridge::Backup) -> Self {
+        match backup {
+            bridge::Backup::Host => Self::Host,
+            bridge::Backup::Disk => Self::Disk,
+            bridge::Backup::Mapped => Self::Mapped,
+            _ => Self::None,
+        }
     }
 }

@@ -65,7 +65,7 @@ impl BackupSlot {
     }
 }
 
-fn held(backup: Option<&Backup>) -> (Bytes, Bytes) {
+pub(super) fn held(backup: Option<&Backup>) -> (Bytes, Bytes) {
     match backup {
         Some(backup) if backup.store().is_disk() => (Bytes::ZERO, backup.held()),
         _ => (backup.map_or(Bytes::ZERO, Backup::held), Bytes::ZERO),
@@ -189,8 +189,12 @@ impl Checkout {
     ) -> Result<()> {
         let (mut in_memory, mut stored) = (Vec::new(), Vec::new());
         let state = self.heap.lock();
+        let image = state.image().cloned();
         for &(span, to) in copies {
-            let away: SpanSet = state.pages.select(span, PageState::is_in_backup);
+            let away: SpanSet = match image {
+                Some(_) => [span].into_iter().collect(),
+                None => state.pages.select(span, PageState::is_in_backup),
+            };
             let with_destination = |part: Span| (part, to + (part.start - span.start));
             stored.extend(away.iter().map(with_destination));
             in_memory.extend(away.gaps(span).map(with_destination));
@@ -209,7 +213,8 @@ impl Checkout {
         if stored.is_empty() {
             return Ok(());
         }
-        let found = self.backup.as_ref().and_then(|it| Some((it.store(), it.reads(&stored)?)));
+        let backup = image.as_ref().map(|it| &it.backup).or(self.backup.as_ref());
+        let found = backup.and_then(|it| Some((it.store(), it.reads(&stored)?)));
         let lost = || Error::InvalidState("it has no backup, so the pause discarded it".into());
         let (store, reads) = found.ok_or_else(lost)?;
         // SAFETY: as the caller promises.
@@ -240,7 +245,7 @@ impl Drop for Checkout {
         };
         state.backup = BackupSlot::Here(self.backup.take());
         state.stitches.append(std::mem::take(&mut self.stitches));
-        if state.is_empty() && state.pages.extent_count() == 0 {
+        if state.is_empty() && state.pages.extent_count() == 0 && state.offloaded.is_none() {
             // A heap that holds nothing gives its addresses back too.
             let (activity, is_closed) = (state.activity, state.is_closed);
             let mut fresh = HeapState::new(state.device.clone(), state.kind);

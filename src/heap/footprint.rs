@@ -50,11 +50,12 @@ impl HeapState {
     pub(super) fn footprint(&self, usage: Usage) -> Footprint {
         let away = self.pages.bytes_that_are(PageState::Absent)
             + self.pages.bytes_that_are(PageState::Mapped);
+        let must_stay_in_ram = self.kind.is_mapped() || self.offloaded.is_some();
         Footprint {
             resident: usage.resident,
             resumed: usage.resident + away,
-            spillable: if self.kind.is_mapped() { Bytes::ZERO } else { usage.host },
-            is_in_use: !self.ranges.is_empty(),
+            spillable: if must_stay_in_ram { Bytes::ZERO } else { usage.host },
+            is_in_use: self.has_addresses(),
             is_paused: usage.paused > Bytes::ZERO || !self.pages.is_resident(Span::ALL),
             is_perishable: self.kind.discards() && usage.live > usage.paused,
             can_shrink: usage.resident > Bytes::ZERO && !self.growth.has_nothing_to_evict,

@@ -3,12 +3,15 @@
 //! The steps are [`Incoming::new`], [`Incoming::queue`], a wait for the copies, and then either
 //! [`Incoming::confirm`] or [`Incoming::roll_back`]. The backup stays whole until `confirm`.
 
+use std::sync::Arc;
+
 use super::{Checkout, Heap};
 use crate::base::error::Result;
 use crate::base::span_set::SpanSet;
 use crate::base::units::{Bytes, PAGE, Span};
 use crate::driver::NoCapture;
 use crate::pages::{Extent, PageState, Supply, Tiling};
+use crate::transfer::load::WorkingSet;
 use crate::transfer::{Needs, Options, Progress, Restore, Transfers};
 
 pub(crate) struct Incoming<'a> {
@@ -19,6 +22,8 @@ pub(crate) struct Incoming<'a> {
     /// The extents that this resume has mapped.
     mapped: Vec<Span>,
     restore: Option<Restore>,
+    /// An offload's working set, if the pages are its pages.
+    working_set: Option<Arc<WorkingSet>>,
     /// The discarded addresses that the guard wants filled with 0xFF.
     poisoned: Vec<Span>,
 }
@@ -65,10 +70,11 @@ impl<'a> Incoming<'a> {
             let live = pages.iter().flat_map(|run| state.paused.spans().within(run));
             poisoned.extend(live.flat_map(|run| saved.gaps(run)));
         }
+        let working_set = state.working_set().filter(|_| !pages.is_empty());
         drop(state);
         let backup = checkout.backup.as_ref().filter(|_| !records.is_empty());
         let restore = backup.map(|it| Restore::new(&heap.device, it.store(), records));
-        Self { checkout, pages, tiling, mapped: Vec::new(), restore, poisoned }
+        Self { checkout, pages, tiling, mapped: Vec::new(), restore, working_set, poisoned }
     }
 
     pub fn heap(&self) -> &Heap {
@@ -87,12 +93,13 @@ impl<'a> Incoming<'a> {
 
     /// Whether any contents come from a backup.
     pub fn has_contents(&self) -> bool {
-        self.restore.is_some()
+        self.restore.is_some() || self.working_set.is_some()
     }
 
     /// Whether [`Self::queue`] takes as long as the copies, because the host has a part in each.
     pub fn is_paced_by_host(&self) -> bool {
-        self.checkout.backup.as_ref().is_some_and(|backup| backup.store().direct().is_none())
+        let backup = self.checkout.backup.as_ref();
+        self.working_set.is_some() || backup.is_some_and(|it| it.store().direct().is_none())
     }
 
     /// The addresses whose arrival [`Self::queue`] will announce.
@@ -127,6 +134,10 @@ impl<'a> Incoming<'a> {
         self.provide(supply)?;
         if self.checkout.heap.kind.is_mapped() {
             copied += self.checkout.move_to_device(&self.pages)?;
+        }
+        if let Some(set) = &self.working_set {
+            // SAFETY: all its pages are mapped, and an offload uses none of them while it is paused.
+            copied += unsafe { set.fill() }?;
         }
         if !self.poisoned.is_empty() {
             // SAFETY: as above.

@@ -47,7 +47,7 @@ impl HeapState {
         } else {
             Bytes::ZERO
         };
-        let (in_ram, disk) = self.backup.held();
+        let (in_ram, disk) = self.stored_bytes();
         let (live, paused) = (self.addresses.total().len, self.paused.len());
         Usage { live, resident: resident - unmoved, paused, host: host + unmoved + in_ram, disk }
     }
@@ -62,6 +62,7 @@ impl HeapState {
         // A failure of the driver can leave an extent of a mapped backup without its mapping.
         let has_mappings = || self.pages.extents_under(span).all(|it| it.mapping.is_mapped());
         match self.is_paused(span) {
+            false if self.image().is_some_and(|it| it.contains(span.start)) => Contents::Stored,
             false => Contents::Resident,
             true if self.kind.is_mapped() && has_mappings() => Contents::Mapped,
             true if self.paused.spans().within(span).any(is_lost) => Contents::Discarded,

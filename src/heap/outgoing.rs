@@ -13,7 +13,7 @@ use crate::base::error::{Result, contain_panic};
 use crate::base::span_set::SpanSet;
 use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::codec::CHUNK;
-use crate::driver::{Device, DeviceId, Place};
+use crate::driver::{Class, Device, DeviceId, Place};
 use crate::pages::{Extent, PageState, Supply};
 use crate::store::Backup;
 use crate::transfer::{Needs, Options, Save, Saved, Transfers};
@@ -107,10 +107,12 @@ impl<'a> Outgoing<'a> {
             });
         }
         self.checkout.end_drain()?;
+        let working_set = heap.lock().working_set();
+        working_set.inspect(|set| set.invalidate());
         let state = heap.lock();
         let saving = state.pages.select(Span::ALL, |it| it == PageState::Saving);
         let wanted: Vec<_> = match heap.kind {
-            kind if kind.is_mapped() => return Ok(Needs::default()),
+            kind if kind.is_mapped() || kind.class == Class::Offload => return Ok(Needs::default()),
             kind if kind.discards() => {
                 self.live.iter().flat_map(|it| state.kept.within(it)).collect()
             }
@@ -265,6 +267,11 @@ impl HeapState {
             Amount::Live(left) => (left, true),
             Amount::ByDevice(left) => (left.entry(self.device.id).or_default(), false),
         };
+        if self.kind.class == Class::Offload {
+            // A resume fills a working set as a whole.
+            *left = left.saturating_sub(self.pages.bytes_in(Place::Device));
+            return all.collect();
+        }
         let weigh = |span: Span| {
             let live: Bytes = self.addresses.withheld().gaps(span).map(Span::len).sum();
             let is_dead = live == Bytes::ZERO;

@@ -8,7 +8,7 @@ use super::growth::Growth;
 use super::order::UseOrder;
 use super::paused::{Paused, Tally};
 use super::stream_uses::StreamUses;
-use super::{Heap, HeapContext, Kind, Secret};
+use super::{Heap, HeapContext, Kind, Offloaded, Secret};
 use crate::alloc::{AddressAllocator, Size};
 use crate::base::error::{Error, Result};
 use crate::base::span_set::SpanSet;
@@ -45,6 +45,7 @@ pub(crate) struct HeapState {
     pub(super) kept: SpanSet,
     pub(super) order: UseOrder,
     pub(super) backup: BackupSlot,
+    pub offloaded: Option<Offloaded>,
     /// The secrets of the blocks that have been exported.
     pub(super) secrets: FxHashMap<Address, Secret>,
     pub(super) growth: Growth,
@@ -72,6 +73,7 @@ impl HeapState {
             kept: SpanSet::default(),
             order: UseOrder::default(),
             backup: BackupSlot::Here(None),
+            offloaded: None,
             secrets: FxHashMap::default(),
             growth: Growth::default(),
             is_guarded: false,
@@ -158,8 +160,12 @@ impl HeapState {
 
     /// Makes a heap that holds nothing refuse new blocks, and says whether it did.
     pub fn close(&mut self) -> bool {
-        self.is_closed = self.ranges.is_empty();
+        self.is_closed = !self.has_addresses();
         self.is_closed
+    }
+
+    pub(super) fn has_addresses(&self) -> bool {
+        !self.ranges.is_empty() || self.offloaded.is_some()
     }
 
     pub fn is_empty(&self) -> bool {

@@ -1,7 +1,8 @@
-//! Tags, regions, residency, sharing and traces. Only this layer calls back into the host.
+//! Tags, regions, residency, offloads, sharing and traces. Only this layer calls back into the host.
 
 pub mod core;
 pub mod ipc;
+pub mod offload;
 pub mod process;
 pub mod replay;
 pub mod residency;

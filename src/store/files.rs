@@ -13,6 +13,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rustix::fs::{self, FallocateFlags, OFlags};
 use rustix::io::{Errno, retry_on_intr};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 use rustix::process::{Resource, getrlimit};
 
 use crate::base::error::{Error, MISUSE, Result};
@@ -112,6 +113,17 @@ impl ScratchFile {
 
     pub fn read(&self, place: Span, bytes: &mut [u8]) -> Result<()> {
         self.io(|file| file.read_exact_at(bytes, place.start.0 as u64))
+    }
+
+    /// # Safety
+    /// The caller has reserved the addresses from `at`, and does not read them after it has
+    /// released `place`.
+    pub unsafe fn map_read_only(&self, place: Span, at: Address) -> Result<()> {
+        let (flags, offset) = (MapFlags::SHARED | MapFlags::FIXED, place.start.0 as u64);
+        // SAFETY: as the caller promises.
+        unsafe { mmap(at.as_ptr(), place.len().0, ProtFlags::READ, flags, &self.file, offset) }
+            .map(drop)
+            .map_err(Error::system("mmap"))
     }
 
     pub fn corrupt(&self) -> Error {

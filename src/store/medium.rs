@@ -129,6 +129,21 @@ impl Store {
         self.read(&[record], buffer).map(|()| &*buffer)
     }
 
+    /// Makes raw `records` on disk readable at their chunks' addresses, through the page cache.
+    ///
+    /// # Safety
+    /// The caller has reserved those addresses, and does not read them once the store is gone.
+    pub unsafe fn map_read_only(&self, records: &[Arc<Record>]) -> Result<()> {
+        let Self::Disk(disk) = self else { return Ok(()) };
+        let places = records.iter().flat_map(|record| {
+            record.parts().map(|(offset, place)| (place, record.chunk.start + offset))
+        });
+        // SAFETY: as the caller promises.
+        coalesce(places)
+            .into_iter()
+            .try_for_each(|(place, at)| unsafe { disk.file.map_read_only(place, at) })
+    }
+
     fn seal(&self, bytes: &[u8]) -> Seal {
         Seal(if self.is_disk() && !bytes.is_empty() { xxh3_64(bytes) } else { 0 })
     }

@@ -6,7 +6,9 @@
 //! other, and the other lanes keep the link busy meanwhile. If the device can reach the store, one
 //! lane has all the copies and the others have the kernels.
 
+mod image;
 mod lanes;
+pub(crate) mod load;
 mod options;
 mod progress;
 mod read;
@@ -17,6 +19,7 @@ mod survey;
 
 use std::borrow::Borrow;
 
+pub(crate) use self::image::Image;
 pub(crate) use self::lanes::{Needs, Transfer, Transfers, prepare};
 pub(crate) use self::options::Options;
 pub(crate) use self::progress::{Progress, Waiter};

@@ -21,6 +21,7 @@ mod faults;
 mod history;
 mod in_flight;
 mod model;
+mod offloading;
 mod partial;
 #[path = "../project/mod.rs"]
 mod project;

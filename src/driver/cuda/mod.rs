@@ -1,10 +1,11 @@
 //! CUDA tensors, through the driver's virtual memory management.
 
 mod driver;
+mod graphs;
 mod kernels;
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::{
     self, CUdevice, CUdevice_attribute as Attribute, CUevent,
@@ -14,6 +15,7 @@ use cudarc::driver::sys::{
 use parking_lot::RwLock;
 
 use self::driver::{Context, call, check, output};
+use self::graphs::Capture;
 use self::kernels::Kernels;
 use super::{
     Backend, DeviceId, Handle, PAGE, Place, RESERVATION_UNIT, RawEvent, Stream, Traits, Work,
@@ -264,6 +266,17 @@ impl Backend for CudaBackend {
     fn destroy_event(&self, event: RawEvent) {
         // SAFETY: the event came from `record`.
         let _ = self.context.run(|| unsafe { call!(cuEventDestroy_v2(event.raw())) });
+    }
+
+    fn capture_on(&self, stream: Stream) -> Result<Option<u64>> {
+        // SAFETY: the stream is live.
+        Ok(self.context.run(|| unsafe { Capture::of(stream.raw()) })?.map(|capture| capture.id))
+    }
+
+    fn attach_to_capture(&self, stream: Stream, token: Arc<()>) -> Result<()> {
+        // SAFETY: the stream is live, and only the calling thread would end its capture.
+        self.context
+            .run(|| unsafe { Capture::of(stream.raw())?.map_or(Ok(()), |it| it.attach(token)) })
     }
 
     unsafe fn pin(&self, span: Span, may_be_read_only: bool) -> Result<()> {

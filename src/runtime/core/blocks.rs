@@ -155,7 +155,7 @@ impl Core {
         }
     }
 
-    fn place(
+    pub(super) fn place(
         &self,
         route: &Route,
         device: DeviceId,

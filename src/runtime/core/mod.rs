@@ -1,6 +1,7 @@
 //! The core's public face.
 
 mod blocks;
+mod offloading;
 mod overlap;
 mod pins;
 mod queries;
@@ -19,6 +20,7 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashSet;
 
 pub use self::blocks::{Freed, Route};
+pub use self::offloading::Source;
 use self::pins::Pins;
 use crate::base::error::{Error, Result};
 use crate::base::settings::Settings;
@@ -194,7 +196,7 @@ impl Core {
         self.slot(id).get()
     }
 
-    fn device(&self, id: DeviceId) -> Result<&Arc<Device>> {
+    pub(crate) fn device(&self, id: DeviceId) -> Result<&Arc<Device>> {
         if let Some(device) = self.opened(id) {
             return Ok(device);
         }

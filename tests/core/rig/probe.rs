@@ -31,6 +31,8 @@ pub struct State {
     /// The destination of each copy.
     pub submitted: Vec<tms::Address>,
     pub calls: usize,
+    /// The calls that have made a thread wait for the device.
+    pub host_waits: usize,
     pub creations: usize,
     /// The values of `calls` at which to fail.
     pub failing: std::ops::Range<usize>,
@@ -130,6 +132,7 @@ impl Probe {
             self.stall_changed.wait(&mut state);
         }
         state.calls += 1;
+        state.host_waits += usize::from(["synchronize", "finish", "finish_before"].contains(&call));
         if state.failing.contains(&(state.calls - 1)) {
             return Err(Error::Driver { call, code: "an injected fault".into() });
         }

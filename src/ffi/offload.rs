@@ -1,0 +1,70 @@
+//! The bridge's calls for offloads.
+
+use super::boundary::{enter, figures};
+use super::bridge;
+use crate::base::error::{Result, log_panic};
+use crate::base::units::{Address, Bytes, Span};
+use crate::driver::{DeviceId, Stream};
+use crate::runtime::offload::{self, OffloadTerms, Source};
+use crate::runtime::process::{self, Owned};
+
+pub(super) struct Offload(Owned<offload::Offload>);
+
+/// # Safety
+/// As for [`crate::Offload::new`].
+pub(super) unsafe fn open_offload(
+    tag: &str,
+    sources: &[bridge::Source],
+    terms: &bridge::OffloadTerms,
+) -> Result<Box<Offload>> {
+    process::watch_exit_again();
+    let source = |it: &bridge::Source| Source {
+        span: Span::new(Address(it.start), Bytes(it.len)),
+        device: DeviceId::from_index(it.device),
+    };
+    let sources: Vec<_> = sources.iter().map(source).collect();
+    let companions: Vec<_> = terms.companions.iter().copied().map(Bytes).collect();
+    let terms = OffloadTerms {
+        budget: Bytes(terms.budget),
+        device: DeviceId::from_index(terms.device),
+        backup: terms.has_backup.then(|| terms.backup.into()),
+        companions: &companions,
+    };
+    // SAFETY: as the caller promises.
+    let offload =
+        enter(|core| unsafe { offload::Offload::new(core.clone(), tag, &sources, &terms) })?;
+    Ok(Box::new(Offload(Owned::new(offload))))
+}
+
+impl Offload {
+    pub(super) fn home(&self, weight: usize) -> Result<usize> {
+        enter(|_| Ok(self.0.get()?.home(weight).0))
+    }
+
+    pub(super) fn acquire(&self, weights: &[usize], stream: usize) -> Result<Vec<usize>> {
+        let addresses = enter(|_| self.0.get()?.acquire(weights, Stream(stream)))?;
+        Ok(addresses.into_iter().map(|address| address.0).collect())
+    }
+
+    pub(super) fn release(&self, count: usize, stream: usize) -> Result<()> {
+        enter(|_| self.0.get()?.release(count, Stream(stream)))
+    }
+
+    pub(super) fn resize(&self, budget: usize) -> Result<()> {
+        enter(|_| self.0.get()?.resize(Bytes(budget)))
+    }
+
+    pub(super) fn unload(&self) -> Result<()> {
+        enter(|_| self.0.get()?.unload())
+    }
+
+    pub(super) fn stats(&self) -> Result<Vec<bridge::Figure>> {
+        enter(|_| Ok(figures(self.0.get()?.stats())))
+    }
+}
+
+impl Drop for Offload {
+    fn drop(&mut self) {
+        log_panic(|| self.0.take().map(drop));
+    }
+}

@@ -1,0 +1,405 @@
+//! Running weights in less memory than they take.
+//!
+//! Every weight is written once into an *image*, in host RAM or on disk. The budget goes to one block,
+//! the *working set*, which a [`Split`] divides among resident weights, packed weights, a ring and
+//! staging. The host brackets each op with [`Offload::acquire`] and [`Offload::release`].
+
+mod forecast;
+mod pipeline;
+mod ring;
+mod split;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use self::forecast::Forecast;
+use self::pipeline::{Pipeline, Traffic};
+use self::split::{Room, Split, Tier, Weight};
+use crate::base::error::{Error, Result};
+use crate::base::policy::{BackupKind, Policy};
+use crate::base::system::headroom;
+use crate::base::units::{Address, Bytes, PAGE, Span};
+use crate::driver::{Class, Device, DeviceId, Stream};
+use crate::heap::Heap;
+pub use crate::runtime::core::Source;
+use crate::runtime::core::{Core, Route};
+use crate::transfer::Image;
+
+/// The split is first reviewed when the uses add up to this many times the weights' size.
+const FIRST_REVIEW: usize = 4;
+
+/// What an offload may use.
+pub struct OffloadTerms<'a> {
+    /// The most memory on `device`.
+    pub budget: Bytes,
+    /// Where the weights are used.
+    pub device: DeviceId,
+    /// Where the image goes. By default that is host RAM, unless the device is the CPU, the tag's
+    /// backups go to disk, or the host has too little RAM.
+    pub backup: Option<BackupKind>,
+    /// The sizes of the ordinary blocks that come with the weights, and that the budget covers too.
+    pub companions: &'a [Bytes],
+}
+
+/// The figures of an offload, under their public names.
+pub type OffloadStats = [(&'static str, usize); 11];
+
+/// Weights that run in less memory than they take. Its owner makes one call at a time, and does not
+/// pause its tag between [`Self::acquire`] and [`Self::release`].
+pub struct Offload {
+    core: Arc<Core>,
+    route: Route,
+    heap: Arc<Heap>,
+    image: Arc<Image>,
+    /// The part of the budget that the companions take.
+    reserved: Bytes,
+    /// Each CUDA graph that uses the working set holds a clone of this.
+    graphs: Arc<()>,
+    state: Mutex<State>,
+}
+
+struct State {
+    budget: Bytes,
+    /// The most that one op has wanted at once, if the ring was too small for it.
+    least_ring: Bytes,
+    weights: Vec<Weight>,
+    /// The weights of the ops that are running, innermost last.
+    held: Vec<usize>,
+    forecast: Forecast,
+    traffic: Traffic,
+    /// The bytes of all uses so far, and the figure at which the split is next reviewed.
+    used: Bytes,
+    next_review: Bytes,
+    block: Option<Span>,
+    pipeline: Option<Pipeline>,
+}
+
+impl Offload {
+    /// Writes the image of `sources`. The working set is made by [`Self::resize`] or at the first use.
+    ///
+    /// # Safety
+    /// The sources stay where they are during this call, and nothing is writing to them.
+    pub unsafe fn new(
+        core: Arc<Core>,
+        tag: &str,
+        sources: &[Source],
+        terms: &OffloadTerms<'_>,
+    ) -> Result<Self> {
+        let lens = || sources.iter().map(|source| source.span.len().round_up(Image::ALIGNMENT));
+        let (total, budget) = (lens().sum::<Bytes>(), terms.budget);
+        let create = || {
+            if lens().min().is_none_or(|len| len == Bytes::ZERO) {
+                return Err(Error::InvalidArgument("there is no weight, or an empty one".into()));
+            }
+            let device = core.device(terms.device)?;
+            let reserved = memory_for(terms.companions, device);
+            let largest = lens().max().unwrap_or_default();
+            let room = room_in(budget, reserved, largest, device, "the largest weight")?;
+            let policy = Policy { backup: backup_for(&core, tag, terms, total)?, retain: true };
+            let route = core.route(tag, policy)?;
+            // SAFETY: as the caller promises.
+            let (heap, image) = unsafe { core.write_image(&route, device, sources, room.len) }?;
+            Ok((route, heap, image, reserved))
+        };
+        let (route, heap, image, reserved) =
+            create().map_err(|error| error.during(format!("offload {total} into tag {tag:?}")))?;
+        let weights = image.parts.iter().map(|it| Weight {
+            plain: it.home.len(),
+            stored: it.stored,
+            uses: 0,
+        });
+        let state = Mutex::new(State {
+            budget,
+            least_ring: Bytes::ZERO,
+            weights: weights.collect(),
+            held: Vec::new(),
+            forecast: Forecast::new(sources.len()),
+            traffic: Traffic::default(),
+            used: Bytes::ZERO,
+            next_review: total * FIRST_REVIEW,
+            block: None,
+            pipeline: None,
+        });
+        Ok(Self { core, route, heap, image, reserved, graphs: Arc::default(), state })
+    }
+
+    /// The address at which [`Core::read`] finds a weight. It never changes.
+    pub fn home(&self, weight: usize) -> Address {
+        self.image.parts[weight].home.start
+    }
+
+    /// Makes `weights`, which are distinct, usable by the next work on `stream`, and returns where they
+    /// are for now. If this succeeds, the caller queues that work and calls [`Self::release`].
+    pub fn acquire(&self, weights: &[usize], stream: Stream) -> Result<Vec<Address>> {
+        let acquired = self.try_acquire(&mut self.state.lock(), weights, stream);
+        acquired.map_err(|error| self.failed(error, "use a weight"))
+    }
+
+    /// Ends the innermost [`Self::acquire`], which was for `count` weights.
+    pub fn release(&self, count: usize, stream: Stream) -> Result<()> {
+        let State { held, pipeline, forecast, traffic, .. } = &mut *self.state.lock();
+        let released = held.split_off(held.len() - count);
+        let Some(pipeline) = pipeline else { return Ok(()) };
+        pipeline.release(&released, stream).map_err(|error| self.failed(error, "use a weight"))?;
+        pipeline.prefetch(forecast, held, traffic);
+        Ok(())
+    }
+
+    /// Makes the working set anew for `budget`. If that fails, the old budget holds.
+    pub fn resize(&self, budget: Bytes) -> Result<()> {
+        let state = &mut *self.state.lock();
+        let resized = self.rebuild(state, budget, state.least_ring);
+        resized.map_err(|error| self.failed(error, "change the budget"))
+    }
+
+    /// Gives the working set back, until the next use.
+    pub fn unload(&self) -> Result<()> {
+        let (state, _turn) = (&mut *self.state.lock(), self.core.take_turn(&self.route));
+        let unloaded = self.quiesce(state).and_then(|()| self.free_block(state));
+        unloaded.map_err(|error| self.failed(error, "give back the memory"))
+    }
+
+    /// How the weights are split, and what their loads have done.
+    pub fn stats(&self) -> OffloadStats {
+        let state = self.state.lock();
+        let split = state.pipeline.as_ref().map(|it| &it.split);
+        let bytes_in = |wanted: Tier| {
+            let tier_of = |index: usize| split.map_or(Tier::Streamed, |it| it.tiers[index]);
+            let all = state.weights.iter().enumerate();
+            all.filter(|&(index, _)| tier_of(index) == wanted).map(|(_, it)| it.plain.0).sum()
+        };
+        [
+            ("budget_bytes", state.budget.0),
+            ("device_bytes", (self.heap.footprint().resident + self.reserved).0),
+            ("resident_bytes", bytes_in(Tier::Resident)),
+            ("packed_bytes", bytes_in(Tier::Packed)),
+            ("streamed_bytes", bytes_in(Tier::Streamed)),
+            ("ordinary_bytes", self.reserved.0),
+            ("ring_bytes", split.map_or(0, |it| it.ring.0)),
+            ("staging_bytes", split.map_or(0, |it| it.staging.0)),
+            ("loads", state.traffic.loads),
+            ("misses", state.traffic.misses),
+            ("bytes_copied", state.traffic.copied.0),
+        ]
+    }
+
+    fn try_acquire(
+        &self,
+        state: &mut State,
+        weights: &[usize],
+        stream: Stream,
+    ) -> Result<Vec<Address>> {
+        if self.heap.footprint().is_paused {
+            self.core.resume_of(self.home(0)).map(|resume| resume.wait()).transpose()?;
+            self.require_resident()?;
+        }
+        if state.held.is_empty() {
+            self.adapt(state, weights)?;
+        }
+        let State { held, pipeline, forecast, traffic, .. } = state;
+        let pipeline = pipeline.as_mut().ok_or_else(|| Error::Internal("no working set".into()))?;
+        if held.is_empty() && pipeline.begin_op(stream, &self.graphs)? {
+            forecast.restart();
+        }
+        let misses = traffic.misses;
+        let addresses = pipeline.acquire(weights, held, stream, traffic)?;
+        if traffic.misses > misses {
+            // The loads may have gone over weights that were expected.
+            forecast.restart();
+        }
+        for &weight in weights {
+            forecast.observe(weight);
+            state.weights[weight].uses += 1;
+            state.used += state.weights[weight].plain;
+        }
+        held.extend(weights);
+        if self.image.device.traits.is_host {
+            // The op is about to keep this thread busy, and the next weights can be read meanwhile.
+            pipeline.prefetch(forecast, held, traffic);
+        }
+        Ok(addresses)
+    }
+
+    /// Changes the split if the ring cannot hold `weights` at once, or if the uses so far call for a
+    /// much better one. A pipeline's denoiser, for example, is used far more than its text encoder.
+    fn adapt(&self, state: &mut State, weights: &[usize]) -> Result<()> {
+        if state.pipeline.is_none() {
+            self.rebuild(state, state.budget, state.least_ring)?;
+        }
+        if state.used >= state.next_review {
+            state.next_review = Bytes(state.used.0.saturating_mul(2));
+            let cost = |split: &Split| split.cost(&state.weights);
+            let best = cost(&self.split(state, state.budget, state.least_ring)?);
+            let pays = state.pipeline.as_ref().is_some_and(|it| best < cost(&it.split) / 4 * 3);
+            if pays && !self.has_graphs() && !self.image.device.captures.is_capturing() {
+                self.rebuild(state, state.budget, state.least_ring)?;
+            }
+        }
+        if state.pipeline.as_ref().is_some_and(|it| it.ring_len_of(weights) > it.split.ring) {
+            let at_once = weights.iter().map(|&it| state.weights[it].plain).sum();
+            self.rebuild(state, state.budget, at_once)?;
+        }
+        Ok(())
+    }
+
+    fn split(&self, state: &State, budget: Bytes, least_ring: Bytes) -> Result<Split> {
+        let largest = state.weights.iter().map(|it| it.plain).max().unwrap_or_default();
+        let what =
+            if least_ring > largest { "the weights of one op" } else { "the largest weight" };
+        let room =
+            room_in(budget, self.reserved, largest.max(least_ring), &self.image.device, what)?;
+        Ok(Split::choose(&state.weights, room, least_ring))
+    }
+
+    fn rebuild(&self, state: &mut State, budget: Bytes, least_ring: Bytes) -> Result<()> {
+        let split = self.split(state, budget, least_ring)?;
+        let _turn = self.core.take_turn(&self.route);
+        let had_pipeline = state.pipeline.is_some();
+        self.quiesce(state)?;
+        match self.build(state, split) {
+            Ok(()) => (state.budget, state.least_ring) = (budget, least_ring),
+            Err(error) if had_pipeline => {
+                // If the old split cannot be had again either, the next use tries once more.
+                let _ = self
+                    .split(state, state.budget, state.least_ring)
+                    .and_then(|it| self.build(state, it));
+                return Err(error);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Waits for all work on the working set, and ends the pipeline. The caller has the tag's turn.
+    fn quiesce(&self, state: &mut State) -> Result<()> {
+        self.require_resident()?;
+        if !state.held.is_empty() {
+            return Err(Error::InvalidState("an op is using its weights".into()));
+        }
+        self.image.device.synchronize()?;
+        // The driver lets go of a destroyed graph's objects on a thread of its own.
+        let deadline = Instant::now() + Duration::from_millis(500);
+        while self.has_graphs() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        if self.has_graphs() {
+            return Err(Error::InvalidState(
+                "a CUDA graph depends on its memory. Delete the graph first, and capture it again \
+                 afterwards"
+                    .into(),
+            ));
+        }
+        self.end_pipeline(state);
+        Ok(())
+    }
+
+    /// The caller has the tag's turn, and has ended any earlier pipeline.
+    fn build(&self, state: &mut State, split: Split) -> Result<()> {
+        let block = if let Some(block) = state.block.filter(|block| block.len() == split.len) {
+            block
+        } else {
+            self.free_block(state)?;
+            let block =
+                self.core.allocate_working_set(&self.route, &self.image.device, split.len)?;
+            *state.block.insert(block)
+        };
+        self.image.device.synchronize()?;
+        let pipeline = Pipeline::new(&self.image, &state.weights, split, block)?;
+        // SAFETY: the block is resident and ours, and the turn keeps it so.
+        state.traffic.copied += unsafe { pipeline.set.fill() }?;
+        self.heap
+            .lock()
+            .offloaded
+            .iter_mut()
+            .for_each(|it| it.working_set = Some(pipeline.set.clone()));
+        state.pipeline = Some(pipeline);
+        Ok(())
+    }
+
+    fn end_pipeline(&self, state: &mut State) {
+        let _set = self.heap.lock().offloaded.as_mut().and_then(|it| it.working_set.take());
+        state.pipeline = None;
+    }
+
+    fn free_block(&self, state: &mut State) -> Result<()> {
+        state.block.take().map(|block| self.core.free(block.start));
+        self.heap.check_out().trim()
+    }
+
+    fn has_graphs(&self) -> bool {
+        Arc::strong_count(&self.graphs) > 1
+    }
+
+    fn require_resident(&self) -> Result<()> {
+        if self.heap.footprint().is_paused {
+            return Err(Error::InvalidState("the tag is paused; resume it first".into()));
+        }
+        Ok(())
+    }
+
+    fn failed(&self, error: Error, action: &str) -> Error {
+        error.during(format!("{action} of the offload in tag {:?}", self.route.tag()))
+    }
+}
+
+impl Drop for Offload {
+    fn drop(&mut self) {
+        let state = &mut *self.state.lock();
+        self.end_pipeline(state);
+        let _image = self.heap.lock().offloaded.take();
+        // A trim waits for the device. What fails to go now stays idle, for the next trim.
+        let _ = self.free_block(state);
+    }
+}
+
+/// The room that `budget` leaves for a working set whose ring holds `at_once`.
+fn room_in(
+    budget: Bytes,
+    reserved: Bytes,
+    at_once: Bytes,
+    device: &Device,
+    what: &str,
+) -> Result<Room> {
+    let len = budget.saturating_sub(reserved);
+    let room = Room { len, at_once, needs_staging: !device.traits.is_host };
+    let least = reserved + room.least().max(Image::least_room(device));
+    if budget < least {
+        return Err(Error::BudgetTooSmall { budget, what: format!("{what} ({at_once})"), least });
+    }
+    Ok(room)
+}
+
+/// The most memory that new heaps take for blocks of these sizes. A heap grows by up to a
+/// thirty-second of its size ahead of its needs.
+fn memory_for(lens: &[Bytes], device: &Device) -> Bytes {
+    let heap = |class| {
+        let own = lens.iter().filter(|&&len| Class::of(len) == class);
+        let len: Bytes = own.map(|len| len.round_up(device.traits.alignment)).sum();
+        len.round_up(PAGE) + if len > PAGE * 32 { (len / 32).round_up(PAGE) } else { Bytes::ZERO }
+    };
+    heap(Class::Small) + heap(Class::Large)
+}
+
+fn backup_for(core: &Core, tag: &str, terms: &OffloadTerms<'_>, len: Bytes) -> Result<BackupKind> {
+    let is_cpu = terms.device == DeviceId::Cpu;
+    let refuse = |reason: &str| Err(Error::InvalidArgument(reason.into()));
+    match terms.backup {
+        Some(BackupKind::Host) if is_cpu => {
+            refuse(r#"on the CPU the budget is RAM, so the backup must be "disk""#)
+        }
+        Some(kind @ (BackupKind::Host | BackupKind::Disk)) => Ok(kind),
+        Some(_) => refuse(r#"the backup must be "host" or "disk""#),
+        None if is_cpu
+            || core.backup_of_tag(tag).is_some_and(|it| it.backup == BackupKind::Disk) =>
+        {
+            Ok(BackupKind::Disk)
+        }
+        None if headroom::require(len).is_ok() => Ok(BackupKind::Host),
+        None => {
+            tracing::warn!("the host has no room for {len} of weights, so they stream from disk");
+            Ok(BackupKind::Disk)
+        }
+    }
+}

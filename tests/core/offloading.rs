@@ -1,0 +1,228 @@
+//! Weights that run in less memory than they take.
+
+use fastrand::Rng;
+use tms::driver::{DeviceId, Stream, Work};
+use tms::{Address, BackupKind, Bytes, Error, Offload, OffloadTerms, Source, Span};
+
+use crate::rig::{Block, Contents, DISCARD, Rig};
+
+on_both_backends!(
+    any_order_of_use_reads_the_right_bytes_within_the_budget,
+    a_steady_step_is_foreseen_and_makes_no_memory_call,
+    a_load_waits_for_the_ops_on_every_stream,
+    the_least_budget_is_named_and_works,
+    an_op_with_many_weights_gets_a_larger_ring,
+    the_weights_that_are_used_most_come_to_stay,
+    an_offload_pauses_and_swaps_like_any_tag,
+    a_failed_resize_keeps_the_old_budget,
+    a_failure_of_any_call_loses_nothing,
+);
+
+struct Model<'a> {
+    rig: &'a Rig,
+    weights: Vec<Vec<u8>>,
+    offload: Offload,
+}
+
+fn weights(lens: impl IntoIterator<Item = Bytes>) -> Vec<Vec<u8>> {
+    let kinds =
+        [Contents::Bf16, Contents::Noise, Contents::Bf16, Contents::Fp32, Contents::Constant];
+    let all = lens.into_iter().zip(kinds.into_iter().cycle()).zip(0..);
+    all.map(|((len, kind), seed)| kind.generate(len.0, seed)).collect()
+}
+
+/// 24 MiB, in weights of odd sizes.
+fn usual() -> Vec<Vec<u8>> {
+    weights((0..16).map(|index| Bytes::kib(512) * (1 + index % 5) + Bytes(index)))
+}
+
+fn backups(rig: &Rig) -> Vec<BackupKind> {
+    let on_gpu = (rig.device != DeviceId::Cpu).then_some(BackupKind::Host);
+    on_gpu.into_iter().chain([BackupKind::Disk]).collect()
+}
+
+impl<'a> Model<'a> {
+    fn new(rig: &'a Rig, weights: Vec<Vec<u8>>, budget: Bytes) -> Self {
+        Self::with(rig, "model", weights, budget, None).unwrap()
+    }
+
+    fn with(
+        rig: &'a Rig,
+        tag: &str,
+        weights: Vec<Vec<u8>>,
+        budget: Bytes,
+        backup: Option<BackupKind>,
+    ) -> tms::Result<Self> {
+        let source = |it: &Vec<u8>| Source {
+            span: Span::new(Address::of(it.as_ptr()), Bytes(it.len())),
+            device: DeviceId::Cpu,
+        };
+        let sources: Vec<_> = weights.iter().map(source).collect();
+        let terms = OffloadTerms { budget, device: rig.device, backup, companions: &[] };
+        // SAFETY: the vectors outlive the call.
+        let offload = unsafe { Offload::new(rig.core.clone(), tag, &sources, &terms) }?;
+        offload.resize(budget).map(|()| Self { rig, weights, offload })
+    }
+
+    fn try_op(&self, weights: &[usize]) -> tms::Result<()> {
+        let addresses = self.offload.acquire(weights, Stream::default())?;
+        for (&weight, start) in weights.iter().zip(addresses) {
+            self.rig.check([&Block { start, expected: self.weights[weight].clone() }]);
+        }
+        self.offload.release(weights.len(), Stream::default())
+    }
+
+    fn step(&self) {
+        (0..self.weights.len()).for_each(|weight| self.try_op(&[weight]).unwrap());
+    }
+
+    fn stat(&self, name: &str) -> usize {
+        self.offload.stats().into_iter().find(|it| it.0 == name).unwrap().1
+    }
+}
+
+fn any_order_of_use_reads_the_right_bytes_within_the_budget(rig: &Rig) {
+    let mut rng = Rng::with_seed(14);
+    for backup in backups(rig) {
+        let rig = rig.fresh();
+        let model = Model::with(&rig, "model", usual(), Bytes::mib(12), Some(backup)).unwrap();
+        for budget in [12, 20, 30].map(Bytes::mib) {
+            model.offload.resize(budget).unwrap();
+            model.step();
+            model.step();
+            for _ in 0..20 {
+                let chosen = rng.choose_multiple(0..16, 1 + usize::from(budget > Bytes::mib(12)));
+                model.try_op(&chosen).unwrap();
+            }
+            assert!(rig.probe.state().peak <= budget);
+        }
+        assert_eq!(model.stat("packed_bytes") + model.stat("streamed_bytes"), 0);
+        for (index, weight) in model.weights.iter().enumerate() {
+            let home = Span::new(model.offload.home(index), Bytes(weight.len()));
+            assert!(rig.read_backup(home).unwrap() == *weight);
+        }
+        drop(model);
+        rig.core.finish_reads(DeviceId::Cpu).unwrap();
+        assert_eq!((rig.used(), rig.stats("model")), Default::default());
+        rig.check_nothing_leaks();
+    }
+}
+
+fn a_steady_step_is_foreseen_and_makes_no_memory_call(rig: &Rig) {
+    let model = Model::new(rig, usual(), Bytes::mib(12));
+    (0..3).for_each(|_| model.step());
+    let figures = || (model.stat("misses"), rig.core.stats(None).unwrap().activity.driver_calls);
+    let (before, loads, waits) = (figures(), model.stat("loads"), rig.probe.state().host_waits);
+    (0..3).for_each(|_| model.step());
+    assert_eq!(figures(), before);
+    assert!(rig.device == DeviceId::Cpu || rig.probe.state().host_waits == waits);
+    assert!(model.stat("loads") > loads + 12);
+}
+
+/// The fake CUDA runs older streams first, so here each load runs as early as its events allow.
+fn a_load_waits_for_the_ops_on_every_stream(rig: &Rig) {
+    let model = Model::new(rig, usual(), Bytes::mib(12));
+    let (streams, mut copies) = ([rig.new_stream(), rig.new_stream()], Vec::new());
+    for (turn, weight) in (0..16).chain(0..16).flat_map(|it| [it, it]).enumerate() {
+        let (stream, expected) = (streams[turn % 2], model.weights[weight].clone());
+        let len = Bytes(expected.len());
+        let start = rig.allocate("copies", DISCARD, len).unwrap();
+        let from = Span::new(model.offload.acquire(&[weight], stream).unwrap()[0], len);
+        // SAFETY: the weight has been acquired, and the copy is the test's own.
+        unsafe { rig.probe.inner.submit(stream, Work::Copy(from, start)) }.unwrap();
+        model.offload.release(1, stream).unwrap();
+        copies.push(Block { start, expected });
+    }
+    rig.probe.inner.synchronize().unwrap();
+    rig.check(&copies);
+}
+
+fn the_least_budget_is_named_and_works(rig: &Rig) {
+    let attempt =
+        |budget| Model::with(rig, "model", weights([13, 1, 9].map(Bytes::mib)), budget, None);
+    let error = attempt(Bytes::mib(13)).err().unwrap();
+    let &Error::BudgetTooSmall { least, .. } = error.cause() else { panic!("{error}") };
+    assert!(least <= Bytes::mib(16) && attempt(least - Bytes(1)).is_err());
+    attempt(least).unwrap().step();
+    assert!(rig.probe.state().peak <= least);
+}
+
+fn an_op_with_many_weights_gets_a_larger_ring(rig: &Rig) {
+    let model = Model::new(rig, weights([Bytes::mib(2); 12]), Bytes::mib(14));
+    model.try_op(&[0, 2, 3, 5, 7, 11]).unwrap();
+    let error = model.try_op(&(0..12).collect::<Vec<_>>()).unwrap_err();
+    assert!(error.to_string().contains("too small for the weights of one op"), "{error}");
+    model.step();
+}
+
+fn the_weights_that_are_used_most_come_to_stay(rig: &Rig) {
+    let noise = (0..24).map(|seed| Contents::Noise.generate(1 << 20, seed));
+    let model = Model::new(rig, noise.collect(), Bytes::mib(14));
+    let denoise = || (0..20).flat_map(|_| 16..24).for_each(|it| model.try_op(&[it]).unwrap());
+    denoise();
+    let loads = model.stat("loads");
+    denoise();
+    assert_eq!(model.stat("loads"), loads);
+    model.step();
+}
+
+fn an_offload_pauses_and_swaps_like_any_tag(rig: &Rig) {
+    for backup in backups(rig) {
+        let (rig, budget) = (rig.fresh(), Bytes::mib(14));
+        let first = Model::with(&rig, "first", usual(), budget, Some(backup)).unwrap();
+        first.step();
+        first.step();
+        assert_eq!(rig.core.pause_part(&["first"], Bytes(1)).unwrap().copied, Bytes::ZERO);
+        assert_eq!(rig.used(), Bytes::ZERO);
+        assert!(first.try_op(&[0]).unwrap_err().to_string().contains("paused; resume it first"));
+
+        let second = Model::with(&rig, "second", usual(), budget, Some(backup)).unwrap();
+        rig.core.swap(&["second"], &["first"]).unwrap();
+        first.step();
+        rig.core.pause(&["first"]).unwrap();
+        let _pending = rig.core.resume_async(&["second"]).unwrap();
+        second.step();
+        assert!(rig.probe.state().peak <= budget);
+    }
+}
+
+fn a_failed_resize_keeps_the_old_budget(rig: &Rig) {
+    let model = Model::new(rig, usual(), Bytes::mib(12));
+    rig.leave_room(Bytes::mib(2));
+    assert!(model.offload.resize(Bytes::mib(20)).unwrap_err().exhausted_device().is_some());
+    assert_eq!([model.stat("budget_bytes"), model.stat("device_bytes")], [12 << 20; 2]);
+    model.step();
+}
+
+fn a_failure_of_any_call_loses_nothing(rig: &Rig) {
+    let (mut rng, budget) = (Rng::with_seed(14), Bytes::mib(12));
+    // Constant weights are quick on the fake CUDA, and large enough to leave the others streamed.
+    let kinds =
+        [(Contents::Noise, 3), (Contents::Constant, 5), (Contents::Noise, 4), (Contents::Noise, 4)];
+    let all: Vec<_> =
+        kinds.iter().zip(0..).map(|(it, seed)| it.0.generate(it.1 << 20, seed)).collect();
+    for backup in backups(rig) {
+        let rig = rig.fresh();
+        let model = Model::with(&rig, "model", all.clone(), budget, Some(backup)).unwrap();
+        let job = || -> tms::Result<()> {
+            [0, 1, 2, 3, 0, 1, 2].iter().try_for_each(|&weight| model.try_op(&[weight]))?;
+            rig.core.pause(&[]).and_then(|_| rig.core.resume(&[]))?;
+            model.offload.resize(budget + Bytes::mib(2)).and_then(|()| model.offload.resize(budget))
+        };
+        let before = rig.probe.state().calls;
+        job().unwrap();
+        let calls = rig.probe.state().calls - before;
+        for nth in rng.choose_multiple(0..calls, 40) {
+            let first = rig.probe.state().calls + nth;
+            rig.probe.state().failing = first..first + 1;
+            let _ = job();
+            rig.probe.state().failing = 0..0;
+            rig.core.resume(&[]).unwrap();
+            // A load that had failed in the background fails one op.
+            let _ = (0..4).try_for_each(|weight| model.try_op(&[weight]));
+            model.step();
+        }
+        drop(model);
+        rig.check_nothing_leaks();
+    }
+}
