@@ -29,8 +29,13 @@ add_library(tms SHARED
   cpp/src/dispatch.cpp
   cpp/src/guard.cpp
   cpp/src/inspection.cpp
+  cpp/src/offload/begin.cpp
+  cpp/src/offload/handle.cpp
+  cpp/src/offload/lending.cpp
+  cpp/src/offload/weight.cpp
   cpp/src/ops/control.cpp
   cpp/src/ops/inspection.cpp
+  cpp/src/ops/offload.cpp
   cpp/src/ops/package.cpp
   cpp/src/ops/residency.cpp
   cpp/src/overlap.cpp

@@ -1,5 +1,8 @@
 /// Changing what a pause does to tensors that exist already.
 
+#include "adopt.h"
+
+#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
@@ -46,20 +49,14 @@ const char* obstacle(c10::StorageImpl& storage) {
   if (!core::paused_tag_of(start_of(storage), storage.nbytes()).empty()) {
     return "it is paused; resume it first";
   }
-  if (core::is_in_segment(start_of(storage))) {
-    return "a CUDA graph depends on its address";
-  }
-  if (core::is_pinned(start_of(storage))) {
-    return "it is pinned; unpin it first";
-  }
-  if (storage.received_cuda() || mapping_of(storage) == Mapping::Shared) {
-    return "it is shared with a file or another process; adopt a clone";
-  }
-  // Tensor.numpy() leaves this mark on memory that torch owns.
-  if (storage.device().is_cpu() && storage.allocator() != nullptr && !storage.resizable()) {
-    return "a NumPy array points at its memory; adopt a clone";
-  }
-  return nullptr;
+  return Weight::of(storage) != nullptr ? "it is offloaded; remove the offload first"
+                                        : why_tied_to_address(storage);
+}
+
+void require_in_heap(const void* data) {
+  TORCH_CHECK(
+      core::is_claimed(address(data)) && !core::is_in_segment(address(data)),
+      "tms: cannot move a tensor into a tag while a memory pool or a graph capture is open");
 }
 
 void wait_for(c10::Device device) {
@@ -104,8 +101,7 @@ void move(c10::StorageImpl& storage) {
   const c10::DeviceGuard on_device(storage.device());
   c10::Allocator& allocator = allocator_for(storage.device_type());
   c10::DataPtr moved = allocator.allocate(storage.nbytes());
-  TORCH_CHECK(core::is_claimed(address(moved.get())) && !core::is_in_segment(address(moved.get())),
-              "tms: cannot adopt a tensor while a memory pool or a graph capture is open");
+  require_in_heap(moved.get());
   wait_for(storage.device());
   allocator.copy_data(moved.get(), storage.data(), storage.nbytes());
   wait_for(storage.device());
@@ -113,6 +109,31 @@ void move(c10::StorageImpl& storage) {
 }
 
 }  // namespace
+
+const char* why_tied_to_address(c10::StorageImpl& storage) {
+  if (core::is_in_segment(start_of(storage))) {
+    return "a CUDA graph depends on its address";
+  }
+  if (core::is_pinned(start_of(storage))) {
+    return "it is pinned; unpin it first";
+  }
+  if (storage.received_cuda() || mapping_of(storage) == Mapping::Shared) {
+    return "it is shared with a file or another process; adopt a clone";
+  }
+  // Tensor.numpy() leaves this mark on memory that torch owns.
+  if (storage.device().is_cpu() && storage.allocator() != nullptr && !storage.resizable()) {
+    return "a NumPy array points at its memory; adopt a clone";
+  }
+  return nullptr;
+}
+
+at::Tensor empty_in_tag(std::string_view tag, c10::Device device, std::size_t len) {
+  const core::Policy policy = core::backup_of_tag(text(tag));
+  const Region region(tag, static_cast<Backup>(policy.backup), Retain{policy.retain}, device);
+  at::Tensor tensor = at::empty({count(len)}, at::device(device).dtype(at::kByte));
+  require_in_heap(tensor.const_data_ptr());
+  return tensor;
+}
 
 void adopt(c10::ArrayRef<at::Tensor> tensors, std::string_view tag, std::optional<Backup> backup,
            std::optional<Retain> retain) {

@@ -17,6 +17,8 @@ namespace tms {
 
 constexpr std::int16_t kCpu = -1;
 
+inline std::int16_t index_of(c10::Device device) { return device.is_cpu() ? kCpu : device.index(); }
+
 /// Runs `call`, which enters the core, and throws its failure as the fitting c10 error.
 template <typename Call>
 decltype(auto) checked(const Call& call) {

@@ -17,8 +17,6 @@ constexpr std::size_t kGpuStaging = std::size_t{256} << 20;
 constexpr std::size_t kCpuStaging = std::size_t{64} << 20;
 constexpr std::size_t kAlignment = 512;
 
-std::int16_t index_of(c10::Device device) { return device.is_cpu() ? kCpu : device.index(); }
-
 /// A tensor that is expanded along a dimension has one element there.
 Copy without_repeats(Copy copy) {
   for (std::int64_t dim = 0; dim < copy.target.dim(); ++dim) {
@@ -44,20 +42,6 @@ bool are_laid_out_alike(const Copy& copy) {
 bool is_needless(const Copy& copy) {
   return copy.source.numel() == 0 ||
          (extent_of(copy.source).start == extent_of(copy.target).start && are_laid_out_alike(copy));
-}
-
-const char* flaw(const at::Tensor& tensor) {
-  if (!tensor.defined() || !tensor.has_storage() || tensor.is_quantized() || tensor.is_nested()) {
-    return "is not a dense tensor";
-  }
-  if (tensor.is_meta()) {
-    return "is on the meta device";
-  }
-  if (!tensor.is_cpu() && !tensor.is_cuda()) {
-    return "is neither a CPU nor a CUDA tensor";
-  }
-  const bool has_memory = tensor.numel() == 0 || extent_of(tensor).start != 0;
-  return has_memory ? nullptr : "has no memory, or its storage has been shrunk";
 }
 
 /// Reads backups into targets, decoding on one device. What cannot go straight to its target goes
@@ -159,6 +143,20 @@ void read_backups(const std::vector<Copy>& copies) {
 
 }  // namespace
 
+const char* flaw(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.has_storage() || tensor.is_quantized() || tensor.is_nested()) {
+    return "is not a dense tensor";
+  }
+  if (tensor.is_meta()) {
+    return "is on the meta device";
+  }
+  if (!tensor.is_cpu() && !tensor.is_cuda()) {
+    return "is neither a CPU nor a CUDA tensor";
+  }
+  const bool has_memory = tensor.numel() == 0 || extent_of(tensor).start != 0;
+  return has_memory ? nullptr : "has no memory, or its storage has been shrunk";
+}
+
 std::string obstacle(const Copy& copy) {
   const auto& [source, target] = copy;
   if (flaw(source) != nullptr || flaw(target) != nullptr) {
@@ -178,12 +176,18 @@ std::string obstacle(const Copy& copy) {
     return c10::str("the source has no backup, so pausing tag \"", tag_of(source).value_or(""),
                     "\" discarded it");
   }
+  if (Weight::of(*storage_of(target)) != nullptr) {
+    return "the target is offloaded, and so is read-only; remove the offload first";
+  }
   if (const std::string tag(paused_tag_of(extent_of(target))); !tag.empty()) {
     return c10::str("the target's tag \"", tag, "\" is paused; resume it first");
   }
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   if (at::has_internal_overlap(without_repeats(copy).target) == at::MemOverlap::Yes) {
     return "the target is expanded, and so cannot hold different values";
+  }
+  if (Weight::of(*storage_of(source)) != nullptr) {
+    return "";
   }
   const at::MemOverlapStatus overlap = at::get_overlap_status(source, target);
   const bool overlaps =

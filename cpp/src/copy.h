@@ -19,6 +19,9 @@ inline core::Contents contents_of(const at::Tensor& tensor) {
   return core::contents(extent.start, extent.len);
 }
 
+/// Why the tensor's bytes cannot be copied, as the end of a sentence about it, or null.
+const char* flaw(const at::Tensor& tensor);
+
 /// Why `source` cannot be copied into `target`, or the empty string if it can.
 std::string obstacle(const Copy& copy);
 

@@ -2,7 +2,6 @@
 
 #include "dispatch.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/library.h>
 
@@ -25,11 +24,12 @@ thread_local std::vector<bool> outer;
 /// to copy, such as `contiguous`, does so through other ops, which are seen in their turn.
 bool spares_first_argument(const c10::OperatorHandle& op) {
   static const std::set<std::string_view> metadata_only{
-      "aten::empty_like",  "aten::zeros_like", "aten::ones_like",     "aten::full_like",
-      "aten::new_empty",   "aten::new_zeros",  "aten::new_ones",      "aten::new_full",
-      "aten::is_pinned",   "aten::detach_",    "aten::record_stream", "aten::requires_grad_",
-      "aten::t_",          "aten::transpose_", "aten::squeeze_",      "aten::unsqueeze_",
-      "aten::_unsafe_view"};
+      "aten::empty_like", "aten::zeros_like",    "aten::ones_like",
+      "aten::full_like",  "aten::new_empty",     "aten::new_zeros",
+      "aten::new_ones",   "aten::new_full",      "aten::is_pinned",
+      "aten::detach_",    "aten::record_stream", "aten::requires_grad_",
+      "aten::t_",         "aten::transpose_",    "aten::squeeze_",
+      "aten::unsqueeze_", "aten::_unsafe_view",  "aten::_has_compatible_shallow_copy_type"};
   // `numpy` and `tolist` call these, and then read the memory with no op.
   static const std::set<std::string_view> before_raw_reads{"aten::resolve_conj",
                                                            "aten::resolve_neg"};
@@ -57,6 +57,10 @@ void check(const c10::OperatorHandle& op, const c10::IValue& argument, bool is_f
     return;
   }
   overlap::before_use(argument.toTensor());
+  if (Weight::of(*storage_of(argument.toTensor())) != nullptr) {
+    // An offload waits for its resume, or refuses, by itself.
+    return;
+  }
   const std::string tag = paused_tag_of(memory);
   TORCH_CHECK(tag.empty(), "tms: ", op.operator_name().name, " got a tensor of tag \"", tag,
               "\", which is paused; resume it first");
@@ -74,6 +78,21 @@ void check_and_run(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 }  // namespace
+
+Access access_of(const c10::OperatorHandle& op, std::size_t index) {
+  const c10::Argument& argument = op.schema().arguments()[index];
+  const std::string& name = op.operator_name().name;
+  // These two need the tensor's address, although they leave its contents alone.
+  if (name == "aten::is_pinned" || name == "aten::record_stream") {
+    return Access::Read;
+  }
+  if (index == 0 && argument.type()->kind() != c10::TypeKind::ListType &&
+      spares_first_argument(op)) {
+    return Access::None;
+  }
+  const c10::AliasInfo* alias = argument.alias_info();
+  return alias != nullptr && alias->isWrite() ? Access::Write : Access::Read;
+}
 
 void start_watching() {
   outer.push_back(c10::impl::tls_is_dispatch_key_included(kKey));

@@ -19,6 +19,18 @@ struct Residency::State {
   rust::Box<core::Residency> residency;
 };
 
+struct WeightSet;
+
+/// It keeps nothing alive, so that deleting a model ends its offload.
+struct OffloadState {
+  std::string tag;
+  std::weak_ptr<WeightSet> set;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages = {};
+  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> tensors = {};
+};
+
+struct Offload::State : OffloadState {};
+
 struct Internals {
   /// `task` tells an event loop's tasks apart. It is 0 if the calling thread will wait.
   static Lease request(const Residency& residency, rust::Slice<const rust::Str> tags,
@@ -32,6 +44,14 @@ struct Internals {
 
   static rust::Vec<core::Figure> figures(const Residency& residency) {
     return checked([&] { return residency.state_->residency->occupancy(); });
+  }
+
+  static rust::Vec<core::Figure> figures(const Offload& offload);
+
+  static Offload offload(OffloadState state) {
+    Offload offload;
+    offload.state_ = std::make_shared<Offload::State>(Offload::State{std::move(state)});
+    return offload;
   }
 
   static Pending pending(rust::Box<core::Pending> switches) {

@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 
 #include "bridge.h"
+#include "offload/weight.h"
 
 namespace tms {
 
@@ -19,8 +20,10 @@ inline c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return storage != nullptr && storage->_mutable_data_ptr_no_checks() ? storage : nullptr;
 }
 
+/// For an offloaded weight this is its home, even while an op is reading it elsewhere.
 inline std::size_t start_of(c10::StorageImpl& storage) {
-  return address(storage._mutable_data_ptr_no_checks().get());
+  const Weight* weight = Weight::of(storage);
+  return weight != nullptr ? weight->home : address(storage._mutable_data_ptr_no_checks().get());
 }
 
 /// The bytes from a tensor's first element to the end of its last.

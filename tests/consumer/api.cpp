@@ -4,6 +4,7 @@
 #include <ATen/ops/rand.h>
 #include <tms/tms.h>
 
+#include <algorithm>
 #include <iostream>
 #include <thread>
 
@@ -139,6 +140,21 @@ void exercise_overlap(c10::Device device) {
   TORCH_CHECK(!tms::is_paused(tag));
 }
 
+void exercise_offload(c10::Device device) {
+  const at::Tensor source = at::rand({1 << 20});
+  std::vector<at::Tensor> weights(8);
+  std::generate(weights.begin(), weights.end(), [&] { return source.clone(); });
+  const tms::Offload offload = tms::offload(weights, 12 << 20, {std::nullopt, device});
+  TORCH_CHECK(offload.stats().streamed_bytes > 0 && tms::tag_of(weights[0]) == offload.tag());
+  for (const at::Tensor& weight : weights) {
+    TORCH_CHECK(weight.device().type() == device.type() && weight.cpu().equal(source));
+  }
+  TORCH_CHECK(throws<c10::Error>([&] { return weights[0].const_data_ptr(); }));
+  TORCH_CHECK(throws<c10::ValueError>([&] { offload.resize(1); }));
+  offload.remove();
+  TORCH_CHECK(weights[7].neg_().cpu().equal(-source));
+}
+
 }  // namespace
 
 int main() try {
@@ -146,11 +162,13 @@ int main() try {
   exercise_residency(c10::kCPU);
   exercise_hand_over(c10::kCPU);
   exercise_overlap(c10::kCPU);
+  exercise_offload(c10::kCPU);
   if (at::hasCUDA()) {
     exercise(c10::kCUDA);
     exercise_residency(c10::kCUDA);
     exercise_hand_over(c10::kCUDA);
     exercise_overlap(c10::kCUDA);
+    exercise_offload(c10::kCUDA);
     const at::Tensor host = at::rand({1024});
     const tms::Pin pin = tms::pin(host);
     TORCH_CHECK(host.is_pinned());

@@ -39,13 +39,13 @@ def with_lora(base=None):
     return get_peft_model(base or decoder(), config).eval()
 
 
-def diffusion():
+def diffusion(width=32):
     """A pipeline that is no module, and that holds two models and a scheduler."""
     from diffusers import DDIMScheduler, LDMPipeline, UNet2DModel, VQModel
 
     unet = UNet2DModel(
         sample_size=8,
-        block_out_channels=(32, 32),
+        block_out_channels=(width, width),
         layers_per_block=1,
         down_block_types=("DownBlock2D", "AttnDownBlock2D"),
         up_block_types=("AttnUpBlock2D", "UpBlock2D"),

@@ -26,6 +26,12 @@ def test_the_asyncio_server_replaces_a_hub_model_while_it_serves():
     assert re.fullmatch(r"tags \['chat v1', 'story v3'\], [1-9]\d* evictions", last)
 
 
+def test_a_hub_model_gives_one_text_under_every_budget():
+    require_hub()
+    streamed = re.findall(r"(\d+) streamed", python("examples/offload.py"))
+    assert int(streamed[0]) > int(streamed[1]) >= int(streamed[2]) == 0
+
+
 def test_an_aot_inductor_package_is_paused_from_cxx(tmp_path):
     python("examples/aoti/compile.py", tmp_path)
     output = execute(built_with_tms("examples") / "aoti", tmp_path, cuda=HAS_GPU)

@@ -13,6 +13,7 @@ from ._copy import copy_state, read_backup
 from ._coverage import Coverage, coverage, tag_of
 from ._guard import guard
 from ._library import cmake_prefix_path, library_path
+from ._offload import Offload, offload
 from ._overlap import Overlap, overlap
 from ._pin import Pin, pin
 from ._queries import device_stats, is_paused, reset_peak_stats, stats, tags
@@ -40,6 +41,7 @@ __all__ = [
     "Coverage",
     "Lease",
     "MemoryEvent",
+    "Offload",
     "Overlap",
     "Pending",
     "Pin",
@@ -62,6 +64,7 @@ __all__ = [
     "keep",
     "library_path",
     "observe",
+    "offload",
     "on_out_of_memory",
     "outside",
     "overlap",

@@ -35,6 +35,8 @@ class Search:
     """The step counts that an optimizer keeps on the CPU for parameters that are on a GPU."""
     on_stateless: Callable[[], None] = field(default=lambda: None)
     """Called for an optimizer that has not made its state yet."""
+    on_module: Callable[[torch.nn.Module], None] = field(default=lambda module: None)
+    """Called for each module, before its parts."""
 
     def __call__(self, source: Tensors, name: str = "", in_mapping: bool = False) -> Named:
         if isinstance(source, torch.Tensor):
@@ -63,6 +65,7 @@ class Search:
 
     def _module(self, module: torch.nn.Module, prefix: str) -> Named:
         for name, part in _parts(module, prefix, ()):
+            self.on_module(part)
             parameters = list(part.named_parameters(name, recurse=False, remove_duplicate=False))
             yield from parameters
             yield from part.named_buffers(name, recurse=False, remove_duplicate=False)

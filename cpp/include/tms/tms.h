@@ -324,6 +324,58 @@ class TMS_API Residency {
   std::shared_ptr<const State> state_;
 };
 
+// Running weights in less memory than they take.
+
+struct OffloadOptions {
+  /// By default the tag that all the tensors are in, or else a new one.
+  std::optional<std::string> tag = std::nullopt;
+  /// By default the tensors' GPU, or else the current GPU if there is one, or else the CPU.
+  std::optional<c10::Device> device = std::nullopt;
+  /// `Host` or `Disk`. By default the weights stream from host RAM to a GPU, and from disk to the
+  /// CPU.
+  std::optional<Backup> backup = std::nullopt;
+  /// Tensors that join the tag and count against the budget, but stay resident and may be written.
+  std::vector<at::Tensor> writable = {};
+};
+
+struct OffloadStats {
+  std::int64_t budget_bytes = 0;
+  std::int64_t device_bytes = 0;    ///< The part of the budget that is in use.
+  std::int64_t resident_bytes = 0;  ///< Weights that are on the device as they are.
+  std::int64_t packed_bytes = 0;    ///< Weights that are on the device packed, at their full size.
+  std::int64_t streamed_bytes = 0;  ///< Weights that come from the backup, at their full size.
+  std::int64_t ordinary_bytes = 0;  ///< Memory for the small and the writable tensors.
+  std::int64_t ring_bytes = 0;
+  std::int64_t staging_bytes = 0;
+  std::int64_t loads = 0;         ///< Times that a weight was brought into the ring.
+  std::int64_t misses = 0;        ///< The loads that began only when an op wanted their weight.
+  std::int64_t bytes_copied = 0;  ///< Bytes that have come from the backup.
+};
+
+/// Controls an offload. The offload lasts until you call `remove` or destroy its weights.
+class TMS_API Offload {
+ public:
+  [[nodiscard]] const std::string& tag() const;
+  [[nodiscard]] OffloadStats stats() const;
+
+  /// Changes the budget. If it throws, the old budget holds.
+  void resize(std::int64_t budget_bytes) const;
+
+  /// Makes the weights ordinary tensors of the tag. If it throws, they stay offloaded.
+  void remove() const;
+
+ private:
+  friend struct Internals;
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+/// Runs `weights`, which are given in about the order of their use, in `budget_bytes` of the
+/// device. Any op can read them, and gives the same result as before. An op that would write to one
+/// throws, and so does asking for its `data_ptr` outside an op.
+TMS_API Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
+                        const OffloadOptions& options = {});
+
 // Looking.
 
 /// Every tag that has been named in a region, in order.

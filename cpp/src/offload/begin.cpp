@@ -1,0 +1,233 @@
+/// Beginning an offload: moving tensors into it, all or none.
+
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "adopt.h"
+#include "copy.h"
+#include "cuda/support.h"
+#include "internals.h"
+#include "offload/weight.h"
+#include "scopes.h"
+#include "tag_allocator.h"
+
+namespace tms {
+namespace {
+
+/// A smaller tensor, such as a bias or a norm's scale, costs more to load than to keep.
+constexpr std::size_t kLeastWeight = std::size_t{128} << 10;
+
+/// One storage, and the given tensors that are views of it.
+struct Member {
+  c10::Storage storage;
+  std::vector<at::Tensor> tensors;
+  bool is_weight;
+  /// The new memory of a member that is not a weight.
+  c10::DataPtr memory = {};
+
+  [[nodiscard]] c10::StorageImpl& impl() const { return *storage.unsafeGetStorageImpl(); }
+};
+
+std::vector<Member> members_of(c10::ArrayRef<at::Tensor> weights,
+                               c10::ArrayRef<at::Tensor> writable) {
+  std::vector<Member> members;
+  std::map<const c10::StorageImpl*, std::size_t> indices;
+  for (const auto& [tensors, is_weight] : {std::pair(weights, true), std::pair(writable, false)}) {
+    for (const at::Tensor& tensor : tensors) {
+      TORCH_CHECK_VALUE(flaw(tensor) == nullptr, "tms: cannot offload a tensor that ",
+                        flaw(tensor));
+      const c10::Storage& storage = tensor.storage();
+      const auto [entry, is_new] =
+          indices.try_emplace(storage.unsafeGetStorageImpl(), members.size());
+      Member& member =
+          is_new ? members.emplace_back(Member{storage, {}, true}) : members[entry->second];
+      member.tensors.push_back(tensor);
+      member.is_weight &= is_weight;
+    }
+  }
+  std::size_t largest = 0;
+  for (const Member& member : members) {
+    largest = std::max(largest, member.is_weight ? member.storage.nbytes() : 0);
+  }
+  TORCH_CHECK_VALUE(largest > 0, "tms: there are no weights to offload");
+  for (Member& member : members) {
+    member.is_weight &= member.storage.nbytes() >= std::min(largest, kLeastWeight);
+  }
+  return members;
+}
+
+c10::Device choose_device(std::optional<c10::Device> device, const std::vector<Member>& members) {
+  const auto on_gpu = std::find_if(members.begin(), members.end(),
+                                   [](const Member& it) { return it.storage.device().is_cuda(); });
+  if (!device) {
+    device = on_gpu != members.end() ? on_gpu->storage.device()
+                                     : c10::Device(cuda::is_available() ? c10::kCUDA : c10::kCPU);
+  }
+  covered(device);
+  if (device->is_cpu()) {
+    return c10::kCPU;
+  }
+  const auto current = static_cast<c10::DeviceIndex>(cuda::start());
+  return {c10::kCUDA, device->has_index() ? device->index() : current};
+}
+
+std::string choose_tag(const std::vector<Member>& members) {
+  std::set<std::optional<std::string>> own;
+  for (const Member& member : members) {
+    if (member.is_weight) {
+      own.insert(tag_of(member.tensors.front()));
+    }
+  }
+  if (const std::optional<std::string>& first = *own.begin(); own.size() == 1 && first) {
+    return *first;
+  }
+  const std::vector<std::string> known = tags();
+  std::string tag = "offload";
+  for (int number = 2; std::binary_search(known.begin(), known.end(), tag); ++number) {
+    tag = c10::str("offload-", number);
+  }
+  return tag;
+}
+
+void require_movable(const Member& member, c10::Device device) {
+  c10::StorageImpl& storage = member.impl();
+  const char* reason = nullptr;
+  if (Weight::of(storage) != nullptr) {
+    reason = "it is offloaded already; resize that offload, or remove it first";
+  } else if (core::contents(start_of(storage), storage.nbytes()) == core::Contents::Discarded) {
+    reason = "its tag has no backup, so a pause has discarded it";
+  } else if (storage.device() == device) {
+    reason = why_tied_to_address(storage);
+  }
+  TORCH_CHECK_VALUE(reason == nullptr, "tms: cannot offload a tensor of ", storage.nbytes(),
+                    " bytes: ", reason);
+}
+
+rust::Box<core::Offload> write_image(const std::vector<Member>& members, const std::string& tag,
+                                     core::OffloadTerms terms) {
+  std::vector<core::Source> sources;
+  std::set<c10::DeviceIndex> gpus;
+  for (const Member& member : members) {
+    const c10::Device device = member.storage.device();
+    if (device.is_cuda() && gpus.insert(device.index()).second) {
+      cuda::synchronize(device.index());
+    }
+    if (member.is_weight) {
+      sources.push_back({start_of(member.impl()), member.storage.nbytes(), index_of(device)});
+    } else {
+      terms.companions.push_back(member.storage.nbytes());
+    }
+  }
+  return checked(
+      [&] { return core::open_offload(text(tag), {sources.data(), sources.size()}, terms); });
+}
+
+at::Tensor view_of(const c10::Storage& storage, caffe2::TypeMeta dtype) {
+  const c10::DispatchKeySet keys(
+      c10::computeDispatchKey(std::nullopt, c10::kStrided, storage.device()));
+  return at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, dtype);
+}
+
+c10::DataPtr copy_into(const WeightSet& set, const c10::Storage& storage) {
+  if (storage.nbytes() == 0) {
+    return {nullptr, set.device};
+  }
+  const at::Tensor source = view_of(storage, caffe2::TypeMeta::Make<std::uint8_t>());
+  source.unsafeGetTensorImpl()->set_sizes_contiguous({count(storage.nbytes())});
+  const at::Tensor target = empty_in_tag(set.tag, set.device, storage.nbytes());
+  target.copy_(contents_of(source) == core::Contents::Stored ? read_backup(source) : source);
+  return target.storage().set_data_ptr({nullptr, set.device});
+}
+
+/// A storage cannot change its device, so the member's tensors get a new storage, with no memory
+/// yet.
+void move_to(Member& member, c10::Device device) {
+  member.storage = c10::Storage(c10::Storage::use_byte_size_t(), member.storage.nbytes(),
+                                {nullptr, device}, &allocator_for(device.type()), true);
+  for (const at::Tensor& tensor : member.tensors) {
+    const c10::InferenceMode mode(tensor.is_inference());
+    const at::Tensor moved = view_of(member.storage, tensor.dtype());
+    moved.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                       tensor.storage_offset());
+    moved._set_conj(tensor.is_conj());
+    moved._set_neg(tensor.is_neg());
+    tensor.set_data(moved);
+  }
+}
+
+/// Nothing in here can fail.
+OffloadState commit(std::vector<Member>& members, const std::shared_ptr<WeightSet>& set) {
+  OffloadState state{set->tag, set};
+  std::size_t index = 0;
+  for (Member& member : members) {
+    if (member.storage.device() != set->device) {
+      move_to(member, set->device);
+    }
+    if (!member.is_weight) {
+      member.storage.set_data_ptr_noswap(std::move(member.memory));
+      continue;
+    }
+    attach(member.impl(), {set, index, checked([&] { return set->core->home(index); })});
+    ++index;
+    state.storages.push_back(member.storage.getWeakStorageImpl());
+    for (const at::Tensor& tensor : member.tensors) {
+      set_watched(*tensor.unsafeGetTensorImpl(), true);
+      state.tensors.emplace_back(tensor.getIntrusivePtr());
+    }
+  }
+  return state;
+}
+
+}  // namespace
+
+Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
+                const OffloadOptions& options) {
+  TORCH_CHECK_VALUE(budget_bytes >= 0, "tms: a budget cannot be negative");
+  std::vector<Member> members = members_of(weights, options.writable);
+  const c10::Device device = choose_device(options.device, members);
+  const std::string tag = options.tag ? *options.tag : choose_tag(members);
+  bool takes_room = false;
+  for (const Member& member : members) {
+    require_movable(member, device);
+    takes_room |= member.is_weight && member.storage.device() == device;
+  }
+
+  cuda::before_switch();
+  const auto backup = static_cast<core::Backup>(options.backup.value_or(Backup::None));
+  const core::OffloadTerms terms{static_cast<std::size_t>(budget_bytes),
+                                 index_of(device),
+                                 options.backup.has_value(),
+                                 backup,
+                                 {}};
+  const std::shared_ptr<WeightSet> set(
+      new WeightSet{write_image(members, tag, terms), tag, device});
+  for (Member& member : members) {
+    member.memory = member.is_weight ? c10::DataPtr() : copy_into(*set, member.storage);
+  }
+  const auto load = [&] { checked([&] { set->core->resize(terms.budget); }); };
+  if (!takes_room) {
+    load();
+  }
+  Offload handle = Internals::offload(commit(members, set));
+  members.clear();
+  try {
+    cuda::empty_torch_cache();
+    empty_cache();
+    if (is_paused(tag) && stats(tag).paused_bytes == 0) {
+      resume(tag);
+    }
+    if (takes_room) {
+      load();
+    }
+  } catch (const c10::Error& error) {
+    core::warn(bytes(
+        c10::str("the weights are offloaded, and their first use will try again to load them: ",
+                 error.what_without_backtrace())));
+  }
+  return handle;
+}
+
+}  // namespace tms

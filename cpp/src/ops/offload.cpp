@@ -1,0 +1,40 @@
+#include "internals.h"
+#include "ops/define.h"
+#include "scopes.h"
+#include "storage.h"
+
+namespace tms::ops {
+
+using HeldOffload = c10::intrusive_ptr<Held<Offload>>;
+
+TORCH_LIBRARY_FRAGMENT(tms, library) {
+  library.class_<Held<Offload>>("Offload");
+  const std::string handle = "__torch__.torch.classes.tms.Offload";
+  const std::string self = "(" + handle + " offload";
+
+  define(library,
+         "offload(Tensor[] weights, int budget_bytes, Tensor[] writable, str? tag=None, "
+         "Device? device=None, str? backup=None) -> " +
+             handle,
+         [](at::TensorList weights, std::int64_t budget, at::TensorList writable, MaybeName tag,
+            MaybeDevice device, MaybeName backup) {
+           const auto kind = backup ? std::optional(parse_backup(*backup)) : std::nullopt;
+           return HeldOffload::make(offload(weights, budget, {tag, device, kind, writable.vec()}));
+         });
+  define(library, "offload_tag" + self + ") -> str",
+         [](const HeldOffload& held) { return held->handle.tag(); });
+  define(library, "offload_stats" + self + ") -> Dict(str, int)",
+         [](const HeldOffload& held) { return figures(Internals::figures(held->handle)); });
+  define(library, "offload_resize" + self + ", int budget_bytes) -> ()",
+         [](const HeldOffload& held, std::int64_t budget) { held->handle.resize(budget); });
+  define(library, "offload_remove" + self + ") -> ()",
+         [](const HeldOffload& held) { held->handle.remove(); });
+
+  define(library, "_home_of(Storage storage) -> int", [](const c10::Storage& storage) {
+    const Weight* weight = Weight::of(*storage.unsafeGetStorageImpl());
+    return count(weight != nullptr ? weight->home : 0);
+  });
+  take_views_as_they_are(library, "offload");
+}
+
+}  // namespace tms::ops

@@ -1,0 +1,150 @@
+"""Running a module in less memory than its weights take."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Literal
+
+import torch
+
+from ._arguments import Device, device_of, size, tag_name
+from ._eager import keep_eager, stop_keeping_eager
+from ._library import ops
+from ._logs import logged
+from ._overlap import tensors_have_moved
+from ._raw_reads import is_offloaded, support_raw_reads
+from ._tensors import Search, Tensors, parts_of, plain_tensors
+
+
+class Offload:
+    """What `offload` returns. The offload lasts until you call `remove` or delete the module."""
+
+    def __init__(self, handle: torch.ScriptObject, modules: Iterable[torch.nn.Module]) -> None:
+        self._handle, self._modules = handle, weakref.WeakSet(modules)
+
+    @property
+    def tag(self) -> str:
+        """The tag that holds the module, for `pause`, `swap` and `Residency`."""
+        return str(ops.offload_tag(self._handle))
+
+    def stats(self) -> dict[str, int]:
+        """How the weights are split, and what loading them has taken.
+
+        Returns:
+            The weights' `resident_bytes`, `packed_bytes` and `streamed_bytes`, all at their full
+            size; the `device_bytes` in use of `budget_bytes`; and the other figures that
+            docs/offload.md lists.
+        """
+        return dict(ops.offload_stats(self._handle))
+
+    @logged
+    def resize(self, budget_bytes: float) -> None:
+        """Change the budget between two steps. If it raises, the old budget holds."""
+        ops.offload_resize(self._handle, size(budget_bytes))
+
+    @logged
+    def remove(self) -> None:
+        """Make the module whole again, on the offload's device and in its tag.
+
+        Raises:
+            torch.OutOfMemoryError: The module does not fit. It stays offloaded.
+        """
+        ops.offload_remove(self._handle)
+        modules = list(self._modules)
+        self._modules.clear()
+        stop_keeping_eager(modules)
+        tensors_have_moved(plain_tensors(it for part in modules for it in part.parameters(False)))
+
+
+@logged
+def offload(
+    module: Tensors,
+    budget_bytes: float,
+    *,
+    tag: str | None = None,
+    device: Device = None,
+    backup: Literal["host", "disk"] | None = None,
+) -> Offload:
+    """Run a module or a pipeline in `budget_bytes` of `device`, with the same results as before.
+
+    The large weights become read-only. If some parameters are frozen, the others stay resident and
+    can be trained.
+
+    Args:
+        tag: By default the tag that the weights are in, or else a new one.
+        device: By default the module's GPU, or else the current GPU if there is one, or else the
+            CPU. The module moves there, and need not fit.
+        backup: Where the weights stream from. By default that is host RAM for a GPU, and disk for
+            the CPU.
+
+    Raises:
+        ValueError: The budget is too small. The message gives the least that would do.
+    """
+    modules: list[torch.nn.Module] = []
+    found = list(Search(attributes=True, gradients=True, on_module=modules.append)(module))
+    for name, tensor in found:
+        if tensor.is_meta:
+            raise ValueError(f'tms: cannot offload "{name}", which is on the meta device')
+    tensors = [tensor for _, tensor in found]
+    target = device_of(device)
+    _require_wrappers_on(target, found)
+    writable = _writable(modules, tensors)
+    support_raw_reads()
+    handle = ops.offload(
+        plain_tensors(it for it in tensors if id(it) not in writable),
+        size(budget_bytes),
+        plain_tensors(it for it in tensors if id(it) in writable),
+        None if tag is None else tag_name(tag),
+        target,
+        None if backup is None else str(backup),
+    )
+    tensors_have_moved(plain_tensors(tensors))
+    holders = _holders_of_weights(modules)
+    keep_eager(holders)
+    return Offload(handle, holders)
+
+
+def _writable(modules: list[torch.nn.Module], tensors: list[torch.Tensor]) -> set[int]:
+    """The ids of the tensors that are likely to be written.
+
+    These are gradients, the trainable parameters beside frozen ones, and floating-point state such
+    as a KV cache. Quantized layers keep their weights in buffers of other dtypes.
+    """
+    parameters = [it for it in tensors if isinstance(it, torch.nn.Parameter)]
+    frozen = sum(it.numel() for it in parameters if not it.requires_grad)
+    trainable = [it for it in parameters if it.requires_grad]
+    is_tuned = frozen > sum(it.numel() for it in trainable)
+    weights = {_storage_id(it) for it in plain_tensors(parameters)}
+    others = (it for it in tensors if modules and not isinstance(it, torch.nn.Parameter))
+    state = (
+        it
+        for it in others
+        if it.is_floating_point() and it.itemsize > 1 and _storage_id(it) not in weights
+    )
+    return {*map(id, state), *map(id, trainable if is_tuned else ())}
+
+
+def _storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
+
+
+def _require_wrappers_on(
+    device: torch.device | None, found: list[tuple[str, torch.Tensor]]
+) -> None:
+    """A wrapper subclass keeps its own note of its device, which would not follow its parts."""
+    kind = device.type if device else "cuda" if torch.cuda.is_available() else "cpu"
+    for name, tensor in found:
+        if tensor.device.type != kind and parts_of(tensor):
+            raise ValueError(
+                f'tms: "{name}" is a {type(tensor).__name__} on {tensor.device}, and offload '
+                f"cannot move such a wrapper. Move it to {kind} first, or pass its own device."
+            )
+
+
+def _holders_of_weights(modules: list[torch.nn.Module]) -> list[torch.nn.Module]:
+    """The modules that have an offloaded weight, or a part with one. Parts follow their parents."""
+    holders: dict[torch.nn.Module, None] = {}
+    for module in reversed(modules):
+        own = plain_tensors([*module.parameters(recurse=False), *module.buffers(recurse=False)])
+        if any(map(is_offloaded, own)) or any(it in holders for it in module.children()):
+            holders[module] = None
+    return list(holders)
