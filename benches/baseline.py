@@ -76,3 +76,58 @@ class Layerwise:
     def _wait(self, layer: torch.nn.Module, _: object) -> None:
         if arrival := self._arrivals.pop(layer, None):
             torch.cuda.current_stream().wait_event(arrival)
+
+
+class Streamed:
+    """Keeps as many equal layers resident as fit, and sends the others through two buffers."""
+
+    def __init__(self, layers: list[torch.nn.Module]) -> None:
+        self._stream = torch.cuda.Stream()
+        self._pinned = {}
+        for layer in layers:
+            flat = torch.cat([it.flatten() for it in layer.parameters()])
+            self._pinned[layer] = torch.empty_like(flat, device="cpu", pin_memory=True).copy_(flat)
+            layer.register_forward_pre_hook(self._before)
+            layer.register_forward_hook(self._after)
+        self.nbytes = sum(it.nbytes for it in self._pinned.values())
+        self._successors: dict[torch.nn.Module, torch.nn.Module] = {}
+        self._arrivals: dict[torch.nn.Module, tuple[torch.Tensor, torch.cuda.Event]] = {}
+
+    def fit(self, budget: int) -> None:
+        """Spreads the resident layers evenly, so that the link is busy throughout a pass."""
+        torch.cuda.synchronize()
+        self._arrivals.clear()
+        count = len(self._pinned)
+        kept, streamed = budget // (self.nbytes // count) - 2, []
+        for index, (layer, pinned) in enumerate(self._pinned.items()):
+            if (index + 1) * kept // count > index * kept // count:
+                self._point(layer, pinned.cuda())
+            else:
+                streamed.append(layer)
+        self._successors = dict(zip(streamed, streamed[2:] + streamed[:2], strict=True))
+        buffers = [self._pinned[layer].cuda() for layer in streamed[:2]]
+        for layer in streamed:
+            self._point(layer, buffers[0])
+        for layer, buffer in zip(streamed, buffers, strict=False):
+            self._send(layer, buffer)
+
+    def _point(self, layer: torch.nn.Module, flat: torch.Tensor) -> None:
+        weights = list(layer.parameters())
+        for weight, part in zip(weights, flat.split([it.numel() for it in weights]), strict=True):
+            weight.data = part.view_as(weight)
+
+    def _send(self, layer: torch.nn.Module, buffer: torch.Tensor) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            buffer.copy_(self._pinned[layer], non_blocking=True)
+        self._arrivals[layer] = buffer, self._stream.record_event()
+
+    def _before(self, layer: torch.nn.Module, _: object) -> None:
+        if layer in self._successors:
+            buffer, arrival = self._arrivals[layer]
+            self._point(layer, buffer)
+            torch.cuda.current_stream().wait_event(arrival)
+
+    def _after(self, layer: torch.nn.Module, *_: object) -> None:
+        if layer in self._successors:
+            self._send(self._successors[layer], self._arrivals.pop(layer)[0])

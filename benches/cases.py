@@ -10,6 +10,7 @@ import torch
 
 import first_token
 import handover
+import offloading
 import shapes
 from sampling import SAMPLES, drop_page_cache, publish, rss, timed
 from tools import TOOLS, Backup, Tool
@@ -165,6 +166,7 @@ CASES: dict[str, tuple[Callable[[str], None], list[str]]] = {
     "disk": (partial(switch, model="small", backup="disk"), ["tms", "peer"]),
     "swap": (swap, RIVALS),
     "first-token": (first_token.measure, ["tms", "baseline"]),
+    "offload": (offloading.measure, ["tms", "baseline", "accelerate"]),
     "handover": (handover.through_the_link, RIVALS),
     "handover-host": (handover.through_the_host, ["tms"]),
     "allocate": (allocate, ["tms"]),

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+import offload_report
 import shapes
 
 Samples = dict[str, list[float]]
@@ -202,6 +203,7 @@ def tables(results: Results) -> Iterator[str]:
         (["Milliseconds", *compared, "raw copy"], switch_rows),
         (["Hand-over, milliseconds", *compared, "tms, GB/s delivered"], handover_rows),
         ([*FIRST_TOKEN, "baseline", "Speed-up", "Target"], first_token_rows),
+        (offload_report.HEADING, lambda results: offload_report.rows(results.get("offload", {}))),
         (["Ratio", "Measured", "Target"], ratio_rows),
         (["Through the stand-in", "Milliseconds", "Speed-up", "Target"], stand_in_rows),
         (["3 GiB", "Pin, ms", "Copy to the GPU, ms", "Extra RSS, MiB"], pin_rows),
@@ -218,7 +220,7 @@ def draw(results: Results, title: str, path: Path) -> None:
     for row in (row for row in ROWS if row.charted and row.case in results):
         panels.setdefault(row.case, []).append(row)
     if not panels:
-        raise SystemExit("The chart needs one of the cases host, retained and swap.")
+        raise SystemExit("The chart needs one of the cases host, retained, swap and offload.")
     heights = [len(rows) for rows in panels.values()]
     colours = {"tms": "#1f6feb", "baseline": "#d29922", "peer": "#a8b1bb"}
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tms"})
@@ -245,7 +247,9 @@ def draw(results: Results, title: str, path: Path) -> None:
 
 def present(results: Results, title: str, chart: Path | None) -> None:
     print(title, *tables(results), sep="\n\n", flush=True)
-    if chart:
+    if chart and "offload" in results:
+        offload_report.draw(results["offload"], title, chart.with_name("offload.svg"))
+    if chart and results.keys() != {"offload"}:
         draw(results, title, chart)
 
 
