@@ -24,6 +24,8 @@ add_library(tms SHARED
   cpp/src/adopt.cpp
   cpp/src/c_api.cpp
   cpp/src/callbacks.cpp
+  cpp/src/checkpoint/load.cpp
+  cpp/src/checkpoint/save.cpp
   cpp/src/copy.cpp
   cpp/src/cpu_allocator.cpp
   cpp/src/dispatch.cpp
@@ -33,6 +35,7 @@ add_library(tms SHARED
   cpp/src/offload/handle.cpp
   cpp/src/offload/lending.cpp
   cpp/src/offload/weight.cpp
+  cpp/src/ops/checkpoint.cpp
   cpp/src/ops/control.cpp
   cpp/src/ops/inspection.cpp
   cpp/src/ops/offload.cpp

@@ -9,6 +9,8 @@ mod base;
 
 pub mod codec;
 
+pub mod checkpoint;
+
 pub mod driver;
 
 mod alloc;

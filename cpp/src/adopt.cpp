@@ -127,6 +127,25 @@ const char* why_tied_to_address(c10::StorageImpl& storage) {
   return nullptr;
 }
 
+at::Tensor view_of(const c10::Storage& storage, caffe2::TypeMeta dtype) {
+  const c10::DispatchKeySet keys(
+      c10::computeDispatchKey(std::nullopt, c10::kStrided, storage.device()));
+  return at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, dtype);
+}
+
+c10::Device one_device(std::optional<c10::Device> device) {
+  const c10::Device chosen =
+      device.value_or(c10::Device(cuda::is_available() ? c10::kCUDA : c10::kCPU));
+  covered(chosen);
+  if (chosen.is_cpu()) {
+    return c10::kCPU;
+  }
+  const auto current = static_cast<c10::DeviceIndex>(cuda::start());
+  const c10::DeviceIndex index = chosen.has_index() ? chosen.index() : current;
+  cuda::open(index);
+  return {c10::kCUDA, index};
+}
+
 at::Tensor empty_in_tag(std::string_view tag, c10::Device device, std::size_t len) {
   const core::Policy policy = core::backup_of_tag(text(tag));
   const Region region(tag, static_cast<Backup>(policy.backup), Retain{policy.retain}, device);

@@ -1,4 +1,4 @@
-/// What `adopt` and `offload` both need in order to give a storage other memory.
+/// What `adopt`, `offload` and `load` need in order to give tensors memory in a tag.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,6 +9,13 @@ namespace tms {
 
 /// What would break if `storage` moved, or null.
 const char* why_tied_to_address(c10::StorageImpl& storage);
+
+/// An empty tensor over `storage`. Making it touches no memory, so the storage may be paused.
+at::Tensor view_of(const c10::Storage& storage, caffe2::TypeMeta dtype);
+
+/// Readies a device for the core's blocks, and returns it with its index. By default it is the
+/// current GPU if there is one, and otherwise the CPU.
+c10::Device one_device(std::optional<c10::Device> device);
 
 /// `len` new bytes in `tag`, with the backup that the tag's tensors have.
 at::Tensor empty_in_tag(std::string_view tag, c10::Device device, std::size_t len);

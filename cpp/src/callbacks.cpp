@@ -7,6 +7,9 @@
 #include <list>
 #include <mutex>
 
+#include "cpu_allocator.h"
+#include "cuda/support.h"
+
 namespace tms {
 namespace {
 
@@ -111,6 +114,18 @@ core::Block take_block(std::int16_t device, const void* stream, std::size_t len,
               device_at(device), pointer(block.start), block.len});
   }
   return block;
+}
+
+c10::DataPtr own_block(c10::Device device, std::size_t start, std::size_t len) {
+  if (start == 0) {
+    return {nullptr, device};
+  }
+  if (!Observers::get().is_empty()) {
+    announce({MemoryEvent::Kind::Allocate, std::string(core::tag_of(start)), device, pointer(start),
+              core::rounded(index_of(device), len)});
+  }
+  return {pointer(start), pointer(start), device.is_cpu() ? cpu_deleter() : cuda::deleter(),
+          device};
 }
 
 core::Freed give_block(void* data) noexcept {

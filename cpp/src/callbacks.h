@@ -40,6 +40,9 @@ auto retrying(const Call& call, const MakeRoom& make_room) {
 core::Block take_block(std::int16_t device, const void* stream, std::size_t len,
                        const core::Route* route = nullptr);
 
+/// Takes over a block that the core has placed by itself, as torch's allocator for `device` would.
+c10::DataPtr own_block(c10::Device device, std::size_t start, std::size_t len);
+
 core::Freed give_block(void* data) noexcept;
 
 }  // namespace tms

@@ -62,6 +62,8 @@ class CpuAllocator final : public c10::Allocator {
 
 }  // namespace
 
+c10::DeleterFnPtr cpu_deleter() { return CpuAllocator::get().raw_deleter(); }
+
 void require_cpu_allocator() {
   TORCH_CHECK(c10::GetCPUAllocator() == &CpuAllocator::get(),
               "tms: another CPU allocator has taken tms's place, so nothing would be paused");

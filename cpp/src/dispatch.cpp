@@ -91,7 +91,9 @@ Access access_of(const c10::OperatorHandle& op, std::size_t index) {
     return Access::None;
   }
   const c10::AliasInfo* alias = argument.alias_info();
-  return alias != nullptr && alias->isWrite() ? Access::Write : Access::Read;
+  // The normalising ops do not declare that they update their statistics.
+  const bool is_statistic = argument.name() == "running_mean" || argument.name() == "running_var";
+  return is_statistic || (alias != nullptr && alias->isWrite()) ? Access::Write : Access::Read;
 }
 
 void start_watching() {

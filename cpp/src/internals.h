@@ -60,6 +60,11 @@ struct Internals {
     return pending;
   }
 
+  /// The bytes that have yet to arrive, or -1 if the switch has not begun or has ended.
+  static std::int64_t outstanding(const Pending& pending) {
+    return count(checked([&] { return pending.state_->resume->outstanding(); }));
+  }
+
   /// Has `core::take_completions` return `token` once the wait is over.
   static void notify(const Lease& lease, std::int64_t token) {
     checked([&] { lease.state_->lease->notify(token); });

@@ -19,6 +19,8 @@ extern "C" {
 [[gnu::weak]] void PyGILState_Release(int state);
 [[gnu::weak]] int PyContextVar_Get(void* variable, void* otherwise, void** value);
 [[gnu::weak]] void* PyFrame_GetBack(void* frame);
+[[gnu::weak]] void* PyEval_SaveThread();
+[[gnu::weak]] void PyEval_RestoreThread(void* state);
 [[gnu::weak]] void Py_DecRef(void* object);
 }
 #pragma GCC visibility pop
@@ -140,6 +142,16 @@ void refresh_regions() noexcept {
   bindings.insert(bindings.begin(), kept.begin(), kept.end());
   has_bindings = !bindings.empty();
   PyGILState_Release(state);
+}
+
+void without_gil(const std::function<void()>& wait) {
+  const bool has_gil =
+      Py_IsInitialized != nullptr && Py_IsInitialized() != 0 && PyGILState_Check() != 0;
+  void* state = has_gil ? PyEval_SaveThread() : nullptr;
+  wait();
+  if (has_gil) {
+    PyEval_RestoreThread(state);
+  }
 }
 
 void park_at_exit() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 namespace tms::python {
 
@@ -30,5 +31,8 @@ void refresh_regions_in_allocator() noexcept;
 /// Has every other thread stop quietly if it returns from an op while this thread is shutting the
 /// interpreter down.
 void park_at_exit();
+
+/// Runs `wait`, which must not throw. If this thread has the GIL, it lets go of it meanwhile.
+void without_gil(const std::function<void()>& wait);
 
 }  // namespace tms::python

@@ -70,6 +70,23 @@ impl AddressAllocator {
     /// Puts a block where [`Self::fit`] found room.
     pub fn place(&mut self, stream: Stream, start: Address, size: Size) {
         self.take_idle(Some(stream), Span::new(start, size.len));
+        self.add_block(stream, start, size);
+    }
+
+    /// Puts blocks side by side from the start of the vacant `pages`, and withholds the rest of those.
+    pub fn place_all(&mut self, stream: Stream, pages: Span, sizes: &[Size]) -> Vec<Address> {
+        self.vacant.remove(pages);
+        let (mut starts, mut rest) = (Vec::new(), pages);
+        for &size in sizes {
+            self.add_block(stream, rest.start, size);
+            starts.push(rest.start);
+            rest.start = rest.start + size.len;
+        }
+        rest.non_empty().map(|rest| self.withhold(rest));
+        starts
+    }
+
+    fn add_block(&mut self, stream: Stream, start: Address, size: Size) {
         self.blocks.insert(start, (size, stream));
         self.total.len += size.len;
         self.total.requested += size.requested;

@@ -48,6 +48,18 @@ pub enum Error {
     #[error("the disk backup in {directory:?} was cut short or altered")]
     Corrupt { directory: PathBuf },
 
+    #[error("{path:?} {problem}")]
+    BadCheckpoint { path: PathBuf, problem: String },
+
+    #[error(
+        "{0:?} has been changed or cut short since it was loaded. Load it again, and from now on \
+         replace such a file by a rename"
+    )]
+    CheckpointChanged(PathBuf),
+
+    #[error("{path:?}: {source}")]
+    File { path: PathBuf, source: io::Error },
+
     #[error(
         "the tag has {live} and a limit of {limit}. Free some of its tensors, or raise the limit"
     )]
@@ -160,6 +172,15 @@ impl Error {
 
     pub(crate) fn trace(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |source| Self::Trace { path: path.into(), source }
+    }
+
+    pub(crate) fn file(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::File { path: path.into(), source }
+    }
+
+    /// `problem` is the rest of a sentence that begins with the path.
+    pub(crate) fn bad_checkpoint(path: &Path, problem: impl Into<String>) -> Self {
+        Self::BadCheckpoint { path: path.into(), problem: problem.into() }
     }
 
     pub(crate) fn system<E: Into<io::Error>>(call: &'static str) -> impl FnOnce(E) -> Self {

@@ -85,7 +85,7 @@ impl Code {
     }
 
     /// The code that packs an evenly spread sample of `chunk` into the fewest bits.
-    pub(super) fn choose(chunk: &[u32]) -> Self {
+    pub(crate) fn choose(chunk: &[u32]) -> Self {
         let vectors: &[Pattern] = bytemuck::cast_slice(chunk);
         let count = vectors.len().min(STRANDS);
         let sample: Vec<_> = (0..count).flat_map(|n| vectors[n * vectors.len() / count]).collect();

@@ -6,6 +6,8 @@
 
 use std::sync::OnceLock;
 
+use multiversion::multiversion;
+
 use super::CHUNK;
 use crate::base::error::Result;
 use crate::base::system::random;
@@ -15,6 +17,8 @@ pub type Digest = [u64; 4];
 
 /// One word for each of a chunk's, and room for the shifts.
 const KEY_WORDS: usize = CHUNK.0 / 4 + 8;
+
+const TILE_WORDS: usize = 2048;
 
 /// This process's random key.
 pub fn key() -> Result<&'static [u32]> {
@@ -27,13 +31,27 @@ pub fn key() -> Result<&'static [u32]> {
     Ok(KEY.get_or_init(|| key))
 }
 
-pub(super) fn digest(chunk: &[u32], key: &[u32]) -> Digest {
-    let words: &[[u32; 2]] = bytemuck::cast_slice(chunk);
-    let key: &[[u32; 2]] = bytemuck::cast_slice(key);
-    std::array::from_fn(|pass| {
-        let products = words.iter().zip(&key[pass..]).map(|(word, key)| {
-            u64::from(word[0].wrapping_add(key[0])) * u64::from(word[1].wrapping_add(key[1]))
-        });
-        products.fold(0, u64::wrapping_add)
-    })
+/// The fingerprint of `chunk`.
+#[multiversion(targets("x86_64+avx2"))]
+pub fn digest(chunk: &[u32], key: &[u32]) -> Digest {
+    let mut digest = Digest::default();
+    // All four passes over a tile find it in the cache.
+    for (tile, start) in chunk.chunks(TILE_WORDS).zip((0..).step_by(TILE_WORDS)) {
+        for (sum, shift) in digest.iter_mut().zip([0, 2, 4, 6]) {
+            let pairs = tile.as_chunks().0.iter().zip(key[start + shift..].as_chunks().0);
+            for (&word, &key) in pairs {
+                *sum = sum.wrapping_add(product(word, key));
+            }
+        }
+    }
+    digest
+}
+
+/// Working on both words as one 64-bit lane lets the loop become vector instructions.
+#[expect(clippy::inline_always, reason = "it must be compiled for the caller's instruction set")]
+#[inline(always)]
+fn product(word: [u32; 2], key: [u32; 2]) -> u64 {
+    let [word, key] = [word, key].map(bytemuck::cast::<_, u64>);
+    let half = |lane: u64| lane & u64::from(u32::MAX);
+    half(word.wrapping_add(key)) * half((word >> 32) + (key >> 32))
 }

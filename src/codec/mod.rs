@@ -10,7 +10,7 @@ mod fingerprint;
 use bytemuck::{Pod, Zeroable};
 
 pub use self::exponent::{Code, pack, unpack};
-pub use self::fingerprint::{Digest, key};
+pub use self::fingerprint::{Digest, digest, key};
 use crate::base::units::Bytes;
 
 /// The most that is fingerprinted, packed and stored as one piece.
@@ -88,7 +88,7 @@ impl Finding {
             ..Self::zeroed()
         };
         if question.fingerprint != 0 {
-            finding.digest = fingerprint::digest(chunk, key);
+            finding.digest = digest(chunk, key);
         }
         if question.pack != 0 {
             finding.code = Code::choose(chunk);

@@ -56,6 +56,10 @@ pub(super) fn allocate_segment(route: &Route, device: i16, len: usize) -> Result
         .map(|start| start.0)
 }
 
+pub(super) fn rounded(device: i16, len: usize) -> usize {
+    process::core().rounded(DeviceId::from_index(device), Bytes(len)).map_or(len, |it| it.0)
+}
+
 pub(super) fn is_claimed(address: usize) -> bool {
     directory::is_claimed(Address(address))
 }

@@ -28,9 +28,10 @@ pub(super) fn enter<T>(call: impl FnOnce(&'static std::sync::Arc<Core>) -> Resul
     contain_panic(|| call(process::core())).inspect_err(|error| {
         LAST_EXHAUSTED.set(error.exhausted_device().unwrap_or(DeviceId::Cpu));
         LAST_FAILURE.set(match error.cause() {
-            Error::UnknownTag { .. } | Error::InvalidArgument(_) | Error::BudgetTooSmall { .. } => {
-                Failure::InvalidArgument
-            }
+            Error::UnknownTag { .. }
+            | Error::InvalidArgument(_)
+            | Error::BudgetTooSmall { .. }
+            | Error::BadCheckpoint { .. } => Failure::InvalidArgument,
             cause if cause.is_out_of_memory() => Failure::OutOfMemory,
             Error::Leased(_) => Failure::Leased,
             _ => Failure::Other,

@@ -6,7 +6,7 @@ use tracing::Level;
 
 use super::boundary::{enter, figures, path_of};
 use super::bridge;
-use crate::base::error::Result;
+use crate::base::error::{MISUSE, Result};
 use crate::base::system::headroom;
 use crate::runtime::process::log;
 use crate::runtime::trace::{self, Ending};
@@ -47,6 +47,10 @@ pub(super) fn warn(message: &[u8]) {
         tracing::warn!("{}", String::from_utf8_lossy(message));
         Ok(())
     });
+}
+
+pub(super) fn warn_of_misuse(message: &str) {
+    tracing::warn!(target: MISUSE, "{message}");
 }
 
 pub(super) fn start_trace(path: &[u8]) -> Result<()> {

@@ -8,6 +8,7 @@
 
 mod blocks;
 mod boundary;
+mod checkpoints;
 mod inspection;
 mod offload;
 mod preload;
@@ -19,8 +20,8 @@ mod tags;
 
 #[allow(clippy::wildcard_imports, reason = "the bridge below names every one")]
 use self::{
-    blocks::*, boundary::*, inspection::*, offload::*, regions::*, residency::*, sharing::*,
-    switching::*, tags::*,
+    blocks::*, boundary::*, checkpoints::*, inspection::*, offload::*, regions::*, residency::*,
+    sharing::*, switching::*, tags::*,
 };
 use crate::runtime::core::Route;
 use crate::runtime::process::completions::take as take_completions;
@@ -82,6 +83,15 @@ mod bridge {
         idle_seconds: f64,
         host_budget: usize,
         is_partial: bool,
+    }
+
+    /// A tensor of a checkpoint, with the format's name for its dtype. `start` is its block, if it has one.
+    struct Stored {
+        name: String,
+        dtype: String,
+        shape: Vec<usize>,
+        start: usize,
+        len: usize,
     }
 
     struct Source {
@@ -227,6 +237,7 @@ mod bridge {
         fn tag_of_route(route: &Route) -> &str;
         fn allocate_on(route: &Route, device: i16, stream: usize, len: usize) -> Result<Block>;
         fn allocate_segment(route: &Route, device: i16, len: usize) -> Result<usize>;
+        fn rounded(device: i16, len: usize) -> usize;
         fn is_claimed(address: usize) -> bool;
         fn is_in_segment(address: usize) -> bool;
         fn is_on_route(address: usize, route: &Route) -> bool;
@@ -266,6 +277,8 @@ mod bridge {
         /// as the device, it holds the caller.
         fn wait_for_span(span: Span, device: i16, stream: usize) -> Result<()>;
         fn is_done(self: &Pending) -> Result<bool>;
+        /// The bytes that have yet to arrive. It is the largest value unless all the switches are running.
+        fn outstanding(self: &Pending) -> Result<usize>;
         fn wait(self: &Pending) -> Result<Report>;
         fn notify(self: &Pending, token: i64) -> Result<()>;
         /// Waits until some of the waits that were given a token are over, and returns their tokens.
@@ -324,6 +337,21 @@ mod bridge {
     }
 
     extern "Rust" {
+        type Writer;
+
+        fn place_checkpoint(
+            path: &[u8],
+            tag: &str,
+            device: i16,
+            stream: usize,
+        ) -> Result<Vec<Stored>>;
+        fn convert_checkpoint(source: &[u8], target: &[u8], is_packed: bool) -> Result<()>;
+        fn begin_saving(path: &[u8], tensors: &[Stored], is_packed: bool) -> Result<Box<Writer>>;
+        fn write(self: &mut Writer, data: &[u8]) -> Result<()>;
+        fn finish_saving(writer: Box<Writer>) -> Result<()>;
+    }
+
+    extern "Rust" {
         type Offload;
 
         unsafe fn open_offload(
@@ -346,6 +374,7 @@ mod bridge {
         fn host_headroom() -> usize;
         fn take_log() -> Vec<LogEntry>;
         fn warn(message: &[u8]);
+        fn warn_of_misuse(message: &str);
         fn start_trace(path: &[u8]) -> Result<()>;
         fn stop_trace() -> Result<()>;
         fn trace_timeline(path: &[u8], may_be_partial: bool) -> Result<String>;

@@ -2,7 +2,7 @@
 
 use super::boundary::{enter, figures};
 use super::bridge;
-use crate::base::error::{Result, log_panic};
+use crate::base::error::{Error, Result, log_panic};
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{DeviceId, Stream};
 use crate::runtime::offload::{self, OffloadTerms, Source};
@@ -42,7 +42,10 @@ impl Offload {
     }
 
     pub(super) fn acquire(&self, weights: &[usize], stream: usize) -> Result<Vec<usize>> {
-        let addresses = enter(|_| self.0.get()?.acquire(weights, Stream(stream)))?;
+        let in_child =
+            |error: Error| error.during("use an offloaded weight in a forked child".into());
+        let addresses =
+            enter(|_| self.0.get().map_err(in_child)?.acquire(weights, Stream(stream)))?;
         Ok(addresses.into_iter().map(|address| address.0).collect())
     }
 

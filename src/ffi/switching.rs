@@ -82,6 +82,11 @@ impl Pending {
         enter(|_| Ok(self.0.get()?.iter().all(|it| it.is_done())))
     }
 
+    pub(super) fn outstanding(&self) -> Result<usize> {
+        let left = |it: &Arc<switch::Pending>| it.progress.outstanding().map(|len| len.0);
+        enter(|_| Ok(self.0.get()?.iter().map(left).sum::<Option<_>>().unwrap_or(usize::MAX)))
+    }
+
     pub(super) fn wait(&self) -> Result<bridge::Report> {
         let add = |sum: Report, it: &Arc<switch::Pending>| {
             let Report { bytes, copied, duration } = it.wait()?;

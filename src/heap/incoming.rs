@@ -98,8 +98,9 @@ impl<'a> Incoming<'a> {
 
     /// Whether [`Self::queue`] takes as long as the copies, because the host has a part in each.
     pub fn is_paced_by_host(&self) -> bool {
-        let backup = self.checkout.backup.as_ref();
-        self.working_set.is_some() || backup.is_some_and(|it| it.store().direct().is_none())
+        let both = self.restore.as_ref().zip(self.checkout.backup.as_ref());
+        self.working_set.is_some()
+            || both.is_some_and(|(it, backup)| it.is_paced_by_host(backup.store()))
     }
 
     /// The addresses whose arrival [`Self::queue`] will announce.

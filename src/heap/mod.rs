@@ -10,6 +10,7 @@ mod footprint;
 mod growth;
 mod incoming;
 mod inspect;
+mod loading;
 mod mapped;
 mod offloaded;
 mod order;

@@ -125,6 +125,7 @@ impl<'a> Outgoing<'a> {
             // A retained backup still has the records of pages that have been trimmed since.
             let unwanted = if wanted.is_empty() { saving.iter().collect() } else { Vec::new() };
             vacant.iter().chain(unwanted).for_each(|run| drop(backup.remove(run, |_| true)));
+            backup.distrust_changed_files(&saving);
         }
         if wanted.is_empty() {
             return Ok(Needs::default());

@@ -12,6 +12,7 @@ use crate::base::error::Result;
 use crate::base::policy::{BackupKind, Policy};
 use crate::base::settings::Settings;
 use crate::base::units::{Address, Bytes, Span, coalesce};
+use crate::checkpoint::Reader;
 use crate::driver::Device;
 
 pub(crate) enum Store {
@@ -42,6 +43,11 @@ impl Store {
             Self::Ram(ram) if ram.is_reachable() => Some(ram),
             _ => None,
         }
+    }
+
+    /// The same, if all of `records` are in the store itself.
+    pub fn direct_for(&self, records: &[impl Borrow<Record>]) -> Option<&Ram> {
+        self.direct().filter(|_| records.iter().all(|record| record.borrow().origin.is_none()))
     }
 
     /// Every place starts at a multiple of this, and is a multiple of this long.
@@ -96,7 +102,8 @@ impl Store {
         }
     }
 
-    /// The inverse of [`Self::write`], which checks the seals.
+    /// The inverse of [`Self::write`], which checks the seals. It also reads the records that are in a
+    /// checkpoint.
     pub fn read(&self, records: &[impl Borrow<Record>], buffer: &mut [u8]) -> Result<()> {
         for (place, offset) in layout(records) {
             let bytes = &mut buffer[offset.0..][..place.len().0];
@@ -106,12 +113,15 @@ impl Store {
                 Self::Disk(disk) => disk.file.read(place, bytes)?,
             }
         }
-        let Self::Disk(disk) = self else { return Ok(()) };
-        let mut rest = &*buffer;
+        let (mut rest, mut reader) = (buffer, Reader::default());
         for record in records.iter().map(Borrow::borrow) {
             let bytes;
-            (bytes, rest) = rest.split_at(record.footprint().0);
-            if record.seal.get() != Some(&self.seal(bytes)) {
+            (bytes, rest) = rest.split_at_mut(record.footprint().0);
+            if let Some(origin) = &record.origin {
+                origin.read(&mut reader, &mut bytes[..record.chunk.len().0])?;
+            } else if let Self::Disk(disk) = self
+                && record.seal.get() != Some(&self.seal(bytes))
+            {
                 return Err(disk.file.corrupt());
             }
         }
@@ -151,8 +161,10 @@ impl Store {
 
 /// The records' places, each with its offset into a buffer that has them one after another.
 fn layout(records: &[impl Borrow<Record>]) -> Vec<(Span, Address)> {
-    let places = records.iter().flat_map(|record| &record.borrow().places);
-    coalesce(places.scan(Address(0), |offset, &place| {
-        Some((place, std::mem::replace(offset, *offset + place.len())))
+    let mut end = Address(0);
+    coalesce(records.iter().map(Borrow::borrow).flat_map(|record: &Record| {
+        let start = end;
+        end = start + record.footprint();
+        record.parts().map(move |(within, place)| (place, start + within))
     }))
 }

@@ -1,19 +1,22 @@
-//! Where absent bytes live: a heap's contents, chunk by chunk, in host RAM or on disk.
+//! Where absent bytes live: a heap's contents, chunk by chunk, in host RAM, on disk or in a checkpoint.
 
 mod disk;
 mod files;
 mod medium;
+mod origin;
 mod ram;
 mod record;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use self::disk::Disk;
 pub(crate) use self::files::ScratchFiles;
 pub(crate) use self::medium::Store;
+pub(crate) use self::origin::{Origin, Piece};
 pub(crate) use self::ram::Ram;
 use self::record::Seal;
 pub(crate) use self::record::{Read, Record};
@@ -55,7 +58,8 @@ impl Backup {
         Self { is_retained, records, store, spare, held: Bytes::ZERO }
     }
 
-    /// A copy of the records within `pages`. It is not retained, and its chunks are still packed.
+    /// A copy of the records within `pages`, whose chunks are still packed. The copy shares all the
+    /// records that are in a checkpoint, and is retained only if there are some.
     pub fn copy_to_disk(
         &self,
         pages: &SpanSet,
@@ -63,6 +67,7 @@ impl Backup {
         files: &ScratchFiles,
     ) -> Result<Self> {
         let mut copy = Self::empty(Store::Disk(Disk::new(settings, files)?), false);
+        copy.add_from_checkpoint(self.records.values().filter(|it| it.origin.is_some()).cloned());
         let wanted = pages.iter().flat_map(|run| self.records_in(run));
         let unsaved = copy.add(
             wanted.map(|it| Record::new(it.chunk, it.encoding, None)).collect(),
@@ -127,7 +132,7 @@ impl Backup {
             self.shed(Span::ALL);
             if self.is_oversized(pages, len) && !self.spare.is_empty() {
                 // Pinned memory goes back only by the segment, and each segment may be partly used.
-                pages.iter().for_each(|run| drop(self.remove(run, |_| true)));
+                pages.iter().for_each(|run| drop(self.remove(run, |it| it.origin.is_none())));
                 self.shed(Span::ALL);
             }
         }
@@ -156,6 +161,31 @@ impl Backup {
             record
         });
         Ok(placed.filter(|record| !record.is_sealed()).collect())
+    }
+
+    /// Adds records that have an [`Origin`], in addresses that have no records.
+    pub fn add_from_checkpoint(&mut self, records: impl IntoIterator<Item = Arc<Record>>) {
+        for record in records {
+            self.is_retained = true;
+            self.records.insert(record.chunk.start, record);
+        }
+    }
+
+    /// Drops the records within `pages` whose files have been written to. A save of those pages then
+    /// keeps their chunks itself, and nothing is lost.
+    pub fn distrust_changed_files(&mut self, pages: &SpanSet) {
+        let origins = pages.iter().flat_map(|run| self.records_in(run)).flat_map(|it| &it.origin);
+        let mut verdicts = FxHashMap::default();
+        for file in origins.flat_map(|origin| origin.files()) {
+            verdicts.entry(Arc::as_ptr(file)).or_insert_with(|| file.is_unchanged());
+        }
+        if verdicts.values().all(|&is_unchanged| is_unchanged) {
+            return;
+        }
+        let is_stale = |record: &Record| {
+            record.origin.iter().flat_map(|it| it.files()).any(|file| !verdicts[&Arc::as_ptr(file)])
+        };
+        pages.iter().for_each(|run| drop(self.remove(run, is_stale)));
     }
 
     /// Frees the records that `freed` touches and that lie wholly in `dead`, which includes `freed`.

@@ -5,6 +5,8 @@ use std::sync::OnceLock;
 
 use smallvec::SmallVec;
 
+use super::Origin;
+use super::disk::GRANULE;
 use crate::base::units::{Address, Bytes, Span};
 use crate::codec::{Digest, Encoding};
 
@@ -15,6 +17,8 @@ pub(crate) struct Record {
     pub digest: Option<Digest>,
     /// Where the bytes are in the store. A record that fills gaps has several places.
     pub places: SmallVec<[Span; 1]>,
+    /// A chunk that is read from a checkpoint has this in place of places.
+    pub origin: Option<Box<Origin>>,
     /// It is set once the bytes are in the store.
     pub(super) seal: OnceLock<Seal>,
 }
@@ -27,7 +31,15 @@ impl Record {
     pub fn new(chunk: Span, encoding: Encoding, digest: Option<Digest>) -> Self {
         let is_stored = matches!(encoding, Encoding::Repeat(_));
         let seal = if is_stored { Seal(0).into() } else { OnceLock::new() };
-        Self { chunk, encoding, digest, places: SmallVec::new(), seal }
+        Self { chunk, encoding, digest, places: SmallVec::new(), origin: None, seal }
+    }
+
+    pub fn from_checkpoint(chunk: Span, origin: Origin) -> Self {
+        Self {
+            origin: Some(origin.into()),
+            seal: Seal(0).into(),
+            ..Self::new(chunk, Encoding::Raw, None)
+        }
     }
 
     pub fn stored_len(&self) -> Bytes {
@@ -36,7 +48,10 @@ impl Record {
 
     /// The stored length, padded as the store needs it.
     pub fn footprint(&self) -> Bytes {
-        self.places.iter().map(|place| place.len()).sum()
+        match self.origin {
+            Some(_) => self.chunk.len().round_up(GRANULE),
+            None => self.places.iter().map(|place| place.len()).sum(),
+        }
     }
 
     /// Each place, with its offset into the stored bytes.
@@ -51,8 +66,8 @@ impl Record {
     }
 
     pub(super) fn matches(&self, fresh: &Self) -> bool {
-        let is_known = self.is_sealed() && self.digest.is_some();
-        is_known && (self.chunk, self.digest) == (fresh.chunk, fresh.digest)
+        let digest = self.origin.as_ref().map_or(self.digest, |it| it.digest.get().copied());
+        self.is_sealed() && digest.is_some() && (self.chunk, digest) == (fresh.chunk, fresh.digest)
     }
 }
 

@@ -12,7 +12,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::base::error::{Error, Result};
 use crate::base::span_set::SpanSet;
-use crate::base::units::{Address, PAGE, Span};
+use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::driver::{Device, Event, Stream};
 
 /// Who is to wait for the device's part of a resume.
@@ -89,6 +89,12 @@ impl Progress {
     pub(super) fn awaited_since(&self, seen: &mut usize) -> Vec<Span> {
         let awaited = &self.state.lock().awaited;
         awaited[std::mem::replace(seen, awaited.len())..].to_vec()
+    }
+
+    /// The bytes that have yet to arrive, if the resume has begun and has not ended.
+    pub fn outstanding(&self) -> Option<Bytes> {
+        let state = self.state.lock();
+        matches!(state.stage, Stage::Running).then(|| state.outstanding.len())
     }
 
     pub fn has_ended(&self) -> bool {

@@ -48,8 +48,8 @@ pub(crate) unsafe fn read(
     let mut reader = cached.map_or_else(|| Reader::new(target), Ok)?;
     // SAFETY: as the caller promises.
     unsafe {
-        match store {
-            Store::Ram(ram) if ram.is_pinned() => reader.queue_pinned(ram, reads, stream),
+        match store.direct_for(reads) {
+            Some(ram) if ram.is_pinned() => reader.queue_pinned(ram, reads, stream),
             _ => reader.read_through_slots(store, reads, stream),
         }
     }?;
@@ -197,7 +197,7 @@ impl Reader {
         let device = self.transfer.device.clone();
         let writable = Event::new(&device.backend, stream)?;
         let batches: Vec<_> = batches(reads, Shape::RING.slot).collect();
-        let width = Shape::of(store, &device, Bytes::gib(1)).lanes.min(batches.len());
+        let width = Shape::to_read(store, reads, &device).lanes.min(batches.len());
         let lanes =
             self.transfer.lanes.iter_mut().zip(self.staging.split(LANE_STAGING)).take(width);
         parallel::drain(lanes, batches.into_iter().map(Ok), |(lane, area), batch| {

@@ -25,7 +25,7 @@ pub(crate) struct Restore {
 
 impl Restore {
     pub fn new(device: &Device, store: &Store, records: Vec<Arc<Record>>) -> Self {
-        let shape = Shape::of(store, device, records.iter().map(|it| it.chunk.len()).sum());
+        let shape = Shape::to_read(store, &records, device);
         let is_packed = records.iter().any(|it| matches!(it.encoding, Encoding::Packed { .. }));
         Self { records, shape, is_packed }
     }
@@ -36,6 +36,11 @@ impl Restore {
             lanes: self.shape.lanes,
             staging: if stages { self.shape.staging() } else { Bytes::ZERO },
         }
+    }
+
+    /// Whether the host has a part in each copy from `store`.
+    pub fn is_paced_by_host(&self, store: &Store) -> bool {
+        store.direct_for(&self.records).is_none()
     }
 
     pub fn chunks(&self) -> impl Iterator<Item = Span> {
@@ -57,7 +62,8 @@ impl Restore {
         let shape = transfer.reshape(self.shape)?;
         let slots: Vec<_> = transfer.slots(shape).collect();
         // With no staging, the kernel reads packed bytes from the host's slot, across the link.
-        let direct = store.direct().filter(|_| !self.is_packed || slots[0].is_some());
+        let direct =
+            store.direct_for(&self.records).filter(|_| !self.is_packed || slots[0].is_some());
         let slot_len = if direct.is_some() { shape.slot } else { shape.through_slots().slot };
         let mut schedule = Schedule::new(batches(&self.records, slot_len).collect());
         let batches = std::iter::from_fn(|| {

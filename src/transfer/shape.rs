@@ -1,9 +1,11 @@
 //! How many lanes a transfer takes, and how much goes down one at a time.
 
+use std::borrow::Borrow;
+
 use crate::base::system::parallel;
 use crate::base::units::Bytes;
 use crate::driver::{Device, Lane, PAGE};
-use crate::store::Store;
+use crate::store::{Record, Store};
 
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
@@ -28,11 +30,30 @@ impl Shape {
         } else if store.direct().is_some() && !device.traits.is_host {
             Self::DIRECT
         } else {
-            Self { lanes: parallel::width().clamp(2, Self::RING.lanes), ..Self::RING }
+            Self::on_every_core()
         };
+        shape.for_len(len)
+    }
+
+    /// For bringing `records` from `store`, or from the checkpoints that they are in.
+    pub fn to_read(store: &Store, records: &[impl Borrow<Record>], device: &Device) -> Self {
+        let records = || records.iter().map(Borrow::borrow);
+        let len = records().map(|record: &Record| record.chunk.len()).sum();
+        if records().any(|record: &Record| record.origin.is_some()) {
+            Self::on_every_core().for_len(len)
+        } else {
+            Self::of(store, device, len)
+        }
+    }
+
+    fn on_every_core() -> Self {
+        Self { lanes: parallel::width().clamp(2, Self::RING.lanes), ..Self::RING }
+    }
+
+    fn for_len(self, len: Bytes) -> Self {
         Self {
-            lanes: len.0.div_ceil(shape.slot.0).clamp(1, shape.lanes),
-            slot: shape.slot.min(len.round_up(PAGE) + PAGE),
+            lanes: len.0.div_ceil(self.slot.0).clamp(1, self.lanes),
+            slot: self.slot.min(len.round_up(PAGE) + PAGE),
         }
     }
 

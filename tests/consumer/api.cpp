@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/rand.h>
+#include <c10/util/tempfile.h>
 #include <tms/tms.h>
 
 #include <algorithm>
@@ -155,6 +156,17 @@ void exercise_offload(c10::Device device) {
   TORCH_CHECK(weights[7].neg_().cpu().equal(-source));
 }
 
+void exercise_checkpoints(c10::Device device) {
+  const c10::TempFile file = c10::make_tempfile();
+  const at::Tensor source = at::randn({300, 500});
+  tms::save({{"weight", source.t()}}, file.name, tms::Packed::Yes);
+  const std::string tag = "loaded " + device.str();
+  const tms::NamedTensors loaded = tms::load(file.name, tag, {device, /*paused=*/true});
+  TORCH_CHECK(tms::is_paused(tag) && loaded.at(0).first == "weight");
+  tms::resume(tag);
+  TORCH_CHECK(loaded.at(0).second.cpu().equal(source.t()) && tms::pause(tag).bytes_copied == 0);
+}
+
 }  // namespace
 
 int main() try {
@@ -163,12 +175,14 @@ int main() try {
   exercise_hand_over(c10::kCPU);
   exercise_overlap(c10::kCPU);
   exercise_offload(c10::kCPU);
+  exercise_checkpoints(c10::kCPU);
   if (at::hasCUDA()) {
     exercise(c10::kCUDA);
     exercise_residency(c10::kCUDA);
     exercise_hand_over(c10::kCUDA);
     exercise_overlap(c10::kCUDA);
     exercise_offload(c10::kCUDA);
+    exercise_checkpoints(c10::kCUDA);
     const at::Tensor host = at::rand({1024});
     const tms::Pin pin = tms::pin(host);
     TORCH_CHECK(host.is_pinned());

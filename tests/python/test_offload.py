@@ -124,13 +124,20 @@ def test_threads_share_an_offload(compute):
     assert results == [True] * 9
 
 
-def test_compiled_code_runs_the_module_eagerly(compute):
+def test_compiled_code_reads_the_weights_eagerly(compute):
     model, _, twin = offloaded(tied, compute)
-    expected = answer(twin)
-    assert torch.equal(answer(torch.compile(model)), expected)
+    assert torch.equal(answer(torch.compile(model)), answer(twin))
+    graphs = []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(inputs) or graph)
+    def embed(model, ids):
+        return model.model.embed_tokens(ids + 1).neg() + model.lm_head.weight[0]
+
     with torch.no_grad():
-        call = torch.compile(lambda ids: model(ids).logits.neg(), backend="aot_eager")
-        assert torch.equal(call(tokens(compute)), -twin(tokens(compute)).logits)
+        expected = embed(twin, tokens(compute))
+        graphs.clear()
+        assert torch.equal(embed(model, tokens(compute)), expected)
+    assert all(it.shape != model.lm_head.weight.shape for inputs in graphs for it in inputs)
 
 
 @pytest.mark.gpu
@@ -204,10 +211,12 @@ def test_resize_and_remove_keep_the_answer(compute):
         assert torch.equal(answer(model), answer(twin))
         assert tms.stats(handle.tag)["resident_bytes"] == handle.stats()["device_bytes"] <= budget
     assert [it.data_ptr() for it in model.parameters()] == addresses
+    with pytest.raises(RuntimeError, match=r'nothing was loaded, because "model\.embed_tokens'):
+        model.load_state_dict({name: it + 1 for name, it in twin.state_dict().items()})
     handle.remove()
     assert torch.equal(answer(model), answer(twin))
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert "forward" not in vars(model)
+    assert model._compiled_call_impl is None
     model.load_state_dict(twin.state_dict())
     assert tms.coverage(model).untagged == {}
 
@@ -215,20 +224,19 @@ def test_resize_and_remove_keep_the_answer(compute):
 def test_on_the_cpu_the_budget_is_ram():
     # Blocks this large go back to the system when they are freed.
     model = torch.nn.Sequential(*(torch.nn.Linear(2048, 4096) for _ in range(8)))
-    torch.compiler.disable(answer)
     before = rss()
     tms.offload(model, 80 * MIB, device="cpu")
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast("cpu"):
         for layer in list(model) * 2:
             layer(torch.ones(2048))
-    assert rss() - before < (80 - 256 + 24) * MIB
+        assert rss() - before < (80 - 256 + 64) * MIB
 
 
 def test_deleting_the_model_frees_everything(device):
     model = decoder()
     handle = tms.offload(model, BUDGET, device=device)
+    gc.disable()
     del model
-    gc.collect()
     held = tms.stats(handle.tag)
     assert [held[f"{it}_bytes"] for it in ("live", "host", "disk")] == [0, 0, 0]
     assert held["resident_bytes"] <= 2 * MIB

@@ -1,7 +1,10 @@
 """Every way of reaching an offloaded weight gives its bytes or an error, on a GPU's streams too."""
 
 import ctypes
+import io
 import re
+import threading
+import time
 
 import pytest
 import torch
@@ -34,6 +37,7 @@ def test_ops_views_and_backups_read_the_right_bytes(device):
     assert {tms.tag_of(it) for it in views} == {handle.tag}
     assert tensors[1][:9].tolist() == sources[1][:9].tolist()
     assert tensors[1].new_tensor([1]).device == tensors[1].new(1).device == tensors[1].device
+    assert tensors[1].is_shared() == (device == "cuda")
     assert views[1].data_ptr() == tensors[1].untyped_storage().data_ptr() + 128
 
 
@@ -48,12 +52,65 @@ def test_on_the_cpu_a_raw_address_reads_the_backup():
 
 
 def test_a_read_that_bypasses_the_ops_raises(device):
-    tensors = [noise(8 * MIB).to(device) for _ in range(3)]
-    older_view = tensors[0][:9]
-    tms.offload(tensors, BUDGET, device=device)
-    for read in older_view.clone, tensors[0].__dlpack__, tensors[0].untyped_storage().clone:
+    _, tensors, _ = offloaded(device)
+    for read in tensors[0].__dlpack__, tensors[0].untyped_storage().clone:
         with pytest.raises(RuntimeError, match="only torch's ops can read it"):
             read()
+
+
+def test_an_older_view_keeps_its_bytes_and_is_reported(device):
+    source = noise(8 * MIB)
+    tensors = [source.to(device, copy=True) for _ in range(3)]
+    older = tensors[0].detach()
+    with pytest.warns(UserWarning, match="8 MiB of the offloaded weights are also still"):
+        tms.offload(tensors, BUDGET, device=device)
+    assert all_same([older, *tensors], [source] * 4)
+
+
+def test_a_saved_tensor_hook_may_copy_on_its_own_stream():
+    tensors = [weights(2 * MIB, torch.float32) for _ in range(12)]
+    sources, saved = [it.clone() for it in tensors], {}
+    tms.offload(tensors, BUDGET, device="cuda")
+    addresses, side = [it.data_ptr() for it in tensors], torch.cuda.Stream()
+    scale = torch.empty_like(tensors[0], requires_grad=True)
+
+    def pack(tensor):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            saved[tensor.data_ptr()] = tensor.clone()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None):
+        for tensor in tensors:
+            scale * tensor
+    torch.cuda.synchronize()
+    assert all_same([saved[it] for it in addresses], sources)
+
+
+def test_a_thread_that_has_the_gil_waits_for_an_op_that_needs_it():
+    sources, tensors, _ = offloaded("cpu")
+    has_begun = threading.Event()
+
+    @torch.library.custom_op("test::slow", mutates_args=())
+    def slow(tensor: torch.Tensor) -> torch.Tensor:
+        has_begun.set()
+        time.sleep(0.3)
+        return tensor.clone()
+
+    home, thread = tensors[1].data_ptr(), threading.Thread(target=slow, args=[tensors[1]])
+    thread.start()
+    has_begun.wait()
+    assert tensors[1].data_ptr() == home
+    assert torch.full((1,), tensors[2][0]).item() == sources[2][0]
+    thread.join()
+
+
+def test_a_pickle_keeps_devices_and_ties(device):
+    sources, tensors, _ = offloaded(device)
+    file = io.BytesIO()
+    torch.save([tensors[1].detach(), tensors[1].detach()], file)
+    loaded = torch.load(io.BytesIO(file.getvalue()))
+    assert file.tell() < 3 * MIB
+    assert all(it.device.type == device and same(it, sources[1]) for it in loaded)
 
 
 def test_every_write_is_refused(device):
@@ -67,6 +124,7 @@ def test_every_write_is_refused(device):
             lambda: tensor.__setitem__(0, 1),
             lambda: torch.add(other, 1, out=tensor),
             lambda: torch._foreach_zero_([other, tensor]),
+            lambda: torch.batch_norm(other, None, None, tensor, tensor, True, 1, 1, False),
             lambda: tms.copy_state(other, tensor),
         ]:
             with pytest.raises((RuntimeError, ValueError), match="read-only"):
@@ -79,7 +137,7 @@ def test_a_custom_op_reads_weights_by_their_addresses():
 
     @torch.library.custom_op("test::first_byte", mutates_args=())
     def first_byte(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.tensor(torch.from_dlpack(tensor)[0].item())
+        return torch.tensor(ctypes.string_at(tensor.data_ptr(), 1)[0])
 
     assert [first_byte(tensors[it]) for it in (1, 2, 3)] == [sources[it][0] for it in (1, 2, 3)]
 
@@ -180,7 +238,15 @@ def test_a_graph_cannot_stream_from_disk():
 
 @pytest.mark.gpu
 def test_a_triton_kernel_is_refused():
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def copy_first(source, target):
+        tl.store(target, tl.load(source))
+
     _, tensors, _ = offloaded("cuda")
-    with pytest.raises((RuntimeError, ValueError)):
-        torch.compile(lambda it: it.float() * 2)(tensors[0])
+    target = torch.empty_like(tensors[1])
+    with pytest.raises(ValueError, match="cannot be accessed"):
+        copy_first[1,](tensors[1], target)
     torch.cuda.synchronize()

@@ -31,6 +31,11 @@ def _parser() -> argparse.ArgumentParser:
     for command in report, add("traces", "replay", "run a trace against the heap, with no GPU"):
         command.add_argument("trace", type=Path, metavar="TRACE")
         command.add_argument("--partial", action="store_true", help="accept a truncated trace")
+
+    pack = add("checkpoints", "pack", "write safetensors in the lossless packed format")
+    for command in pack, add("checkpoints", "unpack", "give back the original of a packed file"):
+        command.add_argument("source", type=Path, metavar="SOURCE", help="a file or a folder")
+        command.add_argument("target", type=Path, metavar="TARGET", help="it may be the source")
     return parser
 
 

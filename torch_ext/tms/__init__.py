@@ -9,6 +9,7 @@ tms.resume("weights")  # The model is back where it was.
 from . import _ipc, _launch, distributed  # noqa: F401
 from ._adopt import adopt, keep
 from ._callbacks import MemoryEvent, Shortage, Subscription, observe, on_out_of_memory, set_limit
+from ._checkpoints import load, save
 from ._copy import copy_state, read_backup
 from ._coverage import Coverage, coverage, tag_of
 from ._guard import guard
@@ -63,6 +64,7 @@ __all__ = [
     "is_paused",
     "keep",
     "library_path",
+    "load",
     "observe",
     "offload",
     "on_out_of_memory",
@@ -77,6 +79,7 @@ __all__ = [
     "reset_peak_stats",
     "resume",
     "resume_async",
+    "save",
     "set_limit",
     "stats",
     "stop_capture",

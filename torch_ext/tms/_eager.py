@@ -1,45 +1,56 @@
-"""Keeping torch.compile out of the modules that hold offloaded weights.
+"""Keeping torch.compile away from offloaded weights.
 
 A compiled kernel reads a weight's memory without an op, which an offload refuses.
 """
 
 import functools
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorConverter, UnsupportedFakeTensorException
 
-from ._opaque import is_scripted
+from ._raw_reads import is_offloaded
 
 
-class _EagerForward:
-    """Takes the place of a module's `forward`. A copy of the module gets the plain `forward`."""
+@functools.cache
+def break_graphs_at_weights() -> None:
+    """The compiler traces with fake tensors, and runs eagerly the code whose tensors have none."""
+    original = FakeTensorConverter.from_real_tensor
+
+    @functools.wraps(original)
+    def from_real_tensor(self: Any, fake_mode: Any, t: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(t, torch.Tensor) and is_offloaded(t):
+            raise UnsupportedFakeTensorException("tms has offloaded this weight")
+        return original(self, fake_mode, t, *args, **kwargs)
+
+    FakeTensorConverter.from_real_tensor = from_real_tensor  # type: ignore[method-assign]
+
+
+class _EagerCall:
+    """Stands where `Module.compile` puts its compiled call, which a copy of the module omits."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        functools.update_wrapper(self, module.forward, updated=())
-        self.module, self.replaced = module, vars(module).get("forward")
-        self.call = torch.compiler.disable(module.forward, reason="tms has offloaded this module")
+        # A cycle would keep a deleted model's memory until the garbage collector runs.
+        self._module = weakref.ref(module)
+        self._call = torch.compiler.disable(torch.nn.Module._call_impl)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.call(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (_same, (self.replaced,)) if self.replaced else (getattr, (self.module, "forward"))
-
-
-def _same(forward: object) -> object:
-    return forward
+        return self._call(self._module(), *args, **kwargs)
 
 
 def keep_eager(modules: Iterable[torch.nn.Module]) -> None:
+    """Transformers compiles a model unasked when it generates with a static cache.
+
+    With a graph break at each weight, that would take long and gain nothing.
+    """
     for module in modules:
-        if not is_scripted(module) and not isinstance(module.forward, _EagerForward):
-            vars(module)["forward"] = _EagerForward(module)
+        if hasattr(type(module), "get_compiled_call") and hasattr(module, "generate"):
+            module._compiled_call_impl = _EagerCall(module)
 
 
 def stop_keeping_eager(modules: Iterable[torch.nn.Module]) -> None:
-    for attributes in map(vars, modules):
-        if isinstance(forward := attributes.get("forward"), _EagerForward):
-            del attributes["forward"]
-            if forward.replaced:
-                attributes["forward"] = forward.replaced
+    for module in modules:
+        if isinstance(module._compiled_call_impl, _EagerCall):
+            del module._compiled_call_impl

@@ -1,13 +1,12 @@
 """Running a module in less memory than its weights take."""
 
 import weakref
-from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from ._arguments import Device, device_of, size, tag_name
-from ._eager import keep_eager, stop_keeping_eager
+from ._eager import break_graphs_at_weights, keep_eager, stop_keeping_eager
 from ._library import ops
 from ._logs import logged
 from ._overlap import tensors_have_moved
@@ -18,8 +17,11 @@ from ._tensors import Search, Tensors, parts_of, plain_tensors
 class Offload:
     """What `offload` returns. The offload lasts until you call `remove` or delete the module."""
 
-    def __init__(self, handle: torch.ScriptObject, modules: Iterable[torch.nn.Module]) -> None:
+    def __init__(self, handle: torch.ScriptObject, modules: list[torch.nn.Module]) -> None:
         self._handle, self._modules = handle, weakref.WeakSet(modules)
+        self._hooks = [
+            it._register_load_state_dict_pre_hook(_refuse_to_load, True) for it in modules[:1]
+        ]
 
     @property
     def tag(self) -> str:
@@ -52,6 +54,8 @@ class Offload:
         modules = list(self._modules)
         self._modules.clear()
         stop_keeping_eager(modules)
+        while self._hooks:
+            self._hooks.pop().remove()
         tensors_have_moved(plain_tensors(it for part in modules for it in part.parameters(False)))
 
 
@@ -89,6 +93,7 @@ def offload(
     _require_wrappers_on(target, found)
     writable = _writable(modules, tensors)
     support_raw_reads()
+    break_graphs_at_weights()
     handle = ops.offload(
         plain_tensors(it for it in tensors if id(it) not in writable),
         size(budget_bytes),
@@ -98,9 +103,8 @@ def offload(
         None if backup is None else str(backup),
     )
     tensors_have_moved(plain_tensors(tensors))
-    holders = _holders_of_weights(modules)
-    keep_eager(holders)
-    return Offload(handle, holders)
+    keep_eager(modules)
+    return Offload(handle, modules)
 
 
 def _writable(modules: list[torch.nn.Module], tensors: list[torch.Tensor]) -> set[int]:
@@ -140,11 +144,15 @@ def _require_wrappers_on(
             )
 
 
-def _holders_of_weights(modules: list[torch.nn.Module]) -> list[torch.nn.Module]:
-    """The modules that have an offloaded weight, or a part with one. Parts follow their parents."""
-    holders: dict[torch.nn.Module, None] = {}
-    for module in reversed(modules):
-        own = plain_tensors([*module.parameters(recurse=False), *module.buffers(recurse=False)])
-        if any(map(is_offloaded, own)) or any(it in holders for it in module.children()):
-            holders[module] = None
-    return list(holders)
+def _refuse_to_load(
+    module: torch.nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any
+) -> None:
+    """Without this hook, `load_state_dict` would write the small tensors before it raised."""
+    if options.get("assign_to_params_buffers"):
+        return
+    for name, tensor in Search()(module, prefix.removesuffix(".")):
+        if name in state and any(map(is_offloaded, plain_tensors(tensor))):
+            raise RuntimeError(
+                f'tms: nothing was loaded, because "{name}" is offloaded and so is read-only; '
+                "remove the offload first"
+            )

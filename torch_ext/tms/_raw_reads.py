@@ -7,6 +7,7 @@ ops. The methods are wrapped at the first offload, and do what they did for ever
 import functools
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -16,31 +17,26 @@ _KEY: Any = torch._C._parse_dispatch_key("TESTING_ONLY_GenericWrapper")
 
 
 def is_offloaded(tensor: torch.Tensor) -> bool:
-    return torch._C._dispatch_keys(tensor).has(_KEY) and bool(_home_of(tensor))
+    is_watched = torch._C._dispatch_keys(tensor).has(_KEY)
+    return is_watched and bool(ops._offloaded_address(tensor.untyped_storage()))
 
 
-def _home_of(holder: torch.Tensor | torch.UntypedStorage) -> int:
-    """The fixed address of an offloaded tensor or storage, and 0 for any other."""
-    if isinstance(holder, torch.UntypedStorage):
-        return int(ops._home_of(holder))
-    home = _home_of(holder.untyped_storage())
-    return home and home + int(holder.storage_offset()) * holder.itemsize
-
-
-def _answer_data_ptr(kind: type) -> None:
+def _data_ptr(tensor: torch.Tensor) -> int:
     """Libraries ask for an address in order to find tied weights."""
-    original = kind.data_ptr  # type: ignore[attr-defined]
+    return tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
+
+
+def _answer_for_storages(name: str, answer: Callable[[Any, int], object]) -> None:
+    """Has a method of an offloaded storage return `answer` of the storage and its address."""
+    original = getattr(torch.UntypedStorage, name)
 
     @functools.wraps(original)
-    def data_ptr(self: Any) -> Any:
-        try:
-            return original(self)
-        except RuntimeError as error:
-            if "is offloaded" in str(error):
-                return _home_of(self)
-            raise
+    def method(self: torch.UntypedStorage) -> object:
+        # An offloaded storage cannot be resized, which is quicker to ask.
+        address = 0 if self.resizable() else ops._offloaded_address(self)
+        return answer(self, address) if address else original(self)
 
-    kind.data_ptr = data_ptr  # type: ignore[attr-defined]
+    setattr(torch.UntypedStorage, name, method)
 
 
 def _divert(name: str, instead: Callable[..., Any]) -> None:
@@ -66,13 +62,33 @@ def _numpy(tensor: torch.Tensor, *, force: bool = False) -> Any:
     return array
 
 
+_pickled: WeakValueDictionary[object, torch.Tensor] = WeakValueDictionary()
+"""The copies that a pickler has been given and still holds, so that it writes tied weights once."""
+
+
+def _reduce(tensor: torch.Tensor, protocol: int) -> tuple[Any, ...]:
+    view = (
+        tensor.untyped_storage()._cdata,
+        tensor.data_ptr(),
+        tensor.dtype,
+        tensor.shape,
+        tensor.stride(),
+    )
+    if (copy := _pickled.get(view)) is None:
+        copy = _pickled[view] = _copy(tensor.detach(), "cpu")
+    rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
+    return rebuild, (copy, tensor.dtype, str(tensor.device), tensor.requires_grad)
+
+
 @functools.cache
 def support_raw_reads() -> None:
-    _answer_data_ptr(torch.Tensor)
-    _answer_data_ptr(torch.UntypedStorage)
+    _answer_for_storages("data_ptr", lambda _, address: address)
+    # Torch lets an exception in this method abort the process.
+    _answer_for_storages("is_shared", lambda storage, _: storage.is_cuda)
+    _divert("data_ptr", _data_ptr)
     _divert("numpy", _numpy)
     _divert("tolist", lambda it: _copy(it, "cpu").tolist())
-    _divert("__reduce_ex__", lambda it, protocol: _copy(it, "cpu").__reduce_ex__(protocol))
+    _divert("__reduce_ex__", _reduce)
     _divert("__deepcopy__", lambda it, memo: _copy(it))
     # These two would take the device from the tensor's topmost dispatch key.
     _divert("new", lambda it, *args, **kwargs: it.new_empty(0).new(*args, **kwargs))

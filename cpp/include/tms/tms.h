@@ -324,6 +324,27 @@ class TMS_API Residency {
   std::shared_ptr<const State> state_;
 };
 
+// Checkpoints.
+
+struct LoadOptions {
+  /// By default the current GPU if there is one, and otherwise the CPU.
+  std::optional<c10::Device> device = std::nullopt;
+  /// Reads only the headers, and leaves the tag paused. Otherwise the load resumes the tag.
+  bool paused = false;
+};
+
+/// Loads safetensors into `tag`, from a file, the index of a sharded checkpoint or a folder. The
+/// files are the tensors' backup: a pause copies only what has changed since, and never writes to
+/// them.
+TMS_API NamedTensors load(std::string_view path, std::string_view tag,
+                          const LoadOptions& options = {});
+
+/// Whether a file is in tms's lossless packed format, which only `load` reads.
+enum class Packed : bool { No, Yes };
+
+/// Writes resident or paused tensors as one safetensors file, which appears whole or not at all.
+TMS_API void save(const NamedTensors& tensors, std::string_view path, Packed packed = Packed::No);
+
 // Running weights in less memory than they take.
 
 struct OffloadOptions {

@@ -18,6 +18,8 @@ std::vector<std::int16_t> started_devices() { return {}; }
 
 void require_allocator(c10::DeviceIndex /*device*/) { refuse(); }
 std::int16_t start() { refuse(); }
+void open(c10::DeviceIndex /*device*/) { refuse(); }
+c10::DeleterFnPtr deleter() { refuse(); }
 void synchronize(c10::DeviceIndex /*device*/) { refuse(); }
 c10::Stream current_stream(c10::DeviceIndex /*device*/) { refuse(); }
 bool is_capturing(c10::Stream /*stream*/) { refuse(); }

@@ -6,6 +6,7 @@
 
 #include <atomic>
 
+#include "callbacks.h"
 #include "cuda/allocator.h"
 #include "storage.h"
 
@@ -76,6 +77,20 @@ std::int16_t start() {
   require_devices(0);
   at::globalContext().lazyInitDevice(c10::kCUDA);
   return c10::cuda::current_device();
+}
+
+void open(c10::DeviceIndex device) {
+  Allocator& allocator = Allocator::get();
+  if (caching::get() != &allocator) {
+    Allocator::share_with_peers(device);
+  } else if (!allocator.accounts().is_open(device)) {
+    allocator.open(device);
+  }
+}
+
+c10::DeleterFnPtr deleter() {
+  return caching::get() == &Allocator::get() ? &Allocator::release
+                                             : +[](void* data) { give_block(data); };
 }
 
 std::vector<std::int16_t> started_devices() {

@@ -29,6 +29,10 @@ void before_switch();
 /// Starts CUDA if need be, and returns the current device.
 std::int16_t start();
 
+/// Readies a device for blocks that the core places by itself, and `deleter` frees such a block.
+void open(c10::DeviceIndex device);
+c10::DeleterFnPtr deleter();
+
 std::vector<std::int16_t> started_devices();
 void synchronize(c10::DeviceIndex device);
 void empty_torch_cache();

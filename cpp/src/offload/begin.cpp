@@ -62,16 +62,7 @@ std::vector<Member> members_of(c10::ArrayRef<at::Tensor> weights,
 c10::Device choose_device(std::optional<c10::Device> device, const std::vector<Member>& members) {
   const auto on_gpu = std::find_if(members.begin(), members.end(),
                                    [](const Member& it) { return it.storage.device().is_cuda(); });
-  if (!device) {
-    device = on_gpu != members.end() ? on_gpu->storage.device()
-                                     : c10::Device(cuda::is_available() ? c10::kCUDA : c10::kCPU);
-  }
-  covered(device);
-  if (device->is_cpu()) {
-    return c10::kCPU;
-  }
-  const auto current = static_cast<c10::DeviceIndex>(cuda::start());
-  return {c10::kCUDA, device->has_index() ? device->index() : current};
+  return one_device(device || on_gpu == members.end() ? device : on_gpu->storage.device());
 }
 
 std::string choose_tag(const std::vector<Member>& members) {
@@ -99,7 +90,7 @@ void require_movable(const Member& member, c10::Device device) {
     reason = "it is offloaded already; resize that offload, or remove it first";
   } else if (core::contents(start_of(storage), storage.nbytes()) == core::Contents::Discarded) {
     reason = "its tag has no backup, so a pause has discarded it";
-  } else if (storage.device() == device) {
+  } else if (!member.is_weight && storage.device() == device) {
     reason = why_tied_to_address(storage);
   }
   TORCH_CHECK_VALUE(reason == nullptr, "tms: cannot offload a tensor of ", storage.nbytes(),
@@ -125,12 +116,6 @@ rust::Box<core::Offload> write_image(const std::vector<Member>& members, const s
       [&] { return core::open_offload(text(tag), {sources.data(), sources.size()}, terms); });
 }
 
-at::Tensor view_of(const c10::Storage& storage, caffe2::TypeMeta dtype) {
-  const c10::DispatchKeySet keys(
-      c10::computeDispatchKey(std::nullopt, c10::kStrided, storage.device()));
-  return at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, dtype);
-}
-
 c10::DataPtr copy_into(const WeightSet& set, const c10::Storage& storage) {
   if (storage.nbytes() == 0) {
     return {nullptr, set.device};
@@ -142,8 +127,10 @@ c10::DataPtr copy_into(const WeightSet& set, const c10::Storage& storage) {
   return target.storage().set_data_ptr({nullptr, set.device});
 }
 
-/// A storage cannot change its device, so the member's tensors get a new storage, with no memory
-/// yet.
+/// Gives the member's tensors a new storage, with no memory yet.
+///
+/// A storage cannot change its device. A weight needs a new storage in any case, because the views
+/// of its old storage that were not given lack the dispatch key.
 void move_to(Member& member, c10::Device device) {
   member.storage = c10::Storage(c10::Storage::use_byte_size_t(), member.storage.nbytes(),
                                 {nullptr, device}, &allocator_for(device.type()), true);
@@ -163,7 +150,7 @@ OffloadState commit(std::vector<Member>& members, const std::shared_ptr<WeightSe
   OffloadState state{set->tag, set};
   std::size_t index = 0;
   for (Member& member : members) {
-    if (member.storage.device() != set->device) {
+    if (member.is_weight || member.storage.device() != set->device) {
       move_to(member, set->device);
     }
     if (!member.is_weight) {
@@ -181,6 +168,21 @@ OffloadState commit(std::vector<Member>& members, const std::shared_ptr<WeightSe
   return state;
 }
 
+void warn_of_survivors(const std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>>& originals) {
+  std::size_t len = 0;
+  for (const auto& original : originals) {
+    const auto storage = original.lock();
+    len += storage ? storage->nbytes() : 0;
+  }
+  if (len > 0) {
+    core::warn_of_misuse(c10::str(
+        len >> 20,
+        " MiB of the offloaded weights are also still in their old memory, beyond the budget, "
+        "because other tensors view it. Delete any state_dict or view that was made before the "
+        "offload"));
+  }
+}
+
 }  // namespace
 
 Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
@@ -189,10 +191,13 @@ Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
   std::vector<Member> members = members_of(weights, options.writable);
   const c10::Device device = choose_device(options.device, members);
   const std::string tag = options.tag ? *options.tag : choose_tag(members);
-  bool takes_room = false;
+  // The weights that take room on the device now.
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> originals;
   for (const Member& member : members) {
     require_movable(member, device);
-    takes_room |= member.is_weight && member.storage.device() == device;
+    if (member.is_weight && member.storage.device() == device) {
+      originals.push_back(member.storage.getWeakStorageImpl());
+    }
   }
 
   cuda::before_switch();
@@ -208,18 +213,19 @@ Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
     member.memory = member.is_weight ? c10::DataPtr() : copy_into(*set, member.storage);
   }
   const auto load = [&] { checked([&] { set->core->resize(terms.budget); }); };
-  if (!takes_room) {
+  if (originals.empty()) {
     load();
   }
   Offload handle = Internals::offload(commit(members, set));
   members.clear();
+  warn_of_survivors(originals);
   try {
     cuda::empty_torch_cache();
     empty_cache();
     if (is_paused(tag) && stats(tag).paused_bytes == 0) {
       resume(tag);
     }
-    if (takes_room) {
+    if (!originals.empty()) {
       load();
     }
   } catch (const c10::Error& error) {

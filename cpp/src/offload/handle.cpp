@@ -73,7 +73,7 @@ OffloadStats Offload::stats() const {
 void Offload::resize(std::int64_t budget_bytes) const {
   TORCH_CHECK_VALUE(budget_bytes >= 0, "tms: a budget cannot be negative");
   const std::shared_ptr<WeightSet> set = set_of(state_.get());
-  const std::scoped_lock no_ops(set->mutex);
+  const auto no_ops = set->lock();
   cuda::before_switch();
   checked([&] { set->core->resize(budget_bytes); });
 }
@@ -83,7 +83,7 @@ void Offload::remove() const {
   if (!set) {
     return;
   }
-  const std::scoped_lock no_ops(set->mutex);
+  const auto no_ops = set->lock();
   const std::int64_t budget = stats().budget_bytes;
   cuda::before_switch();
   checked([&] { set->core->unload(); });

@@ -3,7 +3,9 @@
 /// The key is above autograd's, and the op keeps its own arguments. So what autograd saves is the
 /// weight itself, which is lent again when the backward pass reads it.
 
+#include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -26,26 +28,32 @@ Weight* weight_of(const c10::Storage& storage) {
 class Loan : Scoped {
  public:
   Loan(std::shared_ptr<WeightSet> set, const Storages& storages)
-      : set_(std::move(set)), lock_(set_->mutex) {
-    c10::SmallVector<std::size_t, 4> indices;
-    for (const c10::Storage& storage : storages) {
-      // An op that is made of other ops has opened its weights already.
-      const Weight* weight = weight_of(storage);
-      if (weight != nullptr && weight->set == set_ && !weight->is_open) {
-        opened_.push_back(storage);
-        indices.push_back(weight->index);
-      }
-    }
-    if (opened_.empty()) {
-      return;
-    }
+      : set_(std::move(set)), lock_(set_->lock()) {
     if (set_->device.is_cuda()) {
       stream_ = cuda::handle_of(cuda::current_stream(set_->device.index()));
     }
+    Storages wanted;
+    c10::SmallVector<std::size_t, 4> indices;
+    for (const c10::Storage& storage : storages) {
+      // An op that is made of other ops has opened its weights already, but only for its own
+      // stream.
+      const Weight* weight = weight_of(storage);
+      if (weight != nullptr && weight->set == set_ && weight->stream != stream_) {
+        wanted.push_back(storage);
+        indices.push_back(weight->index);
+      }
+    }
+    if (wanted.empty()) {
+      return;
+    }
     const rust::Vec<std::size_t> addresses =
         checked([&] { return set_->core->acquire({indices.data(), indices.size()}, stream_); });
-    for (std::size_t index = 0; index < opened_.size(); ++index) {
-      open(*opened_[index].unsafeGetStorageImpl(), addresses[index]);
+    acquired_ = wanted.size();
+    for (std::size_t index = 0; index < wanted.size(); ++index) {
+      if (!weight_of(wanted[index])->stream) {
+        open(*wanted[index].unsafeGetStorageImpl(), addresses[index], stream_);
+        opened_.push_back(wanted[index]);
+      }
     }
   }
 
@@ -57,20 +65,20 @@ class Loan : Scoped {
   }
 
   void end() {
-    const Storages opened = std::exchange(opened_, {});
-    for (const c10::Storage& storage : opened) {
+    for (const c10::Storage& storage : std::exchange(opened_, {})) {
       seal(*storage.unsafeGetStorageImpl());
     }
-    if (!opened.empty()) {
-      checked([&] { set_->core->release(opened.size(), stream_); });
+    if (const std::size_t count = std::exchange(acquired_, 0); count > 0) {
+      checked([&] { set_->core->release(count, stream_); });
     }
   }
 
  private:
   std::shared_ptr<WeightSet> set_;
-  std::scoped_lock<std::recursive_mutex> lock_;
-  Storages opened_;
+  std::unique_lock<std::recursive_mutex> lock_;
   std::size_t stream_ = 0;
+  std::size_t acquired_ = 0;
+  Storages opened_;
 };
 
 void refuse_if_unsafe(const c10::OperatorHandle& op, dispatch::Access access,
@@ -142,6 +150,11 @@ void lend_and_run(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
       collect(op, index, arguments[index], storages);
     }
   }
+  // Autocast would keep a converted copy of each weight until its scope ends.
+  const bool caches = at::autocast::is_autocast_cache_enabled();
+  const auto restore =
+      c10::make_scope_exit([&] { at::autocast::set_autocast_cache_enabled(caches); });
+  at::autocast::set_autocast_cache_enabled(caches && storages.empty());
   const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, kOffloadKey);
   with_loans(storages, nullptr, [&] { op.redispatchBoxed(keys & below, stack); });
 }

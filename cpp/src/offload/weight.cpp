@@ -1,5 +1,9 @@
 #include "offload/weight.h"
 
+#include <ATen/SavedTensorHooks.h>
+
+#include "python.h"
+
 namespace tms {
 namespace {
 
@@ -31,22 +35,35 @@ template struct Expose<Pointer, &c10::DataPtr::ptr_>;
 template struct Expose<Data, &c10::detail::UniqueVoidPtr::data_>;
 template struct Expose<Keys, &c10::TensorImpl::key_set_>;
 
-void point(c10::StorageImpl& storage, std::size_t address, bool is_open) {
+void point(c10::StorageImpl& storage, std::size_t address, std::optional<std::size_t> stream) {
   storage._mutable_data_ptr_no_checks().*member(Pointer{}).*member(Data{}) = pointer(address);
-  storage.*member(Throws{}) = !is_open;
-  Weight::of(storage)->is_open = is_open;
+  storage.*member(Throws{}) = !stream;
+  Weight::of(storage)->stream = stream;
+}
+
+/// Autograd calls these hooks from within an op, before it hands the op on to its kernel.
+bool may_be_in_saved_tensor_hook() {
+  return at::SavedTensorDefaultHooks::get_hooks() &&
+         !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
 }
 
 }  // namespace
 
+std::unique_lock<std::recursive_mutex> WeightSet::lock() {
+  std::unique_lock lock(mutex, std::try_to_lock);
+  if (!lock) {
+    python::without_gil([&] { lock.lock(); });
+  }
+  return lock;
+}
+
 void Weight::destroy(void* weight) { delete static_cast<Weight*>(weight); }
 
 void attach(c10::StorageImpl& storage, Weight weight) {
-  const std::string message = c10::str(
-      "tms: this weight is offloaded in tag \"", weight.set->tag,
-      "\", so only torch's ops can read it. Read a clone of it, or register the code that reads it "
-      "as a custom op. A view that was made before the offload has to be made again");
-  weight.was_resizable = storage.resizable();
+  const std::string message =
+      c10::str("tms: this weight is offloaded in tag \"", weight.set->tag,
+               "\", so only torch's ops can read it. Read a clone of it, or register the code that "
+               "reads it as a custom op. It cannot be shared with another process");
   void* home = pointer(weight.home);
   storage.set_data_ptr_noswap(
       {home, new Weight(std::move(weight)), &Weight::destroy, storage.device()});
@@ -57,13 +74,26 @@ void attach(c10::StorageImpl& storage, Weight weight) {
 
 void detach(c10::StorageImpl& storage, c10::DataPtr memory) {
   storage.*member(Throws{}) = false;
-  storage.set_resizable(Weight::of(storage)->was_resizable);
+  storage.set_resizable(true);
   storage.set_data_ptr_noswap(std::move(memory));
 }
 
-void open(c10::StorageImpl& storage, std::size_t address) { point(storage, address, true); }
+void open(c10::StorageImpl& storage, std::size_t address, std::size_t stream) {
+  point(storage, address, stream);
+}
 
-void seal(c10::StorageImpl& storage) { point(storage, Weight::of(storage)->home, false); }
+void seal(c10::StorageImpl& storage) { point(storage, Weight::of(storage)->home, std::nullopt); }
+
+std::size_t visible_address(c10::StorageImpl& storage) {
+  const Weight* weight = Weight::of(storage);
+  if (weight == nullptr) {
+    return 0;
+  }
+  // If another thread has the lock, this thread has opened nothing.
+  const std::unique_lock lock(weight->set->mutex, std::try_to_lock);
+  const bool is_lent = lock && !may_be_in_saved_tensor_hook();
+  return is_lent ? address(storage._mutable_data_ptr_no_checks().get()) : weight->home;
+}
 
 void set_watched(c10::TensorImpl& tensor, bool is_watched) {
   c10::DispatchKeySet& keys = tensor.*member(Keys{});

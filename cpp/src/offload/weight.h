@@ -21,6 +21,9 @@ struct WeightSet {
   c10::Device device;
   /// Held for the length of an op.
   std::recursive_mutex mutex = {};
+
+  /// Takes `mutex`. Its holder may need the GIL, so this lets go of the GIL while it waits.
+  std::unique_lock<std::recursive_mutex> lock();
 };
 
 /// The context of an offloaded storage's `DataPtr`.
@@ -28,8 +31,8 @@ struct Weight {
   std::shared_ptr<WeightSet> set;
   std::size_t index;
   std::size_t home;
-  bool was_resizable = false;
-  bool is_open = false;
+  /// While the storage is open: the stream that its op runs on.
+  std::optional<std::size_t> stream = std::nullopt;
 
   /// Null if the storage is not offloaded.
   static Weight* of(c10::StorageImpl& storage) {
@@ -39,14 +42,18 @@ struct Weight {
   static void destroy(void* weight);
 };
 
-/// Frees the memory of `storage`, and makes it the sealed storage of `weight`.
+/// Makes a new `storage` the sealed storage of `weight`.
 void attach(c10::StorageImpl& storage, Weight weight);
 
 /// Makes an offloaded storage an ordinary one, with `memory`.
 void detach(c10::StorageImpl& storage, c10::DataPtr memory);
 
-void open(c10::StorageImpl& storage, std::size_t address);
+void open(c10::StorageImpl& storage, std::size_t address, std::size_t stream);
 void seal(c10::StorageImpl& storage);
+
+/// The address that Python's `data_ptr` gives for `storage`, or 0 if it is not offloaded. Only a
+/// kernel of the op that has opened the storage gets another address than the home.
+std::size_t visible_address(c10::StorageImpl& storage);
 
 /// Sets whether the ops that get `tensor` look for offloaded storages. New views inherit this.
 void set_watched(c10::TensorImpl& tensor, bool is_watched);

@@ -10,16 +10,6 @@ using ReportTuple = std::tuple<std::int64_t, std::int64_t, double>;
 using HeldPending = c10::intrusive_ptr<Held<Pending>>;
 using HeldPin = c10::intrusive_ptr<Held<Pin>>;
 
-using TensorDict = c10::Dict<std::string, at::Tensor>;
-
-NamedTensors named(const TensorDict& tensors) {
-  NamedTensors entries;
-  for (const auto& entry : tensors) {
-    entries.emplace_back(entry.key(), entry.value());
-  }
-  return entries;
-}
-
 ReportTuple tuple(const Report& report) {
   return {report.bytes, report.bytes_copied, report.seconds};
 }
@@ -83,6 +73,8 @@ void define_switches(torch::Library& library) {
          });
   define(library, "is_done(" + pending + " pending) -> bool",
          [](const HeldPending& held) { return held->handle.done(); });
+  define(library, "_outstanding(" + pending + " pending) -> int",
+         [](const HeldPending& held) { return Internals::outstanding(held->handle); });
   define(library, "wait(" + pending + " pending) -> (int, int, float)",
          [](const HeldPending& held) { return tuple(held->handle.wait()); });
   define(library, "wait_stream(" + pending + " pending, Stream stream) -> ()",

@@ -41,6 +41,16 @@ inline Figures figures(const rust::Vec<core::Figure>& entries) {
   return result;
 }
 
+using TensorDict = c10::Dict<std::string, at::Tensor>;
+
+inline NamedTensors named(const TensorDict& tensors) {
+  NamedTensors entries;
+  for (const auto& entry : tensors) {
+    entries.emplace_back(entry.key(), entry.value());
+  }
+  return entries;
+}
+
 inline Tags one_or_all(MaybeName tag) { return tag ? Tags(*tag) : Tags(); }
 
 /// Fake tensors trace through the Meta kernel. Having none that works makes torch.compile break

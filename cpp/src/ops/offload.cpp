@@ -30,9 +30,8 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
   define(library, "offload_remove" + self + ") -> ()",
          [](const HeldOffload& held) { held->handle.remove(); });
 
-  define(library, "_home_of(Storage storage) -> int", [](const c10::Storage& storage) {
-    const Weight* weight = Weight::of(*storage.unsafeGetStorageImpl());
-    return count(weight != nullptr ? weight->home : 0);
+  define(library, "_offloaded_address(Storage storage) -> int", [](const c10::Storage& storage) {
+    return count(visible_address(*storage.unsafeGetStorageImpl()));
   });
   take_views_as_they_are(library, "offload");
 }

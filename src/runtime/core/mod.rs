@@ -1,6 +1,7 @@
 //! The core's public face.
 
 mod blocks;
+mod loading;
 mod offloading;
 mod overlap;
 mod pins;

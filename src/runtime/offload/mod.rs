@@ -366,7 +366,10 @@ fn room_in(
     let room = Room { len, at_once, needs_staging: !device.traits.is_host };
     let least = reserved + room.least().max(Image::least_room(device));
     if budget < least {
-        return Err(Error::BudgetTooSmall { budget, what: format!("{what} ({at_once})"), least });
+        let others = format!(" and the small or writable tensors ({reserved})");
+        let what =
+            format!("{what} ({at_once}){}", if reserved > Bytes::ZERO { &others } else { "" });
+        return Err(Error::BudgetTooSmall { budget, what, least });
     }
     Ok(room)
 }

@@ -12,8 +12,10 @@ const LINK_COST: u128 = 20;
 /// With this much staging the link never waits for a kernel.
 const AMPLE_STAGING: Bytes = Bytes::mib(112);
 
-/// A ring that holds this many typical weights lets several be unpacked while one is in use.
-const RING_DEPTH: usize = 4;
+/// How many typical weights the ring holds. With two, one is loaded while the other is in use, and a
+/// layer's two fused tensors of experts fit together. A large model can spare more, so that several
+/// are unpacked at once.
+const RING_DEPTH: (usize, usize) = (2, 4);
 
 /// How many of the largest sizes are tried as the largest that passes through the ring.
 const SIZES_TRIED: usize = 8;
@@ -109,7 +111,8 @@ impl Split {
         // Keeping the largest weights resident lets the ring be smaller.
         let mut sizes: Vec<_> = weights.iter().map(|it| it.plain).collect();
         sizes.sort_unstable_by(|a, b| b.cmp(a));
-        let deep = (median_by_bytes(&sizes, total) * RING_DEPTH).min(total / 8);
+        let typical = median_by_bytes(&sizes, total);
+        let deep = (total / 8).clamp(typical * RING_DEPTH.0, typical * RING_DEPTH.1);
         sizes.dedup();
         let with_largest = |&largest: &Bytes| {
             let tier =

@@ -1,0 +1,110 @@
+//! One open file of a checkpoint.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::header::Header;
+use super::packed::{self, BLOCK, Table};
+use crate::base::error::{Error, Result};
+
+/// A file's length and the time of its last write. Renaming or deleting it changes neither.
+type Stamp = (u64, Option<SystemTime>);
+
+/// A safetensors file. A packed one stands for the file that it was packed from.
+pub struct File {
+    path: PathBuf,
+    descriptor: fs::File,
+    stamp: Stamp,
+    data: Data,
+}
+
+enum Data {
+    /// It starts at this offset.
+    Plain(u64),
+    Packed(Table),
+}
+
+impl File {
+    /// Reads nothing but the header.
+    pub(super) fn open(path: &Path) -> Result<(Arc<Self>, Header)> {
+        let descriptor = open_regular(path)?;
+        let stamp = stamp(&descriptor).map_err(Error::file(path))?;
+        let header = Header::read(&descriptor, stamp.0, path)?;
+        let data = Data::Plain(header.data_start());
+        let mut file = Self { path: path.into(), descriptor, stamp, data };
+        if !packed::is_container(&header) {
+            return Ok((file.into(), header));
+        }
+        let (table, header) = Table::read(&file, &header)?;
+        file.data = Data::Packed(table);
+        Ok((file.into(), header))
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether the file has not been written since it was opened.
+    pub fn is_unchanged(&self) -> bool {
+        stamp(&self.descriptor).is_ok_and(|now| now == self.stamp)
+    }
+
+    /// The error for a file whose contents are not what they were.
+    pub fn changed(&self) -> Error {
+        Error::CheckpointChanged(self.path.clone())
+    }
+
+    /// Fills `bytes` from this offset in the file itself.
+    pub(super) fn read_stored(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        self.descriptor.read_exact_at(bytes, offset).map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => self.changed(),
+            _ => Error::file(&self.path)(error),
+        })
+    }
+}
+
+/// Opening a pipe would wait for a writer.
+pub(super) fn open_regular(path: &Path) -> Result<fs::File> {
+    if !fs::metadata(path).map_err(Error::file(path))?.is_file() {
+        return Err(Error::bad_checkpoint(path, "is not a regular file"));
+    }
+    fs::File::open(path).map_err(Error::file(path))
+}
+
+fn stamp(file: &fs::File) -> std::io::Result<Stamp> {
+    file.metadata().map(|it| (it.len(), it.modified().ok()))
+}
+
+/// Reads the data of files. It keeps the last block that it has unpacked, for the tensor that follows.
+#[derive(Default)]
+pub struct Reader {
+    last: Option<(Arc<File>, usize)>,
+    stored: Vec<u32>,
+    plain: Vec<u32>,
+}
+
+impl Reader {
+    /// Fills `bytes` from this offset among the data of `file`.
+    pub fn read(&mut self, file: &Arc<File>, mut offset: u64, mut bytes: &mut [u8]) -> Result<()> {
+        let table = match &file.data {
+            Data::Plain(start) => return file.read_stored(start + offset, bytes),
+            Data::Packed(table) => table,
+        };
+        while !bytes.is_empty() {
+            let (block, within) = (offset as usize / BLOCK, offset as usize % BLOCK);
+            if self.last.take().is_none_or(|last| !Arc::ptr_eq(&last.0, file) || last.1 != block) {
+                table.unpack(file, block, &mut self.stored, &mut self.plain)?;
+            }
+            self.last = Some((file.clone(), block));
+            let part;
+            (part, bytes) = bytes.split_at_mut(bytes.len().min(BLOCK - within));
+            part.copy_from_slice(&bytemuck::cast_slice(&self.plain)[within..][..part.len()]);
+            offset += part.len() as u64;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,42 @@
+//! Checkpoints: safetensors files, plain or packed, alone or as the shards of an index.
+//!
+//! A file is only ever read with `pread`, through a descriptor that stays open. So deleting it or
+//! renaming another over it does no harm, and cutting it short gives an error rather than `SIGBUS`.
+#![deny(unsafe_code)]
+
+mod file;
+mod header;
+mod locate;
+mod packed;
+mod writer;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+pub use safetensors::Dtype;
+
+pub use self::file::{File, Reader};
+pub use self::header::Tensor;
+pub use self::writer::{Writer, convert};
+use crate::base::error::{Error, Result};
+
+/// Every tensor of the checkpoint at `path`, with its file, in the order in which they are stored.
+pub fn open(path: &Path) -> Result<Vec<(Arc<File>, Tensor)>> {
+    let (mut all, mut names) = (Vec::new(), FxHashSet::default());
+    for (path, promised) in locate::shards(path)? {
+        let (file, header) = File::open(&path)?;
+        for tensor in header.tensors {
+            if !names.insert(tensor.name.clone()) {
+                let problem = format!("has {:?}, which an earlier shard has too", tensor.name);
+                return Err(Error::bad_checkpoint(&path, problem));
+            }
+            all.push((file.clone(), tensor));
+        }
+        if let Some(name) = promised.iter().find(|&name| !names.contains(name)) {
+            let problem = format!("lacks {name:?}, which the index says that it has");
+            return Err(Error::bad_checkpoint(&path, problem));
+        }
+    }
+    Ok(all)
+}

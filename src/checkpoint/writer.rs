@@ -1,0 +1,158 @@
+//! Writing a safetensors file, plain or packed, so that it appears whole or not at all.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::process::{Resource, getrlimit};
+use tempfile::NamedTempFile;
+
+use super::header::{Header, PREFIX};
+use super::packed::{self, BLOCK, CONTAINER_HEADER, Row};
+use super::{File, Reader, Tensor};
+use crate::base::error::{Error, Result};
+use crate::base::system::parallel;
+
+/// How much data is packed, or converted, at a time.
+const BATCH: usize = 32 * BLOCK;
+
+/// A file that takes its name when it is finished, and is deleted if it is dropped before.
+pub struct Writer {
+    path: PathBuf,
+    file: NamedTempFile,
+    end: u64,
+    /// The data that has yet to come.
+    missing: u64,
+    packing: Option<Packing>,
+}
+
+struct Packing {
+    json: Vec<u8>,
+    rows: Vec<Row>,
+    /// The data that is not packed yet.
+    pending: Vec<u8>,
+}
+
+impl Writer {
+    /// Begins a file of `tensors`, whose offsets follow each other.
+    pub fn create(path: &Path, tensors: &[Tensor], is_packed: bool) -> Result<Self> {
+        // Transformers wants to be told which framework has written a file.
+        let json = Header::write(tensors, [("format".into(), "pt".into())].into())?;
+        Self::with_header(path, json, tensors.iter().map(|it| it.len.0 as u64).sum(), is_packed)
+    }
+
+    fn with_header(path: &Path, json: Vec<u8>, data_len: u64, is_packed: bool) -> Result<Self> {
+        let old = fs::metadata(path).ok();
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
+            return Err(Error::bad_checkpoint(
+                path,
+                "is not a regular file, and cannot be replaced",
+            ));
+        }
+        let mode = old.map_or(Permissions::from_mode(0o666), |old| old.permissions());
+        let file =
+            tempfile::Builder::new().prefix(".tms-").permissions(mode).tempfile_in(folder_of(path));
+        let file = file.map_err(Error::file(path))?;
+        let mut writer = Self { path: path.into(), file, end: 0, missing: data_len, packing: None };
+        let own = if is_packed { &[b' '; CONTAINER_HEADER] } else { &json[..] };
+        writer.append(&(own.len() as u64).to_le_bytes())?;
+        writer.append(own)?;
+        if is_packed {
+            writer.append(&json)?;
+            writer.packing = Some(Packing { json, rows: Vec::new(), pending: Vec::new() });
+        }
+        Ok(writer)
+    }
+
+    /// Adds the next bytes of the tensors' data.
+    pub fn write(&mut self, mut data: &[u8]) -> Result<()> {
+        let left = self.missing.checked_sub(data.len() as u64);
+        self.missing =
+            left.ok_or_else(|| Error::Internal("a file was given too much data".into()))?;
+        while let Some(Packing { pending, .. }) = &mut self.packing {
+            let part;
+            (part, data) = data.split_at(data.len().min(BATCH - pending.len()));
+            pending.extend(part);
+            if pending.len() < BATCH {
+                break;
+            }
+            self.pack_pending()?;
+        }
+        self.append(data)
+    }
+
+    /// Makes the file durable, and then gives it its name.
+    pub fn finish(mut self) -> Result<()> {
+        if self.missing > 0 {
+            return Err(Error::Internal("a file was given too little data".into()));
+        }
+        self.pack_pending()?;
+        if let Some(Packing { json, rows, .. }) = self.packing.take() {
+            self.append(bytemuck::cast_slice(&rows))?;
+            self.end = PREFIX;
+            self.append(&packed::container_header(&json, &rows)?)?;
+        }
+        let commit = || {
+            self.file.as_file().sync_all()?;
+            self.file.persist(&self.path)?;
+            fs::File::open(folder_of(&self.path))?.sync_all()
+        };
+        commit().map_err(Error::file(&self.path))
+    }
+
+    fn pack_pending(&mut self) -> Result<()> {
+        let Some(Packing { pending, rows, .. }) = &mut self.packing else { return Ok(()) };
+        let mut blocks = vec![None; pending.len().div_ceil(BLOCK)];
+        parallel::for_each(
+            parallel::width(),
+            pending.chunks(BLOCK).zip(&mut blocks),
+            |(plain, block)| {
+                *block = Some(packed::pack(plain));
+                Ok(())
+            },
+        )?;
+        pending.clear();
+        for (row, stored) in blocks.iter_mut().flatten() {
+            row.end = rows.last().map_or(0, |last| last.end) + size_of_val(&stored[..]) as u64;
+            rows.push(*row);
+        }
+        blocks
+            .iter()
+            .flatten()
+            .try_for_each(|(_, stored)| self.append(bytemuck::cast_slice(stored)))
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        let end = self.end + bytes.len() as u64;
+        // Passing this limit would kill the process with SIGXFSZ.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| end > limit) {
+            return Err(Error::file(&self.path)(io::ErrorKind::FileTooLarge.into()));
+        }
+        self.file.as_file().write_all_at(bytes, self.end).map_err(Error::file(&self.path))?;
+        self.end = end;
+        Ok(())
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Writes the file at `source` again, packed or plain. Unpacking gives back every byte of the original.
+pub fn convert(source: &Path, target: &Path, is_packed: bool) -> Result<()> {
+    let (file, header) = File::open(source)?;
+    let len = header.data_len();
+    let mut writer = Writer::with_header(target, header.json, len, is_packed)?;
+    let mut buffer = vec![0; BATCH.min(len as usize)];
+    for start in (0..len).step_by(BATCH) {
+        let batch = &mut buffer[..BATCH.min((len - start) as usize)];
+        parallel::for_each(
+            parallel::width(),
+            batch.chunks_mut(BLOCK).enumerate(),
+            |(index, block)| Reader::default().read(&file, start + (index * BLOCK) as u64, block),
+        )?;
+        writer.write(batch)?;
+    }
+    if file.is_unchanged() { writer.finish() } else { Err(file.changed()) }
+}

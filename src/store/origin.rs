@@ -1,0 +1,53 @@
+//! Chunks whose bytes are still those of a checkpoint, and so need no copy of their own.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use crate::base::error::Result;
+use crate::checkpoint::{File, Reader};
+use crate::codec::{self, Digest};
+
+/// The part of one tensor that lies in a chunk.
+pub(crate) struct Piece {
+    pub file: Arc<File>,
+    /// Where its bytes begin among the file's data.
+    pub offset: u64,
+    /// Where they are in the chunk.
+    pub within: Range<usize>,
+}
+
+/// Where a chunk has come from. The gaps between its pieces are zeros.
+#[derive(Default)]
+pub(crate) struct Origin {
+    pub pieces: Vec<Piece>,
+    /// The fingerprint of the chunk as it was first read. It is taken on the host, before any op can
+    /// write to the chunk, so a pause that finds the same fingerprint need not save the chunk.
+    pub digest: OnceLock<Digest>,
+}
+
+impl Origin {
+    /// Fails if a file no longer has the bytes that it had.
+    pub fn read(&self, reader: &mut Reader, chunk: &mut [u8]) -> Result<()> {
+        let mut end = 0;
+        for Piece { file, offset, within } in &self.pieces {
+            chunk[std::mem::replace(&mut end, within.end)..within.start].fill(0);
+            reader.read(file, *offset, &mut chunk[within.clone()])?;
+        }
+        chunk[end..].fill(0);
+        let digest = codec::digest(bytemuck::cast_slice(chunk), codec::key()?);
+        // A file is stamped before it is written, so a stamp that is still good vouches for this read.
+        let culprit = match self.digest.get() {
+            Some(known) if *known == digest => None,
+            Some(_) => self.files().find(|file| !file.is_unchanged()).or(self.files().next()),
+            None => self.files().find(|file| !file.is_unchanged()),
+        };
+        culprit.map_or(Ok(()), |file| Err(file.changed()))?;
+        self.digest.get_or_init(|| digest);
+        Ok(())
+    }
+
+    /// The files that the pieces are in.
+    pub fn files(&self) -> impl Iterator<Item = &Arc<File>> {
+        self.pieces.chunk_by(|a, b| Arc::ptr_eq(&a.file, &b.file)).map(|run| &run[0].file)
+    }
+}

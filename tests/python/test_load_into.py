@@ -1,0 +1,81 @@
+"""Filling real architectures from their checkpoints."""
+
+import pytest
+import torch
+from accelerate import init_empty_weights
+
+import architectures
+import tms
+from architectures import answer, decoder, encoder_decoder
+from machine import MIB
+
+
+def empty_twin(model):
+    with init_empty_weights():
+        twin = type(model)(model.config)
+    twin.tie_weights()
+    return twin.eval()
+
+
+@pytest.mark.parametrize("build", [decoder, encoder_decoder, architectures.convolutional])
+def test_a_paused_model_is_saved_and_loaded_into_an_empty_one(build, compute, tmp_path):
+    model = build().to(compute, memory_format=torch.contiguous_format)
+    expected, twin = answer(model), empty_twin(model)
+    tms.adopt(model, "saved", backup="disk")
+    tms.pause("saved")
+    tms.save(model, tmp_path)
+    model.config.save_pretrained(tmp_path)
+    tms.load(tmp_path, "loaded", into=twin, device=compute)
+    assert torch.equal(answer(twin), expected)
+    assert len(list(twin.parameters())) == len(list(model.parameters()))
+    assert tms.coverage(twin).tags.keys() == {"loaded"}
+    assert torch.equal(answer(type(model).from_pretrained(tmp_path).to(compute)), expected)
+
+
+def test_shards_come_in_as_overlap_and_offload_need_them(compute, tmp_path):
+    model = decoder(hidden_size=512, intermediate_size=768, num_hidden_layers=4).to(compute)
+    model.save_pretrained(tmp_path, max_shard_size="10MB")
+    twins = {tag: empty_twin(model) for tag in ("overlapped", "offloaded")}
+    for tag, twin in twins.items():
+        tensors = tms.load(tmp_path, tag, into=twin, device=compute, paused=True)
+    assert tms.stats()["peak_resident_bytes"] <= 2 * MIB
+    assert tensors["lm_head.weight"] is twins["offloaded"].lm_head.weight
+    tms.overlap(twins["overlapped"])
+    tms.offload(twins["offloaded"], 16 * MIB, device=compute)
+    for twin in twins.values():
+        assert torch.equal(answer(twin), answer(model))
+    assert tms.stats("offloaded")["peak_resident_bytes"] <= 16 * MIB
+
+
+def test_a_module_keeps_its_parameters_and_its_dtype(tmp_path):
+    model, twin = decoder(), decoder().bfloat16()
+    tms.save(model.model, tmp_path)
+    twin.lm_head = torch.nn.Identity()
+    before = list(twin.parameters())
+    with pytest.raises(ValueError, match="a paused load cannot convert it"):
+        tms.load(tmp_path, "a", into=twin, device="cpu", paused=True)
+    tms.load(tmp_path, "a", into=twin, device="cpu")
+    tms.pause("a")
+    tms.resume("a")
+    for old, new, source in zip(before, twin.parameters(), model.model.parameters(), strict=True):
+        assert new is old
+        assert torch.equal(new, source.bfloat16())
+
+
+def test_all_that_does_not_match_is_listed_and_nothing_changes(device, tmp_path):
+    state = decoder().state_dict()
+    state["surplus"], state["lm_head.weight"] = state.pop("model.norm.weight"), torch.ones(2)
+    tms.save(state, tmp_path)
+    with torch.device("meta"):
+        model = decoder()
+    with pytest.raises(ValueError, match="nothing was loaded") as error:
+        tms.load(tmp_path, "a", into=model, device=device)
+    for problem in [
+        "model.norm.weight: missing from the checkpoint",
+        "surplus: unexpected",
+        "lm_head.weight: the checkpoint has shape [2] and the module [96, 128]",
+        "model.rotary_emb.inv_freq: this buffer is in no checkpoint",
+    ]:
+        assert problem in str(error.value)
+    assert all(it.is_meta for it in model.parameters())
+    assert tms.tags() == []
