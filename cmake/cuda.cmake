@@ -13,7 +13,7 @@ if(NOT runtime_headers OR NOT crt_headers)
     "nvidia-cuda-crt`, or set CUDAToolkit_ROOT, or pass -DTMS_CUDA=OFF.")
 endif()
 
-target_sources(tms PRIVATE
+add_library(tms_cuda OBJECT
   cpp/src/cuda/accounts.cpp
   cpp/src/cuda/allocator.cpp
   cpp/src/cuda/hidden.cpp
@@ -21,7 +21,7 @@ target_sources(tms PRIVATE
   cpp/src/cuda/raw.cpp
   cpp/src/cuda/snapshot.cpp
   cpp/src/cuda/support.cpp)
-target_include_directories(tms SYSTEM PRIVATE "${runtime_headers}" "${crt_headers}")
+target_include_directories(tms_cuda SYSTEM PRIVATE "${runtime_headers}" "${crt_headers}")
 
 set(declarations "")
 foreach(header IN ITEMS core/Allocator core/CachingDeviceAllocator cuda/CUDACachingAllocator)
@@ -33,6 +33,6 @@ foreach(name IN ITEMS
     getContextForPointer isCaptureContext markCaptureBegin reserved_bytes_by_private_pools
     restoreExpandableSegment supportsUserMetadata)
   if(declarations MATCHES " ${name}[(;]")
-    target_compile_definitions(tms PRIVATE TMS_HAS_${name})
+    target_compile_definitions(tms_cuda PRIVATE TMS_HAS_${name})
   endif()
 endforeach()

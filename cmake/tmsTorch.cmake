@@ -3,7 +3,8 @@
 # find_package(Torch) needs a CUDA toolkit as soon as torch has CUDA. So Torch's own target is used
 # only if the project has it already; otherwise the libraries are linked by path.
 #
-# Sets TMS_TORCH_ROOT, which may also be given, and TMS_TORCH_VERSION (major.minor).
+# Sets TMS_TORCH_ROOT, which may also be given, TMS_TORCH_VERSION (major.minor), TMS_TORCH_HAS_CUDA,
+# and TMS_TORCH_FLAVOUR, which names the builds of tms that fit this torch, as in torch-2.11-cuda.
 
 function(_tms_locate_torch)
   if(TORCH_INSTALL_PREFIX)
@@ -17,10 +18,19 @@ function(_tms_locate_torch)
       get_filename_component(root "${TMS_PREFIX}/../torch" ABSOLUTE)
     else()
       find_package(Python QUIET COMPONENTS Interpreter)
-      execute_process(
-        COMMAND "${Python_EXECUTABLE}" -c
-          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-        OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+      # An isolated build of pip's has a torch of its own, which -E hides. The user's torch comes first.
+      set(searches -B)
+      if("$ENV{PYTHONPATH}" MATCHES "pip-build-env")
+        list(PREPEND searches -E)
+      endif()
+      foreach(flag IN LISTS searches)
+        if(NOT root)
+          execute_process(
+            COMMAND "${Python_EXECUTABLE}" ${flag} -c
+              "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+            OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+        endif()
+      endforeach()
     endif()
   endif()
   set(TMS_TORCH_ROOT "${root}" PARENT_SCOPE)
@@ -37,6 +47,14 @@ endif()
 file(STRINGS "${TMS_TORCH_ROOT}/share/cmake/Torch/TorchConfigVersion.cmake" TMS_TORCH_VERSION
   REGEX "set\\(PACKAGE_VERSION \"")
 string(REGEX MATCH "[0-9]+\\.[0-9]+" TMS_TORCH_VERSION "${TMS_TORCH_VERSION}")
+
+if(EXISTS "${TMS_TORCH_ROOT}/lib/libc10_cuda.so")
+  set(TMS_TORCH_HAS_CUDA ON)
+  set(TMS_TORCH_FLAVOUR torch-${TMS_TORCH_VERSION}-cuda)
+else()
+  set(TMS_TORCH_HAS_CUDA OFF)
+  set(TMS_TORCH_FLAVOUR torch-${TMS_TORCH_VERSION}-cpu)
+endif()
 
 if(NOT TARGET tms::torch)
   add_library(tms::torch INTERFACE IMPORTED)

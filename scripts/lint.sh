@@ -21,7 +21,8 @@ for project in tests/consumer tests/contract examples benches/residency; do
   configure_with_tms "$project"
   tidy "$VIRTUAL_ENV/$project" "$project/*.c" "$project/*.cpp"
 done
-tidy "$VIRTUAL_ENV/tms-build" 'cpp/*.cpp'
+cmake -B "$VIRTUAL_ENV/tms-tidy" -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DTMS_UNITY=OFF
+tidy "$VIRTUAL_ENV/tms-tidy" 'cpp/*.cpp'
 mapfile -t headers < <(PYTHONPATH=tests/python python -c \
   'import machine; print(*machine.cuda_headers(), sep="\n")')
 clang-tidy --quiet tests/plain/main.cpp -- -Icpp/include "${headers[@]/#/-isystem}"

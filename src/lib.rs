@@ -44,4 +44,5 @@ pub use crate::runtime::offload::{Offload, OffloadStats, OffloadTerms, Source};
 pub use crate::runtime::replay::{Replay, replay};
 pub use crate::runtime::residency::{Lease, Occupancy, Owner, Readiness, Residency, Terms};
 pub use crate::runtime::trace::{Ending, timeline};
+pub use crate::store::View;
 pub use crate::switch::{Pending, Report};

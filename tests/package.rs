@@ -23,7 +23,7 @@ fn torch_root() -> String {
 /// Returns what the consumer's two programs print.
 fn install_and_consume(cuda: &str) -> [String; 2] {
     let torch = torch_root();
-    let name = format!("package-{:x}-{cuda}", xxhash_rust::xxh3::xxh3_64(torch.as_bytes()));
+    let name = format!("package-{:x}", xxhash_rust::xxh3::xxh3_64(torch.as_bytes()));
     let mut tms = project::configure(".", &name);
     let installed = tms.define("TMS_TORCH_ROOT", &torch).define("TMS_CUDA", cuda).build();
 
@@ -34,7 +34,7 @@ fn install_and_consume(cuda: &str) -> [String; 2] {
         fs::rename(installed.join(folder), moved.join(folder)).unwrap();
     }
 
-    let mut consumer = project::configure("tests/consumer", &format!("{name}-consumer"));
+    let mut consumer = project::configure("tests/consumer", &format!("{name}-{cuda}-consumer"));
     consumer.define("CMAKE_PREFIX_PATH", format!("{};{torch}", moved.display()));
     let built = consumer.build_target("all").build().join("build");
     let run = |program: &str| {
@@ -47,13 +47,10 @@ fn install_and_consume(cuda: &str) -> [String; 2] {
     ["api", "script"].map(run)
 }
 
+/// The second build has little to compile, because it has the folder of the first.
 #[test]
-fn a_cxx_host_uses_the_package() {
+fn a_cxx_host_uses_the_package_with_and_without_cuda() {
     let [api, script] = install_and_consume("ON");
     assert!(api.starts_with("cpu works") && script.starts_with("the ops ran in order"));
-}
-
-#[test]
-fn a_cxx_host_uses_a_cpu_only_package() {
     assert_eq!(install_and_consume("OFF"), ["cpu works", "the ops ran in order on cpu"]);
 }

@@ -83,10 +83,14 @@ bool join_torch() {
   }
   // A child process may have another torch, which libtms would crash.
   const Text manifest = beside(torch, "../share/cmake/Torch/TorchConfigVersion.cmake");
-  const bool fits = version_in(beside(core, "build.json"), R"("torch": ")") ==
-                    version_in(manifest, "PACKAGE_VERSION \"");
+  const std::array<long, 2> version = version_in(manifest, "PACKAGE_VERSION \"");
+  // A build from source has one libtms, and the wheel has one for each version.
+  Text name{"libtms.so"};
+  if (version_in(beside(core, "build.json"), R"("torch": ")") != version) {
+    std::snprintf(name.data(), name.size(), "torch-%ld.%ld-cuda/libtms.so", version[0], version[1]);
+  }
   has_joined = dlopen("libtms.so", RTLD_NOW | RTLD_NOLOAD) != nullptr ||
-               (fits && dlopen(beside(core, "libtms.so").data(), RTLD_NOW) != nullptr);
+               dlopen(beside(core, name.data()).data(), RTLD_NOW) != nullptr;
   if (!has_joined) {
     failure = "tms: this build of tms does not fit the process's torch, so no tensor can be paused";
   }

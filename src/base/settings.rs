@@ -78,15 +78,18 @@ impl Settings {
     }
 }
 
-/// What the `TMS_INIT_` variables ask of a process as it starts.
+/// What the variables ask of a process as it starts.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Launch {
     pub captures_all: bool,
     pub backup: BackupKind,
+    /// `TMS_WHOLE_BLOCKS`, if it is set.
+    pub whole_blocks: Option<bool>,
 }
 
 impl Launch {
     pub fn read() -> Result<Self> {
+        const WHOLE_BLOCKS: &str = "TMS_WHOLE_BLOCKS";
         let kinds = [
             ("TMS_INIT_ENABLE_CPU_BACKUP", BackupKind::Host),
             ("TMS_INIT_ENABLE_DISK_BACKUP", BackupKind::Disk),
@@ -101,7 +104,8 @@ impl Launch {
             }
         }
         let backup = chosen.map_or(BackupKind::None, |(_, kind)| kind);
-        Ok(Self { captures_all: flag("TMS_INIT_ENABLE")?, backup })
+        let whole_blocks = variable(WHOLE_BLOCKS).map(|_| flag(WHOLE_BLOCKS)).transpose()?;
+        Ok(Self { captures_all: flag("TMS_INIT_ENABLE")?, backup, whole_blocks })
     }
 }
 

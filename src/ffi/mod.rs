@@ -269,6 +269,7 @@ mod bridge {
         fn swap(pause: &[&str], resume: &[&str]) -> Result<Report>;
         fn resume_async(tags: &[&str]) -> Result<Box<Pending>>;
         fn pause_part(tags: &[&str], len: usize) -> Result<Report>;
+        fn pause_discarding(tags: &[&str], spans: &[Span]) -> Result<Report>;
         fn swap_async(pause: &[&str], resume: &[&str]) -> Result<Box<Pending>>;
         fn wake(tags: &[&str]) -> Result<Box<Pending>>;
         fn needs_waking(tag: &str) -> bool;
@@ -302,6 +303,16 @@ mod bridge {
         fn lower_guard();
         fn set_disk_directory(path: &[u8]);
         fn set_packing(name: &str) -> Result<()>;
+        /// Turns whole blocks on, unless `TMS_WHOLE_BLOCKS` says otherwise.
+        fn prefer_whole_blocks();
+    }
+
+    extern "Rust" {
+        type View;
+
+        fn view_backup(start: usize) -> Result<Box<View>>;
+        /// It is 0 if the block has no backup that can be viewed.
+        fn start(self: &View) -> usize;
     }
 
     extern "Rust" {

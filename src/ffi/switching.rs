@@ -20,6 +20,11 @@ pub(super) fn pause_part(tags: &[&str], len: usize) -> Result<bridge::Report> {
     enter(|core| process::launch().and_then(|_| core.pause_part(tags, Bytes(len)))).map(Into::into)
 }
 
+pub(super) fn pause_discarding(tags: &[&str], spans: &[bridge::Span]) -> Result<bridge::Report> {
+    let spans: Vec<_> = spans.iter().copied().map(converted).collect();
+    enter(|core| core.pause_discarding(tags, &spans)).map(Into::into)
+}
+
 pub(super) fn resume(tags: &[&str]) -> Result<bridge::Report> {
     enter(|core| core.resume(tags)).map(Into::into)
 }

@@ -1,5 +1,7 @@
 //! The bridge's calls for tags and settings.
 
+use std::sync::Arc;
+
 use super::boundary::{enter, path_of};
 use super::bridge;
 use crate::base::error::Result;
@@ -7,7 +9,8 @@ use crate::base::settings;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{DeviceId, Stream};
 use crate::heap::Contents;
-use crate::runtime::process;
+use crate::runtime::process::{self, Owned};
+use crate::store;
 
 pub(super) fn tags() -> Vec<String> {
     process::core().tags().iter().map(ToString::to_string).collect()
@@ -78,4 +81,21 @@ pub(super) fn set_disk_directory(path: &[u8]) {
 
 pub(super) fn set_packing(name: &str) -> Result<()> {
     enter(|core| name.parse().map(|packing| core.configure(|s| s.packing = Some(packing))))
+}
+
+pub(super) fn prefer_whole_blocks() {
+    process::core()
+        .set_whole_blocks(process::launch().is_ok_and(|it| it.whole_blocks != Some(false)));
+}
+
+pub(super) struct View(Owned<Option<Arc<store::View>>>);
+
+pub(super) fn view_backup(start: usize) -> Result<Box<View>> {
+    enter(|core| core.view(Address(start))).map(|view| Box::new(View(Owned::new(view))))
+}
+
+impl View {
+    pub(super) fn start(&self) -> usize {
+        self.0.get().ok().and_then(Option::as_ref).map_or(0, |view| view.start().0)
+    }
 }

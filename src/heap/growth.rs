@@ -105,7 +105,8 @@ impl HeapState {
         context: HeapContext<'_>,
     ) -> Result<()> {
         let wanted: Bytes = spans.iter().map(|span| span.len()).sum();
-        let grain = grain.min(self.device.traits.largest_extent);
+        let is_whole = context.heap.has_whole_blocks();
+        let grain = grain.min(if is_whole { wanted } else { self.device.traits.largest_extent });
         let supply = Supply::closed();
         let lacking = wanted.saturating_sub(self.collect(wanted, &supply, context)?);
         // A few extents can simply be tried. Trying many would take all of the device's memory
@@ -131,7 +132,7 @@ impl HeapState {
                     &self.device,
                     self.kind.class,
                     grain.min(rest.len()),
-                    PAGE..=rest.len(),
+                    if is_whole { rest.len() } else { PAGE }..=rest.len(),
                 )?;
                 let extent = Extent::new(memory, rest.start)?;
                 rest.start = extent.span().end;

@@ -57,7 +57,12 @@ impl<'a> Incoming<'a> {
         let heap_len = state.footprint(state.usage()).resumed;
         let blocks = state.addresses.blocks().map(|(start, size)| Span::new(start, size.len));
         let largest = heap.device.traits.largest_extent;
-        let tiling = Tiling::new(select(|it| it == PageState::Absent), heap_len, largest, blocks);
+        let absent = select(|it| it == PageState::Absent);
+        let tiling = if heap.has_whole_blocks() {
+            Tiling::around_whole_blocks(absent, blocks)
+        } else {
+            Tiling::new(absent, heap_len, largest, blocks)
+        };
 
         let stored = pages
             .iter()
@@ -218,9 +223,9 @@ fn map(
     supply: &Supply,
 ) -> Result<()> {
     let heap = &checkout.heap;
-    while let Some((room, wanted)) = tiling.next_in(span) {
-        let memory = supply.take(&heap.device, heap.kind.class, wanted, PAGE..=room.len())?;
-        let extent = Extent::new(memory, room.start)?;
+    while let Some((wanted, usable)) = tiling.next_in(span) {
+        let memory = supply.take(&heap.device, heap.kind.class, wanted.len(), usable)?;
+        let extent = Extent::new(memory, wanted.start)?;
         tiling.mark_mapped(extent.span());
         mapped.push(extent.span());
         let mut state = heap.lock();

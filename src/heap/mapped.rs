@@ -5,7 +5,7 @@
 use super::Checkout;
 use crate::base::error::{Error, Result};
 use crate::base::span_set::SpanSet;
-use crate::base::system::headroom;
+use crate::base::system::claims::Claim;
 use crate::base::units::{Bytes, Span};
 use crate::driver::{Mapping, Memory, Place, Reservation};
 use crate::pages::{Extent, PageState, Supply};
@@ -20,8 +20,9 @@ impl Checkout {
     /// Returns the bytes copied. The device's memory stays, as twins.
     pub(super) fn move_to_host(&self, extents: &[Span]) -> Result<Bytes> {
         let twinless = self.twinless(extents, Place::Host);
-        headroom::require(twinless.iter().map(|span| span.len()).sum())?;
+        let claim = Claim::new(twinless.iter().map(|span| span.len()).sum())?;
         self.add_twins(&twinless, |len| Memory::uncounted(&self.heap.device, len, Place::Host))?;
+        drop(claim);
         let moves = extents.iter().map(|&span| {
             let copied = self.exchange(span, Place::Host);
             self.heap.lock().pages.set_state(span, PageState::Mapped);

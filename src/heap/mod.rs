@@ -19,6 +19,7 @@ mod paused;
 mod placement;
 mod state;
 mod stream_uses;
+mod views;
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
@@ -76,6 +77,8 @@ pub(crate) struct Heaps {
     pub directory: Arc<Directory<Heap>>,
     /// The bytes that an allocation must leave free on a GPU.
     pub margin: AtomicUsize,
+    /// Each block on a GPU lies within one extent, as RDMA registration needs.
+    pub whole_blocks: AtomicBool,
     /// The heaps that have enough idle memory to give some to another heap, oldest first.
     donors: Mutex<BTreeMap<usize, Weak<Heap>>>,
     next_number: AtomicUsize,
@@ -83,8 +86,8 @@ pub(crate) struct Heaps {
 
 impl Default for Heaps {
     fn default() -> Self {
-        let (margin, donors, next_number) = Default::default();
-        Self { directory: Directory::new(), margin, donors, next_number }
+        let (margin, whole_blocks, donors, next_number) = Default::default();
+        Self { directory: Directory::new(), margin, whole_blocks, donors, next_number }
     }
 }
 
@@ -145,6 +148,11 @@ impl Heap {
         &self.account.name
     }
 
+    /// Whether no block may span two extents.
+    fn has_whole_blocks(&self) -> bool {
+        self.all.whole_blocks.load(Relaxed) && !self.device.traits.is_host
+    }
+
     pub fn footprint(&self) -> Footprint {
         self.footprint.load()
     }
@@ -168,7 +176,7 @@ impl Heap {
         // During a resume the stream may be waiting for a copy, and an allocation must not.
         let mut may_wait = Arc::strong_count(&self.device.resumes) == 1;
         let mut state = self.lock();
-        if may_wait && state.hole_for(stream, len).is_some() {
+        if may_wait && !self.has_whole_blocks() && state.hole_for(stream, len).is_some() {
             drop(state);
             // If reopening the page fails, the heap grows instead.
             let reopened =

@@ -12,7 +12,6 @@ use super::{Checkout, Heap, HeapState, Incoming};
 use crate::base::error::{Result, contain_panic};
 use crate::base::span_set::SpanSet;
 use crate::base::units::{Address, Bytes, PAGE, Span};
-use crate::codec::CHUNK;
 use crate::driver::{Class, Device, DeviceId, Place};
 use crate::pages::{Extent, PageState, Supply};
 use crate::store::Backup;
@@ -54,6 +53,8 @@ pub(crate) struct Outgoing<'a> {
     live: SpanSet,
     /// The live addresses that were not paused before.
     newly_paused: SpanSet,
+    /// Whether some of the live addresses are not saved.
+    discards: bool,
     save: Option<Save>,
 }
 
@@ -80,7 +81,8 @@ impl<'a> Outgoing<'a> {
             (extents, freed, live, fresh)
         });
         let (pages, extents) = (extents.iter().copied().collect(), extents.into());
-        Self { checkout, users, freed, pages, extents, live, newly_paused, save: None }
+        let discards = checkout.heap.kind.discards();
+        Self { checkout, users, freed, pages, extents, live, newly_paused, discards, save: None }
     }
 
     pub fn heap(&self) -> &Heap {
@@ -111,13 +113,20 @@ impl<'a> Outgoing<'a> {
         working_set.inspect(|set| set.invalidate());
         let state = heap.lock();
         let saving = state.pages.select(Span::ALL, |it| it == PageState::Saving);
-        let wanted: Vec<_> = match heap.kind {
+        let mut wanted: SpanSet = match heap.kind {
             kind if kind.is_mapped() || kind.class == Class::Offload => return Ok(Needs::default()),
             kind if kind.discards() => {
                 self.live.iter().flat_map(|it| state.kept.within(it)).collect()
             }
             _ => self.live.iter().collect(),
         };
+        if let Some(starts) = &options.discarded {
+            for (start, size) in state.addresses.blocks() {
+                if starts.run_at(start).is_some() {
+                    self.discards |= !wanted.remove(Span::new(start, size.len)).is_empty();
+                }
+            }
+        }
         let vacant = state.addresses.vacant().clone();
         drop(state);
 
@@ -126,18 +135,22 @@ impl<'a> Outgoing<'a> {
             let unwanted = if wanted.is_empty() { saving.iter().collect() } else { Vec::new() };
             vacant.iter().chain(unwanted).for_each(|run| drop(backup.remove(run, |_| true)));
             backup.distrust_changed_files(&saving);
+            // A chunk matches its checkpoint only as a whole, with the bytes of its freed blocks.
+            let loaded = saving.iter().flat_map(|run| backup.records_in(run));
+            let loaded = loaded.filter(|it| it.origin.is_some() && wanted.intersects(it.chunk));
+            wanted.extend(loaded.map(|it| it.chunk).collect::<Vec<_>>());
         }
         if wanted.is_empty() {
             return Ok(Needs::default());
         }
         let policy = options.apply_to(heap.kind.policy);
-        let backup = match &mut self.checkout.backup {
-            Some(backup) => backup,
-            none => {
-                none.insert(Backup::new(&heap.device, policy, &options.settings, &options.files)?)
-            }
-        };
-        let chunks = wanted.into_iter().flat_map(|run| run.split_aligned(CHUNK)).collect();
+        if self.checkout.backup.is_none() {
+            self.checkout.backup =
+                Some(Backup::new(&heap.device, policy, &options.settings, &options.files)?);
+        }
+        self.checkout.attach_views(&wanted)?;
+        let Some(backup) = &self.checkout.backup else { return Ok(Needs::default()) };
+        let chunks = wanted.iter().flat_map(|run| backup.chunks_of(run)).collect();
         Ok(self.save.insert(Save::new(&heap.device, backup, saving, chunks, options)?).needs)
     }
 
@@ -160,7 +173,7 @@ impl<'a> Outgoing<'a> {
         let transfer = transfers.on(&self.checkout.heap.device)?;
         let Some(mut backup) = self.checkout.backup.take() else { return Ok(Bytes::ZERO) };
         // An extent with discarded contents could not be brought back after a failure.
-        let early = if self.checkout.heap.kind.discards() { EarlyRelease::Never } else { early };
+        let early = if self.discards { EarlyRelease::Never } else { early };
         let (checkout, extents) = (&*self.checkout, Mutex::new(&mut self.extents));
         let on_saved = |Saved { below, has_all_buffers }| match early {
             // An extent that fails to unmap is left for `evict`, which reports it.

@@ -22,10 +22,33 @@ impl HeapState {
     /// Returns `len` idle bytes of `stream`'s.
     pub(super) fn find_room(&mut self, len: Bytes, context: HeapContext<'_>) -> Result<Span> {
         let stream = context.stream;
+        if context.heap.has_whole_blocks() {
+            return self.counting_calls(|state| state.find_room_in_one_extent(len, context));
+        }
         match self.addresses.fit(Some(stream), len) {
             Some(block) if self.split_by(stream, block).is_none() => Ok(block),
             _ => self.counting_calls(|state| state.make_room(len, context)),
         }
+    }
+
+    /// Nothing is stitched, so idle memory in another shape stays idle until a trim or a pause.
+    fn find_room_in_one_extent(&mut self, len: Bytes, context: HeapContext<'_>) -> Result<Span> {
+        let stream = context.stream;
+        for (owner, block) in self.stream_uses.take_finished().collect::<Vec<_>>() {
+            self.recycle(owner, block);
+        }
+        self.addresses.transfer(None, Some(stream));
+        let in_one_extent = |run: Span| {
+            let mut parts = self.pages.extents_under(run).filter_map(|it| it.span().intersect(run));
+            parts.find(|part| part.len() >= len).filter(|it| !self.stitches.contains(it.start))
+        };
+        if let Some(part) = self.addresses.idle_runs(Some(stream), len).find_map(in_one_extent) {
+            return Ok(part.head(len));
+        }
+        // Blocks of a few pages share an extent, so that rounding wastes little.
+        let shares = self.kind.class == Class::Large && len < GRAIN / 2;
+        let pages = self.find_vacancy(if shares { GRAIN } else { len.round_up(PAGE) }, context)?;
+        self.back(&[pages], Bytes::MAX, context).map(|()| pages.head(len))
     }
 
     fn make_room(&mut self, len: Bytes, context: HeapContext<'_>) -> Result<Span> {

@@ -1,6 +1,6 @@
 //! The state behind a heap's lock, and how blocks enter and leave it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
@@ -17,7 +17,7 @@ use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::driver::{self, Class, Device, Ledger, Meter, Stream};
 use crate::pages::directory::AddressRange;
 use crate::pages::{PageState, PageTable, Stitches};
-use crate::store::Backup;
+use crate::store::{Backup, View};
 
 /// On the CPU, an idle run this long goes back at once, as it would from `malloc`.
 const LONGEST_IDLE_ON_HOST: Bytes = Bytes::mib(32);
@@ -48,6 +48,8 @@ pub(crate) struct HeapState {
     pub offloaded: Option<Offloaded>,
     /// The secrets of the blocks that have been exported.
     pub(super) secrets: FxHashMap<Address, Secret>,
+    /// The blocks whose backups have been viewed, by their starts.
+    pub(super) views: FxHashMap<Address, (Span, Weak<View>)>,
     pub(super) growth: Growth,
     /// The guard was on at the last pause, so discarded bytes come back as 0xFF.
     pub(super) is_guarded: bool,
@@ -75,6 +77,7 @@ impl HeapState {
             backup: BackupSlot::Here(None),
             offloaded: None,
             secrets: FxHashMap::default(),
+            views: FxHashMap::default(),
             growth: Growth::default(),
             is_guarded: false,
             is_closed: false,
@@ -110,6 +113,9 @@ impl HeapState {
         }
         if !self.secrets.is_empty() {
             self.secrets.remove(&start);
+        }
+        if !self.views.is_empty() {
+            self.views.remove(&start);
         }
         self.count_segment(size, Ledger::add);
         if !self.paused.remove_block(block, size) {

@@ -9,9 +9,6 @@ use crate::base::span_set::SpanSet;
 use crate::base::system::background;
 use crate::base::units::{Bytes, Span};
 
-/// What direct I/O needs of offsets, lengths and buffers.
-pub(super) const GRANULE: Bytes = Bytes::kib(4);
-
 /// From this size, a backup's space is freed in the background.
 const LARGE: Bytes = Bytes::mib(64);
 

@@ -18,7 +18,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::base::error::{Error, MISUSE, Result};
 use crate::base::span_set::SpanSet;
-use crate::base::system::headroom;
+use crate::base::system::claims::Claim;
 use crate::base::units::{Address, Bytes, Span};
 
 const MOST_FILES_IN_A_DIRECTORY: usize = 32;
@@ -78,9 +78,7 @@ impl ScratchFile {
     /// Claims space before it is written, which finds a full disk early and lets writers run side by
     /// side.
     pub fn claim(&self, len: Bytes) -> Result<Vec<Span>> {
-        if self.is_in_ram() {
-            headroom::require(len)?;
-        }
+        let _ram = self.is_in_ram().then(|| Claim::new(len)).transpose()?;
         let places: Vec<_> = self.free.lock().take_lowest(len);
         let claim = |&place: &Span| {
             // Passing this limit would kill the process with SIGXFSZ.

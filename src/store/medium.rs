@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::disk::{self, Disk};
+use super::disk::Disk;
 use super::ram::{self, Ram};
-use super::{Record, ScratchFiles, Seal};
+use super::{Read, Record, ScratchFiles, Seal};
 use crate::base::error::Result;
 use crate::base::policy::{BackupKind, Policy};
 use crate::base::settings::Settings;
+use crate::base::system::pages::page_size;
 use crate::base::units::{Address, Bytes, Span, coalesce};
 use crate::checkpoint::Reader;
+use crate::codec::{CHUNK, Encoding};
 use crate::driver::Device;
 
 pub(crate) enum Store {
@@ -50,9 +52,10 @@ impl Store {
         self.direct().filter(|_| records.iter().all(|record| record.borrow().origin.is_none()))
     }
 
-    /// Every place starts at a multiple of this, and is a multiple of this long.
+    /// Every place starts at a multiple of this, and is a multiple of this long. Direct I/O and
+    /// `mmap` need whole pages of the host's, which have 64 KiB on some ARM servers.
     pub(super) fn granule(&self) -> Bytes {
-        if self.is_disk() { disk::GRANULE } else { ram::GRANULE }
+        if self.is_disk() { page_size() } else { ram::GRANULE }
     }
 
     pub(super) fn grow(&mut self, len: Bytes) -> Result<Vec<Span>> {
@@ -128,9 +131,44 @@ impl Store {
         Ok(())
     }
 
+    /// Writes the wanted parts of one record to their destinations. `buffer` has room for two chunks.
+    ///
+    /// # Safety
+    /// The destinations are host memory that nothing else is using.
+    pub unsafe fn decode(
+        &self,
+        Read { record, parts }: &Read<'_>,
+        buffer: &mut [u8],
+    ) -> Result<()> {
+        let (stored, plain) = buffer.split_at_mut(CHUNK.0);
+        let (stored, len) = (self.bytes_of(record, stored)?, record.chunk.len().0);
+        // SAFETY: as the caller promises.
+        let destination =
+            |to: Address, len| unsafe { std::slice::from_raw_parts_mut(to.as_ptr(), len) };
+        let unpack = |plain: &mut [u8]| {
+            record.encoding.decode(bytemuck::cast_slice(stored), bytemuck::cast_slice_mut(plain));
+        };
+        let plain = match parts[..] {
+            [(part, to)] if part == record.chunk && to.0.is_multiple_of(4) => {
+                unpack(destination(to, len));
+                return Ok(());
+            }
+            _ if record.encoding == Encoding::Raw => stored,
+            _ => {
+                unpack(&mut plain[..len]);
+                plain
+            }
+        };
+        for &(part, to) in parts {
+            let from = &plain[(part.start - record.chunk.start).0..][..part.len().0];
+            destination(to, from.len()).copy_from_slice(from);
+        }
+        Ok(())
+    }
+
     /// The stored bytes of `record`: where they lie if they are in one piece of RAM, and otherwise
     /// as read into `buffer`.
-    pub fn view<'a>(&'a self, record: &'a Record, buffer: &'a mut [u8]) -> Result<&'a [u8]> {
+    fn bytes_of<'a>(&'a self, record: &'a Record, buffer: &'a mut [u8]) -> Result<&'a [u8]> {
         if let (Self::Ram(ram), &[place]) = (self, &record.places[..]) {
             let span = ram.locate(place);
             // SAFETY: the place belongs to a sealed record, which no one writes to.

@@ -6,6 +6,7 @@ mod medium;
 mod origin;
 mod ram;
 mod record;
+mod view;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,10 +21,13 @@ pub(crate) use self::origin::{Origin, Piece};
 pub(crate) use self::ram::Ram;
 use self::record::Seal;
 pub(crate) use self::record::{Read, Record};
+use self::view::Attached;
+pub use self::view::View;
 use crate::base::error::Result;
 use crate::base::policy::Policy;
 use crate::base::settings::Settings;
 use crate::base::span_set::SpanSet;
+use crate::base::system::claims::Claim;
 use crate::base::system::pages::Pages;
 use crate::base::system::parallel;
 use crate::base::units::{Address, Bytes, Span};
@@ -40,6 +44,8 @@ pub(crate) struct Backup {
     store: Store,
     /// Places that the store holds and no record uses.
     spare: SpanSet,
+    /// The viewed blocks, by their starts.
+    views: BTreeMap<Address, Attached>,
     held: Bytes,
 }
 
@@ -54,8 +60,8 @@ impl Backup {
     }
 
     fn empty(store: Store, is_retained: bool) -> Self {
-        let (records, spare) = Default::default();
-        Self { is_retained, records, store, spare, held: Bytes::ZERO }
+        let (records, spare, views) = Default::default();
+        Self { is_retained, records, store, spare, views, held: Bytes::ZERO }
     }
 
     /// A copy of the records within `pages`, whose chunks are still packed. The copy shares all the
@@ -105,8 +111,9 @@ impl Backup {
     pub fn remove(&mut self, span: Span, chosen: impl Fn(&Record) -> bool) -> Vec<Span> {
         let going = self.records_in(span).filter(|record| chosen(record));
         let starts: Vec<_> = going.map(|record| record.chunk.start).collect();
-        let removed = starts.iter().filter_map(|start| self.records.remove(start));
-        let places = removed.flat_map(|record| record.places.clone());
+        let mut removed: Vec<_> = starts.iter().filter_map(|it| self.records.remove(it)).collect();
+        removed.retain(|record| self.place_in_view(record.chunk).is_none());
+        let places = removed.iter().flat_map(|record| record.places.clone());
         places.map(|place| self.spare.insert(place)).collect()
     }
 
@@ -141,26 +148,41 @@ impl Backup {
     /// Finds places for those of `fresh` that are not here already, and returns the records whose
     /// bytes the store has yet to get. If the store has to grow, it grows by `slack` more.
     pub fn add(&mut self, mut fresh: Vec<Record>, slack: Bytes) -> Result<Vec<Arc<Record>>> {
-        if let Store::Ram(ram) = &mut self.store {
-            ram.wait_for_readers();
-        }
         fresh.retain(|record| !self.records.contains_key(&record.chunk.start));
         let granule = self.store.granule();
         let footprint = |record: &Record| record.stored_len().round_up(granule);
-        let lacking = fresh.iter().map(footprint).sum::<Bytes>().saturating_sub(self.spare.len());
-        if lacking > Bytes::ZERO {
-            for place in self.store.grow(lacking + slack)? {
-                self.held += place.len();
-                self.spare.insert(place);
-            }
-        }
+        let unviewed = fresh.iter().filter(|record| self.place_in_view(record.chunk).is_none());
+        self.make_room(unviewed.map(footprint).sum(), slack)?;
         let placed = fresh.into_iter().map(|mut record| {
-            record.places = self.spare.take_lowest(footprint(&record));
+            record.places = match self.place_in_view(record.chunk) {
+                Some(place) => [place].into(),
+                None => self.spare.take_lowest(footprint(&record)),
+            };
             let record = Arc::new(record);
             self.records.insert(record.chunk.start, record.clone());
             record
         });
         Ok(placed.filter(|record| !record.is_sealed()).collect())
+    }
+
+    /// Makes `len` bytes of places spare and writable.
+    fn make_room(&mut self, len: Bytes, slack: Bytes) -> Result<()> {
+        if let Store::Ram(ram) = &mut self.store {
+            ram.wait_for_readers();
+        }
+        if let lacking @ Bytes(1..) = len.saturating_sub(self.spare.len()) {
+            for place in self.store.grow(lacking + slack)? {
+                self.held += place.len();
+                self.spare.insert(place);
+            }
+        }
+        Ok(())
+    }
+
+    /// The claim to the RAM that the store has grown by. Hold it until the records are written.
+    pub fn take_claim(&mut self) -> Option<Claim> {
+        let Store::Ram(ram) = &mut self.store else { return None };
+        ram.claim.take()
     }
 
     /// Adds records that have an [`Origin`], in addresses that have no records.
@@ -190,6 +212,7 @@ impl Backup {
 
     /// Frees the records that `freed` touches and that lie wholly in `dead`, which includes `freed`.
     pub fn forget(&mut self, freed: Span, dead: Span) {
+        self.detach(freed, |_, _| true);
         let touched = Span::between(freed.start.round_down(CHUNK).max(dead.start), freed.end);
         for run in self.remove(touched, |record| record.chunk.end <= dead.end).into_iter().rev() {
             self.shed(run);

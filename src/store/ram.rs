@@ -9,7 +9,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::base::error::Result;
-use crate::base::system::{background, headroom, parallel};
+use crate::base::system::claims::Claim;
+use crate::base::system::{background, parallel};
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Device, DeviceId, Event, Pinned};
 
@@ -18,11 +19,9 @@ pub(super) const GRANULE: Bytes = Bytes(128);
 /// Segments are small enough to share out among threads, and for a shrinking backup to free some.
 const SEGMENT: Bytes = Bytes::mib(128);
 
-/// Segments begin this far apart among the places, so that no place spans two.
-const STRIDE: Bytes = Bytes::gib(1);
-
 struct Segment {
-    memory: Pinned,
+    /// It is shared only if it is a [`super::View`]'s.
+    memory: Arc<Pinned>,
     /// What has not been released.
     held: Bytes,
 }
@@ -32,6 +31,8 @@ pub(crate) struct Ram {
     pins: bool,
     segments: BTreeMap<Address, Segment>,
     next: Address,
+    /// The claim to the newest segments, while their pages are untouched.
+    pub(super) claim: Option<Claim>,
     /// For each device, the end of the queued copies that read from the segments.
     readers: Mutex<BTreeMap<DeviceId, Arc<Event>>>,
 }
@@ -40,7 +41,7 @@ impl Ram {
     pub(super) fn new(device: &Arc<Device>, is_retained: bool) -> Self {
         let pins = is_retained && !device.traits.is_host;
         let (segments, readers) = Default::default();
-        Self { device: device.clone(), pins, segments, next: Address(0), readers }
+        Self { device: device.clone(), pins, segments, next: Address(0), claim: None, readers }
     }
 
     pub(super) fn is_reachable(&self) -> bool {
@@ -64,38 +65,46 @@ impl Ram {
     }
 
     pub(super) fn grow(&mut self, len: Bytes) -> Result<Vec<Span>> {
-        background::outwait(|| headroom::require(len))?;
-        let pieces = Span::new(Address(0), len).split(SEGMENT).map(Span::len);
-        let segments = pieces.map(|held| Ok(Segment { memory: Pinned::not_yet(held)?, held }));
-        let mut segments = segments.collect::<Result<Vec<_>>>()?;
+        let claim = background::outwait(|| Claim::new(len))?;
+        let lens: Vec<_> = Span::new(Address(0), len).split(SEGMENT).map(Span::len).collect();
+        let mut pieces =
+            lens.iter().map(|&len| Pinned::not_yet(len)).collect::<Result<Vec<_>>>()?;
         if self.pins {
-            parallel::for_each(parallel::width(), segments.iter_mut(), |segment| {
-                if let Err(error) = segment.memory.pin(&self.device.backend) {
+            parallel::for_each(parallel::width(), pieces.iter_mut(), |memory| {
+                if let Err(error) = memory.pin(&self.device.backend) {
                     tracing::warn!("a retained backup is not pinned, and will be slower: {error}");
                 }
                 Ok(())
             })?;
+        } else {
+            self.claim = Some(claim);
         }
-        let add = |segment: Segment| {
-            let place = Span::new(self.next, segment.held);
-            self.segments.insert(place.start, segment);
-            self.next = self.next + STRIDE;
-            place
-        };
-        Ok(segments.into_iter().map(add).collect())
+        Ok(pieces.into_iter().zip(lens).map(|(memory, len)| self.add(memory.into(), len)).collect())
+    }
+
+    /// Makes the first `len` bytes of `memory` a segment, and returns their place.
+    pub(super) fn add(&mut self, memory: Arc<Pinned>, len: Bytes) -> Span {
+        let place = Span::new(self.next, len);
+        self.segments.insert(place.start, Segment { memory, held: len });
+        // The gap keeps any place from spanning two segments.
+        self.next = place.end.round_up(SEGMENT) + SEGMENT;
+        place
     }
 
     pub(super) fn release(&mut self, place: Span) -> bool {
-        let (key, span) = (place.start.round_down(STRIDE), self.locate(place));
-        let Some(segment) = self.segments.get_mut(&key) else { return false };
+        let span = self.locate(place);
+        let Some((&key, segment)) = self.segments.range_mut(..=place.start).next_back() else {
+            return false;
+        };
         if segment.held == place.len() {
             let segment = self.segments.remove(&key);
             self.dispose_of(segment.into_iter().collect());
-        } else if segment.memory.is_pinned() {
-            return false;
-        } else {
-            segment.memory.pages.discard(span);
+        } else if let Some(memory) = Arc::get_mut(&mut segment.memory).filter(|it| !it.is_pinned())
+        {
+            memory.pages.discard(span);
             segment.held -= place.len();
+        } else {
+            return false;
         }
         true
     }
@@ -113,8 +122,9 @@ impl Ram {
 
     /// Where `place` is in the process.
     pub fn locate(&self, place: Span) -> Span {
-        let key = place.start.round_down(STRIDE);
-        Span::new(self.segments[&key].memory.pages.span().start + (place.start - key), place.len())
+        let (&key, segment) =
+            self.segments.range(..=place.start).next_back().expect("each place is in a segment");
+        Span::new(segment.memory.pages.span().start + (place.start - key), place.len())
     }
 
     /// # Safety

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use smallvec::SmallVec;
 
 use super::Origin;
-use super::disk::GRANULE;
+use crate::base::system::pages::page_size;
 use crate::base::units::{Address, Bytes, Span};
 use crate::codec::{Digest, Encoding};
 
@@ -49,7 +49,7 @@ impl Record {
     /// The stored length, padded as the store needs it.
     pub fn footprint(&self) -> Bytes {
         match self.origin {
-            Some(_) => self.chunk.len().round_up(GRANULE),
+            Some(_) => self.chunk.len().round_up(page_size()),
             None => self.places.iter().map(|place| place.len()).sum(),
         }
     }

@@ -29,8 +29,10 @@ pub(crate) struct Image {
 }
 
 impl Image {
-    /// Every home starts at a multiple of this and is a multiple of this long, as direct I/O needs.
-    pub const ALIGNMENT: Bytes = Bytes::kib(4);
+    /// Every home starts at a multiple of this and is a multiple of this long, as the file's mapping needs.
+    pub fn alignment() -> Bytes {
+        crate::base::system::pages::page_size()
+    }
 
     /// The least memory in which an image can be written.
     pub fn least_room(device: &Device) -> Bytes {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::base::error::Result;
 use crate::base::policy::{BackupKind, Policy};
 use crate::base::settings::{Packing, Settings};
+use crate::base::span_set::SpanSet;
 use crate::driver::Device;
 use crate::store::ScratchFiles;
 
@@ -15,6 +16,8 @@ pub(crate) struct Options {
     /// Discarded bytes come back as 0xFF.
     pub is_guarded: bool,
     pub retains_host_backups: bool,
+    /// A pause does not save the blocks that start in these addresses, whatever their policy.
+    pub discarded: Option<Arc<SpanSet>>,
     /// Transfers may take device memory for staging.
     pub may_stage: bool,
 }

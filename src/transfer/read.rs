@@ -14,7 +14,7 @@ use crate::base::error::Result;
 use crate::base::system::pages::{self, Pages};
 use crate::base::system::parallel;
 use crate::base::units::{Address, Bytes, Span, coalesce};
-use crate::codec::{CHUNK, Encoding, MAX_TASKS};
+use crate::codec::{CHUNK, MAX_TASKS};
 use crate::driver::{Device, DeviceId, Event, OwnedStream, Stream, Work};
 use crate::store::{Ram, Read, Store};
 
@@ -83,31 +83,9 @@ unsafe fn decode(store: &Store, reads: &[Read<'_>]) -> Result<()> {
     }
     let buffers = (0..parallel::width().min(reads.len())).map(|_| Pages::new(CHUNK * 2));
     let buffers = buffers.collect::<Result<Vec<_>>>()?;
-    parallel::drain(buffers, reads.iter().map(Ok), |buffer, Read { record, parts }| {
-        let (stored, plain) = buffer.as_mut_slice().split_at_mut(CHUNK.0);
-        let (stored, len) = (store.view(record, stored)?, record.chunk.len().0);
+    parallel::drain(buffers, reads.iter().map(Ok), |buffer, read| {
         // SAFETY: as the caller promises.
-        let destination =
-            |to: Address, len| unsafe { std::slice::from_raw_parts_mut(to.as_ptr(), len) };
-        let unpack = |plain: &mut [u8]| {
-            record.encoding.decode(bytemuck::cast_slice(stored), bytemuck::cast_slice_mut(plain));
-        };
-        let plain = match parts[..] {
-            [(part, to)] if part == record.chunk && to.0.is_multiple_of(4) => {
-                unpack(destination(to, len));
-                return Ok(());
-            }
-            _ if record.encoding == Encoding::Raw => stored,
-            _ => {
-                unpack(&mut plain[..len]);
-                plain
-            }
-        };
-        for &(part, to) in parts {
-            let from = &plain[(part.start - record.chunk.start).0..][..part.len().0];
-            destination(to, from.len()).copy_from_slice(from);
-        }
-        Ok(())
+        unsafe { store.decode(read, buffer.as_mut_slice()) }
     })
 }
 

@@ -98,7 +98,8 @@ impl Save {
         let (mut link, mut copied) = (Link::new(transfer, shape), Bytes::ZERO);
         for (index, &(span, chunks)) in parts.iter().enumerate() {
             let findings = surveys.get(index).map(|it| transfer.findings(it)).transpose()?;
-            let unsaved = self.plan(backup, span, records(chunks, findings, key.is_some()))?;
+            let fresh = records(backup, chunks, findings, key.is_some());
+            let (unsaved, _claim) = (self.plan(backup, span, fresh)?, backup.take_claim());
             copied += stored_bytes(&unsaved);
             let store = backup.store();
             let lanes = &transfer.lanes[..shape.lanes];
@@ -160,10 +161,17 @@ impl Save {
     }
 }
 
-fn records(chunks: &[Span], findings: Option<&[Finding]>, has_digests: bool) -> Vec<Record> {
+fn records(
+    backup: &Backup,
+    chunks: &[Span],
+    findings: Option<&[Finding]>,
+    has_digests: bool,
+) -> Vec<Record> {
     let record = |(index, &chunk): (usize, &Span)| match findings.map(|all| all[index]) {
-        Some(it) => Record::new(chunk, it.encoding(chunk.len()), has_digests.then_some(it.digest)),
-        None => Record::new(chunk, Encoding::Raw, None),
+        Some(it) if backup.place_in_view(chunk).is_none() => {
+            Record::new(chunk, it.encoding(chunk.len()), has_digests.then_some(it.digest))
+        }
+        _ => Record::new(chunk, Encoding::Raw, None),
     };
     chunks.iter().enumerate().map(record).collect()
 }

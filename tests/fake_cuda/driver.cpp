@@ -58,6 +58,9 @@ Status unsafe_in_capture(const Call& call) {
   return status != kOk ? status : call(machine);
 }
 
+/// Such a GPU takes the host's memory, and reports none as free while the page cache has it all.
+bool is_integrated() { return std::getenv("FAKE_CUDA_INTEGRATED") != nullptr; }
+
 }  // namespace
 
 extern "C" {
@@ -70,10 +73,14 @@ Status cuDeviceGetCount(int* count) { return give(count, kDevices); }
 Status cuDeviceGet(int* device, int index) { return give(device, index); }
 
 Status cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
+  constexpr int kIntegrated = 18;
   constexpr int kHostPointers = 91;
   constexpr int kVirtualMemory = 102;
   constexpr int kDescriptors = 103;
-  const std::set<int> supported{kHostPointers, kVirtualMemory, kDescriptors};
+  std::set<int> supported{kHostPointers, kVirtualMemory, kDescriptors};
+  if (is_integrated()) {
+    supported.insert(kIntegrated);
+  }
   return give(value, static_cast<int>(supported.count(attribute)));
 }
 
@@ -112,8 +119,18 @@ Status cuThreadExchangeStreamCaptureMode(int* mode) {
 Status cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
   return in_context([&](const Access& machine) {
     *total = machine->capacity;
-    return give(free, machine->capacity - machine->used[current()]);
+    return give(free, is_integrated() ? 0 : machine->capacity - machine->used[current()]);
   });
+}
+
+Status cuMemGetAddressRange_v2(Address* start, std::size_t* len, Address address) {
+  const Access machine;
+  if (machine->mapping_at(address) == nullptr) {
+    return kNotFound;
+  }
+  const auto& [first, mapping] = *std::prev(machine->mappings.upper_bound(address));
+  *start = first;
+  return give(len, mapping.len);
 }
 
 Status cuMemGetAllocationGranularity(std::size_t* size, const void* /*properties*/, int /*kind*/) {

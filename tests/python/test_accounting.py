@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tms
-from machine import MIB
+from machine import MIB, run
 from tensors import empty, free_bytes, noise, same, tagged
 
 
@@ -115,3 +115,15 @@ def test_the_memory_fraction_and_observers_apply_to_the_sum(tags):
     assert failures == [50 * MIB]
     assert torch.cuda.memory_stats()["num_ooms"] == 1
     assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(fraction)
+
+
+@pytest.mark.parametrize(("value", "segments"), [("1", "1"), ("0", "2")])
+def test_nccl_finds_no_segment_of_a_tag_to_register(value, segments):
+    script = """
+        import torch, tms
+        with tms.region():
+            ours = torch.empty(1 << 23, device="cuda")
+        torchs = torch.empty(1 << 23, device="cuda")
+        print(len(torch.cuda.memory_snapshot()))
+    """
+    assert run(script, TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK=value) == segments

@@ -150,6 +150,55 @@ def test_a_graph_may_name_a_pool_that_cannot_be_paused():
     del was_reset
 
 
+def test_the_caller_may_go_on_naming_a_pool_that_was_substituted():
+    pool, tensor = torch.cuda.graph_pool_handle(), (source := noise(MIB)).cuda()
+    with torch.cuda.graph(plain := torch.cuda.CUDAGraph(), pool=pool):
+        outputs = [tensor.clone()]
+    with saver.cuda_graph(graph := torch.cuda.CUDAGraph(), pool=pool, tag="graph"):
+        # SGLang does this around each allocation of symmetric memory.
+        torch._C._cuda_endAllocateToPool(0, pool)
+        torch._C._cuda_beginAllocateCurrentThreadToPool(0, pool)
+        outputs.append(tensor.clone())
+    assert [tms.tag_of(output) for output in outputs] == [None, "graph"]
+    saver.pause()
+    saver.resume()
+    for it, output in zip([plain, graph], outputs, strict=True):
+        it.replay()
+        assert same(output, source)
+
+
+def test_a_plain_graph_is_paused_too_when_all_is_captured():
+    script = """
+        import torch, tms
+        source = torch.arange(1 << 22)
+        static = source.cuda()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = static.clone()
+        tms.pause()
+        print(tms.tag_of(out), torch.cuda.memory_reserved() <= 2 << 20)
+        tms.resume()
+        graph.replay()
+        print(torch.equal(out.cpu(), source))
+    """
+    output = run(script, TMS_INIT_ENABLE="1", TMS_INIT_ENABLE_CPU_BACKUP="1")
+    assert output.split() == ["default", "True", "True"]
+
+
+def test_disable_makes_tensors_that_any_process_can_open():
+    script = """
+        import torch
+        from torch_memory_saver import torch_memory_saver as saver
+        with saver.disable():
+            inside = torch.empty(1 << 24, device="cuda")
+        outside = torch.empty(1 << 25, device="cuda")
+        expandable = {it["address"]: it["is_expandable"] for it in torch.cuda.memory_snapshot()}
+        print(expandable[inside.data_ptr()], expandable[outside.data_ptr()])
+        print(torch.cuda.memory._snapshot()["allocator_settings"]["garbage_collection_threshold"])
+    """
+    settings = "expandable_segments:True,garbage_collection_threshold:0.5"
+    assert run(script, PYTORCH_ALLOC_CONF=settings).split() == ["False", "True", "0.5"]
+
+
 def test_the_variables():
     script = """
         import torch, tms

@@ -1,3 +1,4 @@
+import os
 import resource
 import threading
 import time
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 import tms
-from machine import MIB, rss
+from machine import HAS_GPU, MIB, rss
 from tensors import empty, noise, same, tagged, used, weights
 
 BACKUPS = ["host", "disk", "mapped"]
@@ -204,3 +205,12 @@ def test_a_hundred_tiny_tags_cost_little(device):
     before = used(device)
     tensors = [tagged(noise(4), device, str(tag)) for tag in range(100)]
     assert used(device) - before < len(tensors) * 3 * MIB
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the fake CUDA can pretend to be an integrated GPU")
+def test_a_gpu_that_shares_the_hosts_memory_may_take_the_page_cache():
+    os.environ["FAKE_CUDA_INTEGRATED"] = "1"
+    tensor = tagged(source := noise(8 * MIB), "cuda", backup="host")
+    tms.pause()
+    tms.resume()
+    assert same(tensor, source)

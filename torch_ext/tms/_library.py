@@ -17,9 +17,6 @@ _PREFIX = Path(__file__).resolve().parent
 cmake_prefix_path: str = str(_PREFIX)
 """For `-DCMAKE_PREFIX_PATH`, so that `find_package(tms)` finds this copy and its torch."""
 
-library_path: str = str(_PREFIX / "lib/libtms.so")
-"""The library that has the C entry points."""
-
 
 def _source() -> str:
     """Where pip got this copy, in a form that pip takes."""
@@ -37,6 +34,28 @@ def _describe(version: str, has_cuda: bool) -> str:
     return f"torch {version} {'with' if has_cuda else 'without'} CUDA"
 
 
+def _find_library() -> Path:
+    """A build from source has one library, and the wheel has a folder for each kind of torch."""
+    pip = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-deps"]
+    folders = {}
+    for manifest in sorted((_PREFIX / "lib").rglob("build.json")):
+        build = json.loads(manifest.read_text())
+        folders[_describe(build["torch"], build["cuda"] == "ON")] = manifest.parent
+    if not folders:
+        raise ImportError(f"tms has not been built. In its checkout, run: {shlex.join(pip)} .")
+    found = _describe(".".join(torch.__version__.split(".")[:2]), torch.version.cuda is not None)
+    if found not in folders:
+        command = shlex.join([*pip, "--force-reinstall", "--no-cache-dir", _source()])
+        raise ImportError(
+            f"tms was built for {', '.join(folders)}, and this is {found}. Run: {command}"
+        )
+    return folders[found] / "libtms.so"
+
+
+library_path: str = str(_find_library())
+"""The library that has the C entry points."""
+
+
 def _handle(name: str) -> int | None:
     """Of a library that is loaded already."""
     try:
@@ -46,18 +65,8 @@ def _handle(name: str) -> int | None:
 
 
 def _load() -> Any:
-    pip = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-deps"]
-    manifest = _PREFIX / "lib/build.json"
-    if not manifest.exists():
-        raise ImportError(f"tms has not been built. In its checkout, run: {shlex.join(pip)} .")
-    build = json.loads(manifest.read_text())
-    built = _describe(build["torch"], build["cuda"] == "ON")
-    found = _describe(".".join(torch.__version__.split(".")[:2]), torch.version.cuda is not None)
-    if built != found:
-        command = shlex.join([*pip, "--force-reinstall", "--no-cache-dir", _source()])
-        raise ImportError(f"tms was built for {built}, and this is {found}. Run: {command}")
-    for name in "libtms_core.so", "libtms.so":
-        if _handle(name) not in (None, _handle(str(_PREFIX / "lib" / name))):
+    for path in _PREFIX / "lib/libtms_core.so", Path(library_path):
+        if _handle(path.name) not in (None, _handle(str(path))):
             raise ImportError(
                 f"another copy of tms than the one in {_PREFIX} is loaded already. "
                 "Start the program with this environment's own `tms run`, or with no LD_PRELOAD."

@@ -7,7 +7,7 @@ namespace {
 
 using c10::CachingAllocator::Stat;
 using c10::CachingAllocator::StatArray;
-using caching::DeviceStats;
+using TorchStats = caching::DeviceStats;
 
 void add(StatArray& stats, const std::array<core::Gauge, 3>& gauges) {
   for (size_t pool = 0; pool < stats.size(); ++pool) {
@@ -18,7 +18,7 @@ void add(StatArray& stats, const std::array<core::Gauge, 3>& gauges) {
   }
 }
 
-void add(DeviceStats& stats, const core::Ledger& ledger) {
+void add(TorchStats& stats, const core::Ledger& ledger) {
   add(stats.allocation, ledger.blocks);
   add(stats.active, ledger.blocks);
   add(stats.allocated_bytes, ledger.allocated);
@@ -38,11 +38,11 @@ void keep_peak(StatArray& now, const StatArray& past) {
   }
 }
 
-void keep_peaks(DeviceStats& now, const DeviceStats& past) {
-  for (const auto field : {&DeviceStats::allocation, &DeviceStats::segment, &DeviceStats::active,
-                           &DeviceStats::inactive_split, &DeviceStats::allocated_bytes,
-                           &DeviceStats::reserved_bytes, &DeviceStats::active_bytes,
-                           &DeviceStats::inactive_split_bytes, &DeviceStats::requested_bytes}) {
+void keep_peaks(TorchStats& now, const TorchStats& past) {
+  for (const auto field : {&TorchStats::allocation, &TorchStats::segment, &TorchStats::active,
+                           &TorchStats::inactive_split, &TorchStats::allocated_bytes,
+                           &TorchStats::reserved_bytes, &TorchStats::active_bytes,
+                           &TorchStats::inactive_split_bytes, &TorchStats::requested_bytes}) {
     keep_peak(now.*field, past.*field);
   }
   keep_peak(now.oversize_allocations, past.oversize_allocations);
@@ -99,8 +99,8 @@ void Accounts::change_sides(Side side) noexcept {
 }
 
 /// Ends the present turn, and returns the statistics.
-DeviceStats Accounts::settle(Index device, Account& account) {
-  DeviceStats now = inner_.getDeviceStats(device);
+TorchStats Accounts::settle(Index device, Account& account) {
+  TorchStats now = inner_.getDeviceStats(device);
   inner_.resetPeakStats(device);
   const core::Ledger ledger = checked([&] { return core::ledger(device, true); });
 
@@ -123,7 +123,7 @@ DeviceStats Accounts::settle(Index device, Account& account) {
   return now;
 }
 
-DeviceStats Accounts::stats(Index device) {
+TorchStats Accounts::stats(Index device) {
   if (!is_open(device)) {
     return inner_.getDeviceStats(device);
   }
@@ -187,7 +187,7 @@ void Accounts::report(Index device, void* data, std::int64_t change) noexcept {
     return;
   }
   try {
-    DeviceStats now = inner_.getDeviceStats(device);
+    TorchStats now = inner_.getDeviceStats(device);
     add(now, core::ledger(device, false));
     c10::reportMemoryUsageToProfiler(data, change, now.allocated_bytes[0].current,
                                      now.reserved_bytes[0].current, {c10::kCUDA, device});
@@ -196,7 +196,7 @@ void Accounts::report(Index device, void* data, std::int64_t change) noexcept {
 }
 
 void Accounts::report_failure(Index device, size_t len) {
-  const DeviceStats now = stats(device);
+  const TorchStats now = stats(device);
   c10::reportOutOfMemoryToProfiler(static_cast<std::int64_t>(std::min<size_t>(len, INT64_MAX)),
                                    now.allocated_bytes[0].current, now.reserved_bytes[0].current,
                                    {c10::kCUDA, device});

@@ -2,6 +2,9 @@
 
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/env.h>
+
+#include <algorithm>
 
 #include "callbacks.h"
 #include "cuda/hidden.h"
@@ -21,6 +24,18 @@ bool is_ours(const void* data) {
   return core::is_claimed(address(data)) && !core::is_in_segment(address(data));
 }
 
+/// Whether NCCL registers each segment that it finds in a snapshot or hears of from a tracker. It
+/// must find none of the core's, because it would go on using their old pages after a resume.
+bool does_nccl_register_segments() {
+  const auto is_on = [](const char* name) {
+    const std::string value = c10::utils::get_env(name).value_or("");
+    return value.find_first_of("1yYtT") == 0;
+  };
+  static const bool registers = is_on("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK") ||
+                                is_on("NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK");
+  return registers;
+}
+
 }  // namespace
 
 Allocator& Allocator::get() {
@@ -36,11 +51,8 @@ Allocator& Allocator::get() {
     caching::allocator.store(&allocator);
     c10::SetAllocator(c10::kCUDA, &allocator);
   }
-  try {
-    if (core::launch().captures_all) {
-      expect_allocator();
-    }
-  } catch (const rust::Error&) {  // NOLINT(bugprone-empty-catch): a pause reports it.
+  if (is_launched_to_capture()) {
+    expect_allocator();
   }
 }
 
@@ -266,7 +278,20 @@ caching::SnapshotInfo Allocator::snapshot(Pool pool, bool traces) {
       add_core_segments(device, info.segments);
     }
   }
+  if (does_nccl_register_segments()) {
+    auto& all = info.segments;
+    const auto is_claimed = [](const auto& segment) { return core::is_claimed(segment.address); };
+    all.erase(std::remove_if(all.begin(), all.end(), is_claimed), all.end());
+  }
   return info;
+}
+
+void Allocator::attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) {
+  inner_.attachAllocatorTraceTracker([tracker = std::move(tracker)](const auto& entry) {
+    if (!(does_nccl_register_segments() && core::is_claimed(entry.addr_))) {
+      tracker(entry);
+    }
+  });
 }
 
 void* Allocator::getBaseAllocation(void* data, size_t* len) {

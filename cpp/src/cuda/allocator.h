@@ -51,6 +51,7 @@ class Allocator final : public Forwarding, core::Host {
   void resetPeakStats(Index device) override { accounts_.reset_peaks(device); }
   caching::SnapshotInfo snapshot(Pool pool, bool traces) override;
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override;
+  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override;
 
   void beginAllocateToPool(Index device, Pool pool,
                            std::function<bool(cudaStream_t)> filter) override;

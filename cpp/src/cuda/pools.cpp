@@ -14,7 +14,34 @@ struct Destination {
   rust::Box<core::Route> route;
 };
 
-thread_local std::vector<std::shared_ptr<const Destination>> graph_regions;
+struct GraphRegion {
+  std::shared_ptr<const Destination> destination;
+  /// The pool that the caller asked for, and the pool that the graph got in its place.
+  std::optional<std::pair<Pools::Pool, Pools::Pool>> substitution = std::nullopt;
+};
+
+thread_local std::vector<GraphRegion> graph_regions;
+
+/// The pool that a caller means by `pool`.
+Pools::Pool actual(Pools::Pool pool) {
+  const auto substitution =
+      graph_regions.empty() ? std::nullopt : graph_regions.back().substitution;
+  return substitution && substitution->first == pool ? substitution->second : pool;
+}
+
+/// Where the memory of a new graph goes, if it is to be pausable.
+std::shared_ptr<const Destination> destination_of_graph(c10::DeviceIndex device) {
+  if (!graph_regions.empty()) {
+    return graph_regions.back().destination;
+  }
+  // A program that is launched with TMS_INIT_ENABLE has no way to ask for a pausable graph.
+  if (!is_launched_to_capture() || !core::is_routed(device)) {
+    return nullptr;
+  }
+  rust::Box<core::Route> route = core::current_route(device);
+  std::string tag(core::tag_of_route(*route));
+  return std::make_shared<Destination>(Destination{std::move(tag), std::move(route)});
+}
 
 /// Stands for the calling thread, for as long as that thread lives.
 const std::shared_ptr<const void>& this_thread() {
@@ -43,6 +70,15 @@ void require_same_route(const core::Route& bound, c10::DeviceIndex device) {
 }
 
 }  // namespace
+
+bool is_launched_to_capture() noexcept {
+  try {
+    return core::launch().captures_all;
+  } catch (const rust::Error&) {
+    // A pause reports the malformed variable.
+    return false;
+  }
+}
 
 bool is_capturing(cudaStream_t stream) {
   auto status = cudaStreamCaptureStatusNone;
@@ -96,7 +132,7 @@ void Pools::enter_graph_region(std::string_view tag, rust::Box<core::Route> rout
                       "torch.cuda.graph_pool_handle(), and capture all its graphs with tms.graph");
   }
   graph_regions.push_back(
-      std::make_shared<Destination>(Destination{std::string(tag), std::move(route)}));
+      {std::make_shared<Destination>(Destination{std::string(tag), std::move(route)})});
 }
 
 void Pools::exit_graph_region() {
@@ -107,20 +143,31 @@ void Pools::exit_graph_region() {
 
 bool Pools::is_in_graph_region() { return !graph_regions.empty(); }
 
-void Pools::begin(Index device, Pool pool, std::function<bool(cudaStream_t)> filter) {
+void Pools::substitute(Pool asked, Pool got) {
+  TORCH_CHECK(is_in_graph_region(), "tms: this thread has not entered a graph region");
+  graph_regions.back().substitution = {asked, got};
+}
+
+void Pools::begin(Index device, Pool asked, std::function<bool(cudaStream_t)> filter) {
+  const Pool pool = actual(asked);
   // A graph's filter claims no stream until the capture has begun; a MemPool's claims this one.
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device).stream();
   const bool is_capture = is_capturing(stream) || !filter(stream);
 
   std::shared_ptr<Segments> segments = segments_of(device, pool);
-  const bool creates = is_capture && is_in_graph_region() && !segments && !exists(device, pool);
+  const auto destination = is_capture && !segments ? destination_of_graph(device) : nullptr;
+  const bool creates = destination && !exists(device, pool);
   if (creates) {
-    segments = std::make_shared<Segments>(inner_, device, graph_regions.back());
+    segments = std::make_shared<Segments>(inner_, device, destination);
     inner_.createOrIncrefPool(device, pool, segments);
   }
   inner_.beginAllocateToPool(device, pool, filter);
-  if (creates) {
+  if (creates || pool != asked) {
     inner_.releasePool(device, pool);
+  }
+  if (pool != asked) {
+    // The caller now holds a reference to the pool that it has named, and may release it.
+    inner_.createOrIncrefPool(device, asked, nullptr);
   }
   if (is_capture) {
     close_gate(device);
@@ -135,7 +182,8 @@ void Pools::begin(Index device, Pool pool, std::function<bool(cudaStream_t)> fil
   open_count_ = open_.size();
 }
 
-void Pools::end(Index device, Pool pool) {
+void Pools::end(Index device, Pool asked) {
+  const Pool pool = actual(asked);
   inner_.endAllocateToPool(device, pool);
   std::unique_lock lock(mutex_);
   const auto found = std::find_if(open_.rbegin(), open_.rend(), [&](const Open& open) {

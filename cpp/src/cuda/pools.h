@@ -15,6 +15,9 @@ namespace tms::cuda {
 
 bool is_capturing(cudaStream_t stream);
 
+/// Whether `TMS_INIT_ENABLE` is set.
+bool is_launched_to_capture() noexcept;
+
 /// Who, ahead of any region, has a say in an allocation.
 enum class Claim : std::uint8_t { None, Torch, PausablePool };
 
@@ -32,9 +35,12 @@ class Pools {
   void enter_graph_region(std::string_view tag, rust::Box<core::Route> route, Pool pool);
   static void exit_graph_region();
   static bool is_in_graph_region();
+  /// Until this graph region ends, a caller that suspends or continues the pool `asked` means
+  /// `got`.
+  static void substitute(Pool asked, Pool got);
 
-  void begin(Index device, Pool pool, std::function<bool(cudaStream_t)> filter);
-  void end(Index device, Pool pool);
+  void begin(Index device, Pool asked, std::function<bool(cudaStream_t)> filter);
+  void end(Index device, Pool asked);
 
   [[nodiscard]] bool are_any_open() const {
     return open_count_.load(std::memory_order_relaxed) > 0;

@@ -161,4 +161,8 @@ void enter_graph_region(std::string_view tag, rust::Box<core::Route> route, c10:
 
 void exit_graph_region() { Pools::exit_graph_region(); }
 
+void substitute_pool(c10::MempoolId_t asked, c10::MempoolId_t got) {
+  Pools::substitute(asked, got);
+}
+
 }  // namespace tms::cuda

@@ -50,5 +50,6 @@ void free_raw(void* data);
 
 void enter_graph_region(std::string_view tag, rust::Box<core::Route> route, c10::MempoolId_t pool);
 void exit_graph_region();
+void substitute_pool(c10::MempoolId_t asked, c10::MempoolId_t got);
 
 }  // namespace tms::cuda

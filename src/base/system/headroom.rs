@@ -6,7 +6,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::base::error::{Error, Result};
+use super::numa::{self, Nodes};
 use crate::base::units::Bytes;
 
 /// Left for page tables, bounce buffers and the rest of the program.
@@ -16,7 +16,7 @@ const MARGIN: Bytes = Bytes::mib(128);
 struct Controller {
     name: &'static str,
     mount: &'static str,
-    limit: &'static str,
+    limits: &'static [&'static str],
     usage: &'static str,
     reclaimable: [&'static str; 2],
 }
@@ -25,30 +25,28 @@ const CONTROLLERS: [Controller; 2] = [
     Controller {
         name: "",
         mount: "sys/fs/cgroup",
-        limit: "memory.max",
+        // Above `memory.high` the kernel all but stops a process that it cannot swap out.
+        limits: &["memory.max", "memory.high"],
         usage: "memory.current",
         reclaimable: ["active_file", "inactive_file"],
     },
     Controller {
         name: "memory",
         mount: "sys/fs/cgroup/memory",
-        limit: "memory.limit_in_bytes",
+        limits: &["memory.limit_in_bytes"],
         usage: "memory.usage_in_bytes",
         reclaimable: ["total_active_file", "total_inactive_file"],
     },
 ];
 
 pub(crate) fn available() -> Bytes {
-    available_under(Path::new("/")).saturating_sub(MARGIN)
+    available_under(Path::new("/"), numa::binding).saturating_sub(MARGIN)
 }
 
-pub(crate) fn require(wanted: Bytes) -> Result<()> {
-    let available = available();
-    if wanted <= available { Ok(()) } else { Err(Error::OutOfHostMemory { wanted, available }) }
-}
-
-fn available_under(root: &Path) -> Bytes {
-    let machine = field(&read(&root.join("proc/meminfo")), "MemAvailable:").map(Bytes::kib);
+fn available_under(root: &Path, binding: impl FnOnce() -> Option<Nodes>) -> Bytes {
+    let machine = field(&read(&root.join("proc/meminfo")), "MemAvailable:");
+    let machine =
+        machine.map(|kib| Bytes::kib(kib).saturating_sub(numa::out_of_reach(root, binding)));
     let memberships = read(&root.join("proc/self/cgroup"));
     let groups = CONTROLLERS.iter().filter_map(|controller| controller.room(root, &memberships));
     groups.chain(machine).min().unwrap_or(Bytes::MAX)
@@ -67,22 +65,21 @@ impl Controller {
 
     fn room_in(&self, group: &Path) -> Option<Bytes> {
         let number = |file| read(&group.join(file)).trim().parse().ok().map(Bytes);
-        let (limit, usage) = (number(self.limit)?, number(self.usage)?);
+        let limit = self.limits.iter().copied().filter_map(number).min()?;
+        let usage = number(self.usage)?;
         let stat = read(&group.join("memory.stat"));
         let cache = self.reclaimable.iter().filter_map(|name| field(&stat, name)).map(Bytes).sum();
         Some(limit.saturating_sub(usage.saturating_sub(cache)))
     }
 }
 
-fn read(path: &Path) -> String {
+pub(super) fn read(path: &Path) -> String {
     fs::read_to_string(path).unwrap_or_default()
 }
 
-fn field(text: &str, name: &str) -> Option<usize> {
-    text.lines().find_map(|line| {
-        let mut words = line.split_whitespace();
-        (words.next()? == name).then(|| words.next()?.parse().ok())?
-    })
+/// The number that follows the word `name`.
+pub(super) fn field(text: &str, name: &str) -> Option<usize> {
+    text.split_whitespace().skip_while(|&word| word != name).nth(1)?.parse().ok()
 }
 
 #[cfg(test)]
@@ -90,13 +87,17 @@ mod tests {
     use super::*;
 
     fn available_with(files: &[(&str, &str)]) -> Bytes {
+        available_when_bound(None, files)
+    }
+
+    fn available_when_bound(node: Option<usize>, files: &[(&str, &str)]) -> Bytes {
         let root = tempfile::tempdir().unwrap();
         for (name, text) in [("proc/meminfo", "MemAvailable:   1000 kB\n")].iter().chain(files) {
             let path = root.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        available_under(root.path())
+        available_under(root.path(), || node.map(|it| [it].into()))
     }
 
     #[test]
@@ -115,6 +116,37 @@ mod tests {
             ("sys/fs/cgroup/pod/memory.stat", "anon 750\nactive_file 20\ninactive_file 30\n"),
         ]);
         assert_eq!(room, Bytes(150));
+    }
+
+    #[test]
+    fn the_throttling_limit_counts_too() {
+        let room = available_with(&[
+            ("proc/self/cgroup", "0::/\n"),
+            ("sys/fs/cgroup/memory.max", "max\n"),
+            ("sys/fs/cgroup/memory.high", "700\n"),
+            ("sys/fs/cgroup/memory.current", "100\n"),
+        ]);
+        assert_eq!(room, Bytes(600));
+    }
+
+    #[test]
+    fn only_the_nodes_that_a_backup_can_use_count() {
+        let room = |binding, cpuset: &str| {
+            let files = [
+                ("proc/thread-self/status", &*format!("Mems_allowed_list:\t{cpuset}\n")),
+                ("sys/devices/system/node/has_memory", "0-1,4\n"),
+                ("sys/devices/system/node/has_cpu", "0-1\n"),
+                ("sys/devices/system/node/node0/meminfo", "Node 0 MemFree:  100 kB\n"),
+                (
+                    "sys/devices/system/node/node1/meminfo",
+                    "Node 1 MemFree: 250 kB\nNode 1 Active: 9 kB\nNode 1 Active(file): 50 kB\n",
+                ),
+                ("sys/devices/system/node/node4/meminfo", "Node 4 MemFree:  600 kB\n"),
+            ];
+            available_when_bound(binding, &files).0 / 1024
+        };
+        assert_eq!([room(None, "0-4"), room(Some(1), "0-4"), room(None, "0,4")], [400, 300, 100]);
+        assert_eq!(room(Some(4), "0-4"), 600);
     }
 
     #[test]

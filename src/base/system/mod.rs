@@ -1,7 +1,9 @@
 //! What the core needs from the operating system.
 
 pub(crate) mod background;
+pub(crate) mod claims;
 pub(crate) mod headroom;
+mod numa;
 pub(crate) mod pages;
 pub(crate) mod parallel;
 pub(crate) mod random;

@@ -30,6 +30,8 @@ const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIP
 pub struct CudaBackend {
     index: u8,
     context: Context,
+    /// The device has no memory of its own, and takes the host's.
+    is_integrated: bool,
     /// The devices that can reach this one's memory, itself first.
     readers: RwLock<Vec<(CUdevice, Context)>>,
     kernels: OnceLock<Kernels>,
@@ -51,7 +53,8 @@ impl CudaBackend {
         }
         let context = Context::retain(device)?;
         let readers = RwLock::new(vec![(device, context)]);
-        Ok(Self { index, context, readers, kernels: OnceLock::new() })
+        let is_integrated = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+        Ok(Self { index, context, is_integrated, readers, kernels: OnceLock::new() })
     }
 
     fn device(&self) -> CUdevice {
@@ -90,6 +93,10 @@ impl Backend for CudaBackend {
     }
 
     fn available(&self) -> Bytes {
+        if self.is_integrated {
+            // The driver's figure leaves out the page cache, which the kernel gives up when asked.
+            return headroom::available();
+        }
         let mut total = 0;
         // SAFETY: the call only writes its outputs.
         let free = || output(|free| unsafe { call!(cuMemGetInfo_v2(free, &raw mut total)) });

@@ -106,6 +106,11 @@ impl Core {
         self.settings.lock().clone()
     }
 
+    /// From now on, whether each new or resumed block on a GPU lies in one physical allocation.
+    pub fn set_whole_blocks(&self, is_on: bool) {
+        self.heaps.whole_blocks.store(is_on, Relaxed);
+    }
+
     /// Has allocations, but not resumes, run out rather than leave a GPU less than `margin` free.
     pub fn set_margin(&self, margin: Bytes) {
         self.heaps.margin.store(margin.0, Relaxed);

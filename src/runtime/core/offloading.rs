@@ -45,7 +45,7 @@ impl Core {
         let kind = Kind { policy: route.policy, class: Class::Offload };
         let heap = route.tag.open_heap(device, kind, &self.heaps);
         let heap = heap.ok_or_else(|| Error::InvalidState("the tag has been removed".into()))?;
-        let lens = sources.iter().map(|source| source.span.len().round_up(Image::ALIGNMENT));
+        let lens = sources.iter().map(|source| source.span.len().round_up(Image::alignment()));
         // The last window may reach beyond the last home, by less than the homes' length.
         let range = heap.claim_homes(lens.clone().sum::<Bytes>().round_up(PAGE) * 2)?;
         let place =

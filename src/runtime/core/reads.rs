@@ -9,6 +9,7 @@ use crate::base::policy::Policy;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{DeviceId, Stream};
 use crate::heap::Contents;
+use crate::store::View;
 
 impl Core {
     /// Where the contents of `span`, which lies within one block, are.
@@ -49,6 +50,14 @@ impl Core {
                 error.during(format!("read {len} of tag {:?}", heap.tag()))
             })
         })
+    }
+
+    /// The host backup of the block at `start`, to be read in place. From now on that block's backup
+    /// is not packed. It is `None` unless a backup in RAM has the whole block.
+    pub fn view(&self, start: Address) -> Result<Option<Arc<View>>> {
+        let Some(heap) = self.heap_at(start) else { return Ok(None) };
+        let view = heap.check_out().view(start);
+        view.map_err(|error| error.during(format!("view a backup of tag {:?}", heap.tag())))
     }
 
     /// Waits for the reads that are queued on `device`, and frees their staging.

@@ -8,7 +8,7 @@ use super::Core;
 use crate::base::error::{Error, MISUSE, Result, contain_panic};
 use crate::base::settings;
 use crate::base::system::parallel;
-use crate::base::units::Bytes;
+use crate::base::units::{Bytes, Span};
 use crate::heap::{Amount, Heap};
 use crate::runtime::tag::{Mistake, Tag};
 use crate::runtime::trace::Event;
@@ -47,6 +47,13 @@ impl Core {
             tracing::warn!(target: MISUSE, "a pause was to free {len}, but the tags had only {freed} to give");
         }
         Ok(report)
+    }
+
+    /// A pause that saves none of the blocks that start within `spans`, which the caller will rewrite.
+    pub fn pause_discarding(&self, tags: &[&str], spans: &[Span]) -> Result<Report> {
+        let mut request = self.request(self.select(tags)?, Amount::All, Vec::new())?;
+        request.options.discarded = Some(Arc::new(spans.iter().copied().collect()));
+        self.run_here(request, &|| ())
     }
 
     /// Maps `tags` again and restores their contents. No tags means all.
@@ -96,6 +103,7 @@ impl Core {
             retains_host_backups: settings.retains_host_backups()?,
             settings,
             files: self.files.clone(),
+            discarded: None,
             may_stage: true,
         })
     }

@@ -87,7 +87,7 @@ impl Offload {
         sources: &[Source],
         terms: &OffloadTerms<'_>,
     ) -> Result<Self> {
-        let lens = || sources.iter().map(|source| source.span.len().round_up(Image::ALIGNMENT));
+        let lens = || sources.iter().map(|source| source.span.len().round_up(Image::alignment()));
         let (total, budget) = (lens().sum::<Bytes>(), terms.budget);
         let create = || {
             if lens().min().is_none_or(|len| len == Bytes::ZERO) {
@@ -399,7 +399,7 @@ fn backup_for(core: &Core, tag: &str, terms: &OffloadTerms<'_>, len: Bytes) -> R
         {
             Ok(BackupKind::Disk)
         }
-        None if headroom::require(len).is_ok() => Ok(BackupKind::Host),
+        None if len <= headroom::available() => Ok(BackupKind::Host),
         None => {
             tracing::warn!("the host has no room for {len} of weights, so they stream from disk");
             Ok(BackupKind::Disk)

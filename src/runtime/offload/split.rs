@@ -43,7 +43,7 @@ impl Weight {
     pub fn len_in(self, tier: Tier) -> Bytes {
         match tier {
             Tier::Resident => self.plain,
-            Tier::Packed => self.stored.round_up(crate::transfer::Image::ALIGNMENT),
+            Tier::Packed => self.stored.round_up(crate::transfer::Image::alignment()),
             Tier::Streamed => Bytes::ZERO,
         }
     }

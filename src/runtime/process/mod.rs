@@ -102,6 +102,7 @@ fn start() -> &'static Process {
     let fresh = Box::<Process>::default();
     fresh.core.set_reclaimer(|device| _ = HOST.get().inspect(|host| host.reclaim(device)));
     fresh.core.set_prelude(|| _ = HOST.get().inspect(|host| host.settle()));
+    fresh.core.set_whole_blocks(launch().is_ok_and(|it| it.whole_blocks == Some(true)));
     if let Some(launch) = launch().ok().filter(|launch| launch.captures_all) {
         *fresh.everywhere.write() = RegionSettings::initial(launch).region(&fresh.core).ok();
         regions::expect_everywhere(true);

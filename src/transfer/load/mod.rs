@@ -83,7 +83,7 @@ impl WorkingSet {
     /// Cuts the staging into at most `most` slots that each hold any record.
     fn slots(&self, most: usize) -> impl Iterator<Item = Span> + use<> {
         let count = (self.staging.len().0 / CHUNK.0).clamp(1, most);
-        self.staging.split((self.staging.len() / count).round_down(Image::ALIGNMENT)).take(count)
+        self.staging.split((self.staging.len() / count).round_down(Image::alignment())).take(count)
     }
 }
 

@@ -1,6 +1,7 @@
 """`TorchMemorySaver`. All instances share the process's one set of tags."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 
 import tms
 from tms._library import ops
-from tms._tensors import plain_tensors
+from tms._tensors import parts_of, plain_tensors
 
 from .binary_wrapper import BinaryWrapper
 
@@ -49,6 +50,33 @@ def _backup(on_cpu: bool, on_disk: bool, backend: Backend) -> tms.Backup:
     return "host" if on_cpu else "disk" if on_disk else None
 
 
+@contextmanager
+def _without_expandable_segments() -> Iterator[None]:
+    """Torch can share an expandable segment only with a process that may trace this one."""
+    settings, is_expandable = ops._allocator_settings()
+    # Torch resets each setting that a call leaves out.
+    others = re.sub(r"expandable_segments\s*:\s*\w+\s*,?", "", settings).strip(" ,")
+
+    def turn(is_on: bool) -> None:
+        if is_expandable:
+            all_settings = f"{others},expandable_segments:{is_on}".lstrip(",")
+            torch._C._accelerator_setAllocatorSettings(all_settings)
+
+    turn(False)
+    try:
+        yield
+    finally:
+        turn(True)
+
+
+def _view_of_backup(tensor: torch.Tensor) -> torch.Tensor | None:
+    is_plain = not (parts_of(tensor) or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
+    if not is_plain or tensor.layout != torch.strided or (raw := ops._view_backup(tensor)) is None:
+        return None
+    view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return view.set_(raw.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def _known(tag: str | None) -> list[str]:
     return [name for name in tms.tags() if tag in (None, "", name)]
 
@@ -60,6 +88,9 @@ class _TorchMemorySaverImpl:
         name = "TMS_INIT_CPU_BACKUP_BACKEND"
         _require_backend(os.environ.get(name), name)
         self._binary_wrapper = BinaryWrapper()
+        # Engines register their tensors with such a device, as they can under the original.
+        if any(Path("/sys/class/infiniband").glob("*")):
+            ops._prefer_whole_blocks()
 
 
 class TorchMemorySaver:
@@ -108,6 +139,7 @@ class TorchMemorySaver:
                 # The pool has other graphs' memory. Sharing less of it is always safe.
                 capture(substitute := _substitute(pool, tag))
                 _substitutes[cuda_graph] = pool, tag, substitute
+                ops._substitute_pool(getattr(pool, "id", pool), substitute)
             yield
 
     @contextmanager
@@ -115,7 +147,7 @@ class TorchMemorySaver:
         """Inside, tensors are torch's own. What they have freed goes back at the end."""
         self._ensure_initialized()
         try:
-            with tms.outside():
+            with tms.outside(), _without_expandable_segments():
                 yield
         finally:
             ops._empty_torch_cache()
@@ -132,8 +164,13 @@ class TorchMemorySaver:
             tms.resume(*tags)
 
     def get_cpu_backup(self, x: torch.Tensor, zero_copy: bool = False) -> torch.Tensor | None:
-        """A paused tensor's contents, always as a copy. None if `x` itself can be read."""
+        """The contents of `x` at its last pause, or None if it is resident and they are gone.
+
+        With `zero_copy` they are a view of the backup, if that is in RAM, and otherwise a copy.
+        """
         self._ensure_initialized()
+        if zero_copy and (view := _view_of_backup(x)) is not None:
+            return view
         starts = (part.untyped_storage().data_ptr() for part in plain_tensors(x))
         return tms.read_backup(x) if any(map(ops._paused_tag_at, starts)) else None
 
