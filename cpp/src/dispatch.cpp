@@ -17,6 +17,9 @@ namespace {
 /// The one mode key that torch leaves unused.
 constexpr auto kKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
+/// `tensor.data = other` calls this op, which looks only at the types of its two arguments.
+constexpr std::string_view kAssignsData = "aten::_has_compatible_shallow_copy_type";
+
 /// Whether the key was set before each `start_watching` of this thread's.
 thread_local std::vector<bool> outer;
 
@@ -24,12 +27,11 @@ thread_local std::vector<bool> outer;
 /// to copy, such as `contiguous`, does so through other ops, which are seen in their turn.
 bool spares_first_argument(const c10::OperatorHandle& op) {
   static const std::set<std::string_view> metadata_only{
-      "aten::empty_like", "aten::zeros_like",    "aten::ones_like",
-      "aten::full_like",  "aten::new_empty",     "aten::new_zeros",
-      "aten::new_ones",   "aten::new_full",      "aten::is_pinned",
-      "aten::detach_",    "aten::record_stream", "aten::requires_grad_",
-      "aten::t_",         "aten::transpose_",    "aten::squeeze_",
-      "aten::unsqueeze_", "aten::_unsafe_view",  "aten::_has_compatible_shallow_copy_type"};
+      "aten::empty_like",   "aten::zeros_like", "aten::ones_like",     "aten::full_like",
+      "aten::new_empty",    "aten::new_zeros",  "aten::new_ones",      "aten::new_full",
+      "aten::is_pinned",    "aten::detach_",    "aten::record_stream", "aten::requires_grad_",
+      "aten::t_",           "aten::transpose_", "aten::squeeze_",      "aten::unsqueeze_",
+      "aten::_unsafe_view", kAssignsData};
   // `numpy` and `tolist` call these, and then read the memory with no op.
   static const std::set<std::string_view> before_raw_reads{"aten::resolve_conj",
                                                            "aten::resolve_neg"};
@@ -68,7 +70,7 @@ void check(const c10::OperatorHandle& op, const c10::IValue& argument, bool is_f
 
 void check_and_run(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    torch::jit::Stack* stack) {
-  if (op.operator_name().getNamespace() != "tms") {
+  if (op.operator_name().getNamespace() != "tms" && op.operator_name().name != kAssignsData) {
     const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
     for (const c10::IValue& argument : arguments) {
       check(op, argument, &argument == arguments.begin());

@@ -58,11 +58,11 @@ impl Header {
         file.read_exact_at(&mut start, 0).map_err(Error::file(path))?;
         if len <= PREFIX {
             return bad("is empty or cut short, as by a broken download".into());
-        } else if !begins_like_one(&start) {
-            return bad(impostor(&start).unwrap_or("is not a safetensors file").into());
         }
         let json_len = start.first_chunk().copied().map_or(0, u64::from_le_bytes);
-        if json_len > LONGEST {
+        if !begins_like_one(&start) || (json_len > LONGEST && impostor(&start).is_some()) {
+            return bad(impostor(&start).unwrap_or("is not a safetensors file").into());
+        } else if json_len > LONGEST {
             return bad(format!(
                 "has an oversized header: {json_len} bytes, and the limit is {LONGEST}"
             ));

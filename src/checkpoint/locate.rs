@@ -13,6 +13,10 @@ use crate::base::error::{Error, Result};
 /// The names that transformers, diffusers and PEFT give to a model's main checkpoint.
 const USUAL_NAMES: [&str; 3] = ["model", "diffusion_pytorch_model", "adapter_model"];
 
+/// In a folder, a packed file has this after the name of its original. Other loaders would take it for
+/// a checkpoint with no weights, and some would then go on with random ones.
+const PACKED: &str = ".packed";
+
 /// Each file, with the tensors that an index says it has.
 type Shards = BTreeMap<PathBuf, Vec<String>>;
 
@@ -27,16 +31,16 @@ pub(super) fn shards(path: &Path) -> Result<Shards> {
 }
 
 fn in_folder(folder: &Path) -> Result<Shards> {
-    // The hub's cache keeps each revision of a model in a folder of its own.
-    if let Ok(revision) = fs::read_to_string(folder.join("refs/main")) {
-        return shards(&beside(&folder.join("refs"), &format!("snapshots/{}", revision.trim()))?);
-    }
     let entries = fs::read_dir(folder).and_then(|all| all.map(|it| Ok(it?.file_name())).collect());
     let entries: Vec<_> = entries.map_err(Error::file(folder))?;
     let mut names: Vec<_> = entries.iter().filter_map(|it| it.to_str()).collect();
+    for name in &mut names {
+        *name = name.strip_suffix(PACKED).unwrap_or(name);
+    }
     // macOS leaves a file of this kind beside each file that it copies.
     names.retain(|name| !name.starts_with("._"));
     names.sort_unstable();
+    names.dedup();
     let ending =
         |end: &str| names.iter().copied().filter(|it| it.ends_with(end)).collect::<Vec<_>>();
 
@@ -49,12 +53,19 @@ fn in_folder(folder: &Path) -> Result<Shards> {
         |series: &Vec<String>| files.iter().all(|&it| series.iter().any(|name| name == it));
     let series = files.first().and_then(|first| series_of(first)).filter(has_every_file);
     match (&usual[..], &indices[..], series, &files[..]) {
-        ([name, ..], ..) => shards(&folder.join(name)),
-        ([], [name], ..) | ([], [], None, [name]) => shards(&folder.join(name)),
+        ([name, ..], ..) => shards(&existing_shard(folder.join(name))?),
+        ([], [name], ..) | ([], [], None, [name]) => shards(&existing_shard(folder.join(name))?),
         ([], [], Some(series), _) => {
             series.iter().map(|name| Ok((existing_shard(folder.join(name))?, Vec::new()))).collect()
         }
         ([], [], None, []) => {
+            // The hub's cache keeps each revision of a model in a folder of its own.
+            if let Ok(revision) = fs::read_to_string(folder.join("refs/main")) {
+                return shards(&beside(
+                    &folder.join("refs"),
+                    &format!("snapshots/{}", revision.trim()),
+                )?);
+            }
             Err(match [".bin", ".pt", ".pth"].into_iter().flat_map(ending).next() {
                 Some(name) => Error::bad_checkpoint(&folder.join(name), PICKLE),
                 None => Error::bad_checkpoint(folder, "has no safetensors file"),
@@ -120,10 +131,16 @@ fn beside(path: &Path, name: &str) -> Result<PathBuf> {
     Ok(path.with_file_name(name))
 }
 
+/// The file at `path`, or its packed form.
 fn existing_shard(path: PathBuf) -> Result<PathBuf> {
-    if path.try_exists().map_err(Error::file(&path))? {
-        Ok(path)
-    } else {
-        Err(Error::bad_checkpoint(&path, "is a missing shard of the checkpoint; download it again"))
-    }
+    let mut packed = path.clone();
+    packed.as_mut_os_string().push(PACKED);
+    let exists = |it: &Path| it.try_exists().map_err(Error::file(it));
+    let problem = match (exists(&path)?, exists(&packed)?) {
+        (true, false) => return Ok(path),
+        (false, true) => return Ok(packed),
+        (true, true) => "has a packed file of the same name beside it; delete one, or name one",
+        (false, false) => "is a missing shard of the checkpoint; download it again",
+    };
+    Err(Error::bad_checkpoint(&path, problem))
 }

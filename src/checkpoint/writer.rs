@@ -50,10 +50,14 @@ impl Writer {
                 "is not a regular file, and cannot be replaced",
             ));
         }
-        let mode = old.map_or(Permissions::from_mode(0o666), |old| old.permissions());
-        let file =
-            tempfile::Builder::new().prefix(".tms-").permissions(mode).tempfile_in(folder_of(path));
-        let file = file.map_err(Error::file(path))?;
+        let create = || {
+            let mut builder = tempfile::Builder::new();
+            let file = builder.prefix(".tms-").permissions(Permissions::from_mode(0o666));
+            let file = file.tempfile_in(folder_of(path))?;
+            old.map_or(Ok(()), |old| file.as_file().set_permissions(old.permissions()))
+                .map(|()| file)
+        };
+        let file = create().map_err(Error::file(path))?;
         let mut writer = Self { path: path.into(), file, end: 0, missing: data_len, packing: None };
         let own = if is_packed { &[b' '; CONTAINER_HEADER] } else { &json[..] };
         writer.append(&(own.len() as u64).to_le_bytes())?;
@@ -70,16 +74,19 @@ impl Writer {
         let left = self.missing.checked_sub(data.len() as u64);
         self.missing =
             left.ok_or_else(|| Error::Internal("a file was given too much data".into()))?;
-        while let Some(Packing { pending, .. }) = &mut self.packing {
+        if self.packing.is_none() {
+            return self.append(data);
+        }
+        while let Some(Packing { pending, .. }) = self.packing.as_mut().filter(|_| !data.is_empty())
+        {
             let part;
             (part, data) = data.split_at(data.len().min(BATCH - pending.len()));
             pending.extend(part);
-            if pending.len() < BATCH {
-                break;
+            if pending.len() == BATCH {
+                self.pack_pending()?;
             }
-            self.pack_pending()?;
         }
-        self.append(data)
+        Ok(())
     }
 
     /// Makes the file durable, and then gives it its name.

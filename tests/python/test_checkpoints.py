@@ -1,5 +1,6 @@
 """Loading safetensors with the files as the backup, and saving them."""
 
+import argparse
 import io
 import json
 import os
@@ -303,9 +304,42 @@ for sys.argv[1:] in ["pack", "{snapshot}", "packed"], ["unpack", "packed", "plai
     execute(sys.executable, "-W", "ignore", "-c", script, cuda=False)
     for original in snapshot.iterdir():
         assert (tmp_path / "plain" / original.name).read_bytes() == original.read_bytes()
-    size = (tmp_path / "packed/model-00001-of-00003.safetensors").stat().st_size
+    size = (tmp_path / "packed/model-00001-of-00003.safetensors.packed").stat().st_size
     assert size / expected["a"].nbytes < 0.71
     assert equal(tms.load("packed", "a", device="cpu"), expected)
+
+
+def test_packing_a_folder_overwrites_nothing(tmp_path):
+    from _tms_command import checkpoints
+
+    def pack(source, target):
+        checkpoints.pack(argparse.Namespace(source=source, target=str(target)))
+
+    snapshot = cached(tmp_path / "hub", expected := usual())
+    with pytest.raises(ValueError, match="has links"):
+        pack(snapshot, snapshot)
+    with pytest.raises(ValueError, match="is not empty"):
+        pack(snapshot, tmp_path)
+    tms.save(expected, f"{tmp_path}/own/")
+    pack(tmp_path / "own", tmp_path / "own")
+    assert [it.name for it in (tmp_path / "own").iterdir()] == ["model.safetensors.packed"]
+    assert equal(tms.load(tmp_path / "own", "a", device="cpu"), expected)
+    tms.save(expected, tmp_path / "own")
+    with pytest.raises(ValueError, match="has a packed file of the same name"):
+        tms.load(tmp_path / "own", "b", device="cpu")
+
+
+def test_a_save_keeps_the_mode_of_the_file_that_it_replaces(file):
+    file.touch(0o600)
+    tms.save(usual(), file)
+    assert file.stat().st_mode & 0o777 == 0o600
+
+
+def test_freeing_a_tensor_does_not_make_its_neighbours_changed(device, file):
+    save_file({name: noise(MIB // 4) for name in "abcd"}, file)
+    tensors = tms.load(file, "a", device=device)
+    del tensors["b"]
+    assert tms.pause("a").bytes_copied == 0
 
 
 def sample():

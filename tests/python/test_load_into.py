@@ -79,3 +79,65 @@ def test_all_that_does_not_match_is_listed_and_nothing_changes(device, tmp_path)
         assert problem in str(error.value)
     assert all(it.is_meta for it in model.parameters())
     assert tms.tags() == []
+
+
+def test_a_lenient_load_keeps_what_the_checkpoint_lacks(tmp_path):
+    model, twin = decoder(), decoder()
+    torch.nn.init.normal_(model.lm_head.weight)
+    torch.nn.init.constant_(twin.model.norm.weight, 3)
+    state = model.state_dict()
+    state["surplus"] = state.pop("model.norm.weight")
+    tms.save(state, tmp_path)
+    tensors = tms.load(tmp_path, "a", into=twin, device="cpu", strict=False)
+    tms.pause("a")
+    tms.resume("a")
+    assert "surplus" not in tensors
+    assert torch.equal(twin.lm_head.weight, model.lm_head.weight)
+    assert twin.model.norm.weight.unique().tolist() == [3]
+    assert tms.coverage(twin).tags.keys() == {"a"}
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_paused_module_takes_a_second_checkpoint(compute, paused, tmp_path):
+    model = decoder().to(compute)
+    twin = empty_twin(model)
+    tms.save(model, tmp_path)
+    tms.load(tmp_path, "a", into=twin, device=compute)
+    tms.pause("a")
+    torch.nn.init.normal_(model.lm_head.weight)
+    tms.save(model, tmp_path)
+    with tms.guard():
+        tms.load(tmp_path, "a", into=twin, paused=paused, device=compute)
+    assert tms.is_paused("a") == paused
+    tms.resume("a")
+    assert torch.equal(answer(twin), answer(model))
+
+
+def test_names_are_matched_through_wrappers_and_heads(tmp_path):
+    model = decoder()
+    torch.nn.init.normal_(model.model.norm.weight)
+    tms.save(torch.compile(model), f"{tmp_path}/new/")
+    base = decoder().model
+    tms.load(tmp_path / "new", "a", into=torch.compile(base), device="cpu", strict=False)
+    assert torch.equal(base.norm.weight, model.model.norm.weight)
+
+
+def test_an_offloaded_module_is_refused(tmp_path):
+    tms.save(model := decoder(), tmp_path)
+    expected = answer(model)
+    tms.offload(model, 16 * MIB, device="cpu")
+    with pytest.raises(ValueError, match="cannot load into an offloaded module"):
+        tms.load(tmp_path, "a", into=model)
+    assert torch.equal(answer(model), expected)
+
+
+def test_a_save_leaves_nothing_out_in_silence(tmp_path):
+    class Scaled(torch.nn.Linear):
+        def get_extra_state(self):
+            return {"scale": 2}
+
+    with pytest.raises(ValueError, match="pass them in a dict"):
+        tms.save(Scaled(2, 2), tmp_path)
+    with pytest.raises(ValueError, match='cannot save "step"'):
+        tms.save({"weight": torch.ones(2), "step": 7}, tmp_path)
+    assert not list(tmp_path.iterdir())

@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     pack = add("checkpoints", "pack", "write safetensors in the lossless packed format")
     for command in pack, add("checkpoints", "unpack", "give back the original of a packed file"):
         command.add_argument("source", type=Path, metavar="SOURCE", help="a file or a folder")
-        command.add_argument("target", type=Path, metavar="TARGET", help="it may be the source")
+        command.add_argument("target", metavar="TARGET", help="it may be the source")
     return parser
 
 

@@ -1,7 +1,9 @@
 """Loading safetensors into a tag, and saving tensors that may be paused."""
 
+import errno
 import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -9,6 +11,7 @@ import torch
 
 from . import _switching
 from ._arguments import Device, device_of, tag_name
+from ._copy import other_state
 from ._filling import Filling, saved_state
 from ._library import ops
 from ._logs import logged
@@ -25,6 +28,7 @@ def load(
     into: torch.nn.Module | None = None,
     device: Device = None,
     paused: bool = False,
+    strict: bool = True,
     progress: bool = False,
 ) -> dict[str, torch.Tensor]:
     """Load safetensors into `tag`, with the files as its backup, and return the tensors by name.
@@ -38,6 +42,8 @@ def load(
         device: By default the module's GPU, or else the current GPU if there is one, or else the
             CPU.
         paused: Read only the headers, and leave the tag paused.
+        strict: Whether the module and the checkpoint must have the same names. Otherwise a tensor
+            that the checkpoint lacks keeps its values, and one that the module lacks is left out.
         progress: Show a progress bar, which needs tqdm.
 
     Raises:
@@ -45,26 +51,38 @@ def load(
             does not match, and the module stays as it is.
     """
     tag, path = tag_name(tag), Path(path).expanduser()
-    path.stat()
-    filling = None if into is None else Filling(into)
+    if not path.exists():
+        hint = "tms: no such file or folder; huggingface_hub.snapshot_download gives a hub model's"
+        raise FileNotFoundError(errno.ENOENT, hint, str(path))
+    filling = None if into is None else Filling(into, strict=strict, paused=paused)
     target = device_of(device) or (filling and filling.gpu)
     is_new = tag not in ops.tags()
-    tensors: dict[str, torch.Tensor] = ops._place_checkpoint(os.fsencode(path), tag, target)
+    tensors: dict[str, torch.Tensor] = {}
     try:
+        tensors = ops._place_checkpoint(os.fsencode(path), tag, target)
         if filling:
-            filling.match(tensors, tag, paused=paused)
+            filling.match(tensors, tag)
+            # The resume would bring the module's old tensors back too, if their file still had them.
+            if any(ops._paused_tag_at(_start_of(it)) == tag for it in filling.old.values()):
+                tensors, filling = filling.apply(), None
         if not paused:
             _resume(tag, progress)
     except BaseException:
         tensors.clear()
-        if is_new and not ops.stats(tag)["live_bytes"]:
+        if filling:
+            filling.abandon()
+        if is_new and tag in ops.tags() and not ops.stats(tag)["live_bytes"]:
             ops.remove(tag)
         raise
     if filling:
-        filling.apply(tensors, tag)
+        tensors = filling.apply()
     if paused:
         _switching.pause(tag)
     return tensors
+
+
+def _start_of(tensor: torch.Tensor) -> int:
+    return 0 if parts_of(tensor) or tensor.is_sparse else tensor.untyped_storage().data_ptr()
 
 
 def _resume(tag: str, progress: bool) -> None:
@@ -91,12 +109,16 @@ def save(tensors: Tensors, path: PathLike, *, packed: bool = False) -> None:
     Args:
         tensors: A dict of tensors, or a module. Of a module it writes what `state_dict` has, and
             tied weights only under their first name.
-        path: The file, or a folder that is to get `model.safetensors`.
+        path: The file, or a folder that is to get `model.safetensors`. A path that ends with a
+            slash is a folder, and is created if it is missing.
         packed: Write tms's lossless packed format, which only `load` reads.
     """
     if isinstance(tensors, torch.nn.Module):
+        if problem := other_state(tensors):
+            raise ValueError(f"tms: {problem}. To save only the tensors, pass them in a dict")
         named = {names[0]: tensor for tensor, names in saved_state(tensors)}
     else:
+        _require_only_tensors(tensors)
         named = by_name(Search(host_counters=True)(tensors))
     for name, tensor in named.items():
         if parts_of(tensor):
@@ -104,8 +126,22 @@ def save(tensors: Tensors, path: PathLike, *, packed: bool = False) -> None:
                 f'tms: cannot save "{name}", which is a {type(tensor).__name__}; '
                 "safetensors holds only plain tensors"
             )
-    path = Path(path).expanduser()
-    path.parent.stat()
-    ops.save(
-        named, os.fsencode(path / "model.safetensors" if path.is_dir() else path), bool(packed)
-    )
+    file = Path(path).expanduser()
+    if os.fspath(path).endswith("/"):
+        file.mkdir(parents=True, exist_ok=True)
+    if file.is_dir():
+        file /= "model.safetensors.packed" if packed else "model.safetensors"
+    file.parent.stat()  # A missing folder is a FileNotFoundError.
+    ops.save(named, os.fsencode(file), bool(packed))
+
+
+def _require_only_tensors(source: object, name: object = "") -> None:
+    if isinstance(source, Mapping):
+        for key, value in source.items():
+            _require_only_tensors(value, key)
+    elif isinstance(source, list | tuple):
+        for value in source:
+            if isinstance(value, Mapping):
+                _require_only_tensors(value)
+    elif name and isinstance(source, int | float | str | bytes):
+        raise ValueError(f'tms: cannot save "{name}"; safetensors holds only tensors')

@@ -13,7 +13,7 @@ from ._regions import outside
 from ._tensors import Named, Search, Tensors, by_name, parts_of, plain_tensors
 
 # What torch.compile, activation checkpointing and FSDP add to the name of a module that they wrap.
-_WRAPPING = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+WRAPPING = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 @logged
@@ -31,7 +31,8 @@ def copy_state(source: Tensors, target: Tensors) -> None:
     if sides[0].keys() != sides[1].keys():
         sides = [_without_wrapping(side) for side in sides]
     ops.copy_state(*sides)
-    _warn_of_other_state(source)
+    if isinstance(source, torch.nn.Module) and (problem := other_state(source)):
+        warn(f"{problem}, and copy_state does not copy that state")
 
 
 def _described(tensors: Named) -> Named:
@@ -52,9 +53,9 @@ def _settings_of(tensor: torch.Tensor) -> Iterator[object]:
     yield from (it for it in tree_leaves(context) if isinstance(it, numbers.Number))
 
 
-def _warn_of_other_state(source: Tensors) -> None:
+def other_state(module: torch.nn.Module) -> str | None:
     """Torch's quantized layers, for one, keep their weights in neither parameters nor buffers."""
-    for name, part in source.named_modules() if isinstance(source, torch.nn.Module) else ():
+    for name, part in module.named_modules():
         kind = type(part)
         has_other_state = kind.get_extra_state is not torch.nn.Module.get_extra_state or (
             kind._save_to_state_dict is not torch.nn.Module._save_to_state_dict
@@ -62,14 +63,12 @@ def _warn_of_other_state(source: Tensors) -> None:
             and not (part._parameters or part._buffers)
         )
         if has_other_state:
-            return warn(
-                f'"{name}" ({kind.__name__}) has state that is neither a parameter nor a buffer, '
-                "and copy_state does not copy that state"
-            )
+            return f'"{name}" ({kind.__name__}) has state that is neither a parameter nor a buffer'
+    return None
 
 
 def _without_wrapping(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    names = [_WRAPPING.sub("", name) for name in tensors]
+    names = [WRAPPING.sub("", name) for name in tensors]
     # DistributedDataParallel puts this before every name.
     if all(name.startswith("module.") for name in names):
         names = [name.removeprefix("module.") for name in names]

@@ -1,23 +1,26 @@
 """Giving a checkpoint's tensors to a module, all or none."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
 
-from ._library import ops
+from ._copy import WRAPPING, copy_state
 from ._overlap import tensors_have_moved
+from ._raw_reads import is_offloaded
 from ._regions import region
 from ._tensors import Search, parts_of
 
-_MOST_PROBLEMS_LISTED = 100
+_MOST_LISTED_OF_A_KIND = 40
+_BUILD_IT_OTHERWISE = "build the module under accelerate.init_empty_weights(), which keeps it real"
 
 
 def _state(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str, torch.Tensor]]:
     """Each parameter and buffer under each of its names, with its owner and its name there."""
     owners: list[torch.nn.Module] = []
     for name, tensor in Search(on_module=owners.append)(module):
-        yield name, owners[-1], name.rpartition(".")[2], tensor
+        yield WRAPPING.sub("", name), owners[-1], name.rpartition(".")[2], tensor
 
 
 def saved_state(module: torch.nn.Module) -> list[tuple[torch.Tensor, list[str]]]:
@@ -32,91 +35,114 @@ def saved_state(module: torch.nn.Module) -> list[tuple[torch.Tensor, list[str]]]
 class Filling:
     """`match` checks a checkpoint against the module, and `apply` then changes the module."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, *, strict: bool, paused: bool) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"tms: `into` takes a module, not {type(module).__name__}")
         self._module, self._saved = module, saved_state(module)
-        saved = {id(tensor) for tensor, _ in self._saved}
-        self._unsaved = {name: it for name, _, _, it in _state(module) if id(it) not in saved}
+        self._is_strict, self._is_paused = strict, paused
+        self.old = {name: it for name, _, _, it in _state(module)}
+        """The module's tensors before the load."""
+        if any(map(is_offloaded, self.old.values())):
+            raise ValueError(
+                "tms: cannot load into an offloaded module. Load into a new one, and offload that"
+            )
         self._sources: dict[int, str] = {}
-        """The checkpoint's name for each saved tensor, by the tensor's id."""
+        """The checkpoint's name for each tensor that it fills, by the tensor's id."""
+        self._new: dict[int, torch.Tensor] = {}
         self.gpu = next((it.device for it, _ in self._saved if it.is_cuda), None)
 
-    def match(self, tensors: dict[str, torch.Tensor], tag: str, *, paused: bool) -> None:
-        """Leaves in `tensors` only what the module takes, in the module's dtypes."""
-        names = self._names_in_module(tensors)
-        if problems := list(self._problems(tensors, names, paused=paused)):
-            more = len(problems) - _MOST_PROBLEMS_LISTED
-            listed = problems[:_MOST_PROBLEMS_LISTED] + [f"and {more} more"] * (more > 0)
+    def match(self, tensors: dict[str, torch.Tensor], tag: str) -> None:
+        """Takes from `tensors` what the module needs, and frees the rest."""
+        problems = defaultdict(list)
+        for kind, problem in self._problems(tensors):
+            problems[kind].append(problem)
+        lines = []
+        for same in problems.values():
+            more = len(same) - _MOST_LISTED_OF_A_KIND
+            lines += same[:_MOST_LISTED_OF_A_KIND] + [f"and {more} more like that"] * (more > 0)
+        if lines:
             raise ValueError(
-                "\n  ".join(["tms: nothing was loaded, because these do not match:", *listed])
+                "\n  ".join(["tms: nothing was loaded, because these do not match:", *lines])
             )
-        for name in tensors.keys() - self._sources.values():
-            del tensors[name]
-        for target, _ in self._saved:
-            name = self._sources[id(target)]
-            if tensors[name].dtype != target.dtype:
-                tensors[name] = _converted(tensors[name], target.dtype, tag)
+        device = next(iter(tensors.values())).device
+        self._new = {key: tensors[name] for key, name in self._sources.items()}
+        tensors.clear()
+        self._copy_the_rest(tag, device)
+
+    def _copy_the_rest(self, tag: str, device: torch.device) -> None:
+        """Copies what has another dtype, and what only the module has. Either may be paused."""
+        sources, targets = {}, {}
+        backup = "disk" if device.type == "cpu" else "host"
+        with region(tag, backup=backup, retain=True, device=device):  # type: ignore[arg-type]
+            for key, (name, old) in {id(it): (name, it) for name, it in self.old.items()}.items():
+                source = self._new.get(key, old)
+                if source is old or source.dtype != old.dtype:
+                    copy = torch.empty_like(source, dtype=old.dtype, device=device)
+                    sources[name], targets[name], self._new[key] = source, copy, copy
+        if sources:
+            copy_state(sources, targets)
 
     def _names_in_module(self, tensors: dict[str, torch.Tensor]) -> dict[str, str]:
-        """Transformers saves some models without the prefix that their base has under a head."""
+        """Transformers puts a prefix before the names of a base model that is under a head."""
         prefix = f"{getattr(self._module, 'base_model_prefix', '')}."
-        own = {name for _, names in self._saved for name in names}
-        lacks_prefix = own.isdisjoint(tensors) and any(prefix + name in own for name in tensors)
-        return {(prefix + name if lacks_prefix else name): name for name in tensors}
+        choices = [
+            {name: name for name in tensors},
+            {prefix + name: name for name in tensors},
+            {name.removeprefix(prefix): name for name in tensors},
+        ]
+        return max(choices, key=lambda names: len(names.keys() & self.old.keys()))
 
-    def _problems(
-        self, tensors: dict[str, torch.Tensor], names: dict[str, str], *, paused: bool
-    ) -> Iterator[str]:
+    def _problems(self, tensors: dict[str, torch.Tensor]) -> Iterator[tuple[str, str]]:
+        """Each mismatch, with its kind."""
+        names = self._names_in_module(tensors)
         for target, tied in self._saved:
-            if not (present := [names.pop(name) for name in tied if name in names]):
-                yield f"{tied[0]}: missing from the checkpoint"
-                continue
-            name = self._sources[id(target)] = present[0]
-            shape, dtype = list(tensors[name].shape), tensors[name].dtype
-            if parts_of(target):
-                yield f"{name}: the module has a {type(target).__name__}, not a plain tensor"
-            elif shape != list(target.shape):
-                yield f"{name}: the checkpoint has shape {shape} and the module {list(target.shape)}"
-            elif dtype != target.dtype and (paused or not torch.can_cast(dtype, target.dtype)):
-                remedy = "; a paused load cannot convert it" * paused
-                yield f"{name}: the checkpoint has {dtype} and the module {target.dtype}{remedy}"
+            if present := [names.pop(name) for name in tied if name in names]:
+                self._sources[id(target)] = present[0]
+                for name in present:
+                    if problem := self._misfit(tensors[name], target):
+                        yield "misfit", f"{name}: {problem}"
+            elif self._is_strict or target.is_meta:
+                yield "missing", f"{tied[0]}: missing from the checkpoint"
+        if not self._sources:
+            yield "none", "the checkpoint has none of the module's tensors"
         # Transformers lists the names that only older versions of a model had.
         obsolete = getattr(self._module, "_keys_to_ignore_on_load_unexpected", None) or ()
-        for name, stored in names.items():
-            if name not in self._unsaved and not any(re.search(it, name) for it in obsolete):
-                yield f"{stored}: unexpected, since the module has no such tensor"
-        for name, buffer in self._unsaved.items():
-            if buffer.is_meta:
-                yield (
-                    f"{name}: this buffer is in no checkpoint, and would stay on the meta device; "
-                    "build the module under accelerate.init_empty_weights(), which keeps buffers real"
-                )
+        for name, stored in names.items() if self._is_strict else ():
+            if name not in self.old and not any(re.search(it, name) for it in obsolete):
+                yield "unexpected", f"{stored}: unexpected; strict=False would leave it out"
+        saved = {id(tensor) for tensor, _ in self._saved}
+        for name, tensor in Search(attributes=True)(self._module):
+            if tensor.is_meta and id(tensor) not in saved:
+                problem = "this buffer is in no checkpoint, and would stay on the meta device"
+                yield "meta", f"{name}: {problem}; {_BUILD_IT_OTHERWISE}"
 
-    def apply(self, tensors: dict[str, torch.Tensor], tag: str) -> None:
-        new = {key: tensors[name] for key, name in self._sources.items()}
-        if new:
-            device = next(iter(new.values())).device
-            copies = {id(it): it.to(device, copy=True) for it in self._unsaved.values()}
-            ops.adopt(list(copies.values()), tag)
-            new |= copies
+    def _misfit(self, source: torch.Tensor, target: torch.Tensor) -> str | None:
+        if parts_of(target):
+            return f"the module has a {type(target).__name__}, not a plain tensor"
+        if source.shape != target.shape:
+            return (
+                f"the checkpoint has shape {list(source.shape)} and the module {list(target.shape)}"
+            )
+        can_convert = not self._is_paused and torch.can_cast(source.dtype, target.dtype)
+        if source.dtype != target.dtype and not can_convert:
+            remedy = "; a paused load cannot convert it" * self._is_paused
+            return f"the checkpoint has {source.dtype} and the module {target.dtype}{remedy}"
+        return None
+
+    def apply(self) -> dict[str, torch.Tensor]:
+        """Returns the module's tensors under the checkpoint's names."""
         state = list(_state(self._module))
-        successors = {id(it): it for *_, it in state}
-        successors |= {key: _successor(successors[key], data) for key, data in new.items()}
-        for _, owner, key, old in state:
+        old = {id(it): it for *_, it in state}
+        successors = {key: _successor(old[key], data) for key, data in self._new.items()}
+        for _, owner, key, tensor in state:
             held = owner._parameters if key in owner._parameters else owner._buffers
-            held[key] = successors[id(old)]  # type: ignore[assignment]
-        tensors_have_moved([it for *_, it in state])
-        # A second tensor over the same memory would keep that memory if the module gave it up.
-        tensors.update({name: successors[key] for key, name in self._sources.items()})
+            held[key] = successors[id(tensor)]  # type: ignore[assignment]
+        tensors_have_moved(list(old.values()))
+        return {name: successors[key] for key, name in self._sources.items()}
 
-
-def _converted(source: torch.Tensor, dtype: torch.dtype, tag: str) -> torch.Tensor:
-    backup = "host" if source.is_cuda else "disk"
-    with region(tag, backup=backup, retain=True, device=source.device):  # type: ignore[arg-type]
-        target = torch.empty_like(source, dtype=dtype)
-    ops.copy_state({"": source}, {"": target})
-    return target
+    def abandon(self) -> None:
+        """Frees the new tensors, which a traceback would otherwise keep."""
+        self._new.clear()
 
 
 def _successor(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
