@@ -10,8 +10,8 @@ for version in "$@"; do
   use_torch "$version"
   install_tms
   pip install --quiet --no-build-isolation --no-deps --force-reinstall ./torch_ext/compat
-  # For two modules of it. Where there is no wheel, that test skips.
-  uv pip install --quiet --no-deps --only-binary :all: sglang==1.0.1 || true
+  # The tests use a few modules of each engine, and skip where it has no wheel.
+  uv pip install --quiet --no-deps --only-binary :all: sglang==1.0.1 vllm==0.35.0 || true
   cargo test --locked --test package
   pytest --numprocesses auto --maxprocesses 4 -m "not alone"
   pytest -m alone
