@@ -16,6 +16,7 @@ def _llama(layers: int, width: int, kv: int, hidden: int, embeddings: int) -> li
 
 SHAPES: dict[str, list[Shape]] = {
     "dense": _llama(32, 4096, 1024, 14336, embeddings=2),  # Llama-3-8B
+    "half": _llama(16, 4096, 1024, 14336, embeddings=1),  # Half of Llama-3-8B
     "medium": _llama(16, 3072, 1024, 8192, embeddings=1),  # Llama-3.2-3B, with 16 of 28 layers
     "small": _llama(16, 2048, 512, 8192, embeddings=1),  # Llama-3.2-1B
     "moe": [(768, 2048)] * 4608,

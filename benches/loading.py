@@ -1,0 +1,190 @@
+"""Times loading a checkpoint from a cold disk, the page cache and tmpfs, a process for each run.
+
+It needs `pip install safetensors runai-model-streamer fastsafetensors instanttensor`.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+import torch
+
+import shapes
+
+Tensors = dict[str, torch.Tensor]
+
+SHARDS = 4
+RESUMES = 3
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(map(str, folder.glob("*.safetensors")))
+
+
+def with_tms(device: str) -> Callable[[Path], Tensors]:
+    import tms
+
+    return lambda folder: tms.load(folder, "model", device=device)
+
+
+def with_safetensors(device: str) -> Callable[[Path], Tensors]:
+    from safetensors.torch import load_file
+
+    # On the CPU it only maps the file, so the clone is what reads it.
+    return lambda folder: {
+        name: tensor.clone() if device == "cpu" else tensor
+        for file in files_in(folder)
+        for name, tensor in load_file(file, device).items()
+    }
+
+
+def with_streamer(device: str) -> Callable[[Path], Tensors]:
+    from runai_model_streamer import SafetensorsStreamer
+
+    def load(folder: Path) -> Tensors:
+        with SafetensorsStreamer() as streamer:
+            streamer.stream_files(files_in(folder))
+            return {name: tensor.to(device) for name, tensor in streamer.get_tensors()}
+
+    return load
+
+
+def with_fastsafetensors(device: str) -> Callable[[Path], Tensors]:
+    from fastsafetensors import fastsafe_open
+
+    def load(folder: Path) -> Tensors:
+        with fastsafe_open(files_in(folder), device=device, nogds=True) as opened:
+            names = opened.keys()
+            return {name: opened.get_tensor(name) for name in names}
+
+    return load
+
+
+def with_instanttensor(device: str) -> Callable[[Path], Tensors]:
+    from instanttensor import safe_open
+
+    def load(folder: Path) -> Tensors:
+        with safe_open(files_in(folder), framework="pt", device=device) as opened:
+            return dict(opened.tensors())
+
+    return load
+
+
+LOADERS = {
+    "tms": with_tms,
+    "tms, packed": with_tms,
+    "safetensors": with_safetensors,
+    "Run:ai Model Streamer": with_streamer,
+    "fastsafetensors": with_fastsafetensors,
+    "InstantTensor": with_instanttensor,
+}
+
+
+def checksum(tensors: Tensors) -> list[int]:
+    return shapes.checksum(tensors[name] for name in sorted(tensors))
+
+
+def run_here(tool: str, folder: Path, device: str) -> None:
+    """Prints the milliseconds of the load, and for tms those of each later resume."""
+    load, times = LOADERS[tool](device), []
+    expected = json.loads((folder / "checksum.json").read_text())
+    torch.zeros(1, device=device).item()
+
+    @contextmanager
+    def timed() -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if device != "cpu":
+            torch.cuda.synchronize()
+        times.append(1000 * (time.perf_counter() - start))
+
+    with timed():
+        tensors = load(folder)
+    assert checksum(tensors) == expected
+    if tool.startswith("tms"):
+        import tms
+
+        for _ in range(RESUMES):
+            tms.pause("model")
+            with timed():
+                tms.resume("model")
+        assert checksum(tensors) == expected
+    print(json.dumps(times))
+
+
+def write(model: str, folder: Path, device: str) -> None:
+    """Writes the checkpoint into the folders `plain` and `packed`."""
+    import tms
+
+    shapes.fill(weights := shapes.allocate(model, device=device))
+    tensors = {f"{number:04}": tensor for number, tensor in enumerate(weights)}
+    shard_of = {name: f"model-{int(name) % SHARDS}.safetensors" for name in tensors}
+    for kind, suffix in ("plain", ""), ("packed", ".packed"):
+        (target := folder / kind).mkdir()
+        for shard in set(shard_of.values()):
+            part = {name: it for name, it in tensors.items() if shard_of[name] == shard}
+            tms.save(part, target / (shard + suffix), packed=bool(suffix))
+        (target / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
+        (target / "checksum.json").write_text(json.dumps(checksum(tensors)))
+
+
+def set_page_cache(folder: Path, *, is_warm: bool) -> None:
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            if not is_warm:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while is_warm and file.read(1 << 24):
+                pass
+
+
+def measure(tool: str, folder: Path, source: str, options: argparse.Namespace) -> list[list[float]]:
+    folder /= "packed" if tool.endswith("packed") else "plain"
+    command = [sys.executable, __file__, "--device", options.device, "--run", tool, str(folder)]
+    runs = []
+    for _ in range(options.runs):
+        set_page_cache(folder, is_warm=source != "Disk, cold")
+        runs.append(json.loads(subprocess.check_output(command).splitlines()[-1]))
+    return runs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=shapes.SHAPES, default="half")
+    parser.add_argument("--tools", nargs="+", choices=LOADERS, default=list(LOADERS))
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--disk", default="/var/tmp")
+    parser.add_argument("--tmpfs", default="/dev/shm")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.run:
+        return run_here(options.run[0], Path(options.run[1]), options.device)
+
+    card = "CPU" if options.device == "cpu" else torch.cuda.get_device_name()
+    print(f"{card}, torch {torch.__version__}, {shapes.nbytes(options.model) / 1e9:.1f} GB, ms\n")
+    print("| From | Tool | Load | A resume, from the second on |\n| --- | --- | ---: | ---: |")
+    with (
+        tempfile.TemporaryDirectory(dir=options.disk) as disk,
+        tempfile.TemporaryDirectory(dir=options.tmpfs) as tmpfs,
+    ):
+        write(options.model, Path(disk), options.device)
+        shutil.copytree(disk, tmpfs, dirs_exist_ok=True)
+        for source, folder in ("Disk, cold", disk), ("Page cache", disk), ("tmpfs", tmpfs):
+            for tool in options.tools:
+                runs = measure(tool, Path(folder), source, options)
+                later = [it for run in runs for it in run[2:] if source != "Disk, cold"]
+                load, resume = median(run[0] for run in runs), later and f"{median(later):,.0f}"
+                print(f"| {source} | {tool} | {load:,.0f} | {resume or ''} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
