@@ -34,6 +34,10 @@ pub(super) fn is_same_route(one: &Route, other: &Route) -> bool {
     one == other
 }
 
+pub(super) fn has_backup(route: &Route) -> bool {
+    route.has_backup()
+}
+
 pub(super) fn tag_of_route(route: &Route) -> &str {
     route.tag()
 }

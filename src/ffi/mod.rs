@@ -234,6 +234,7 @@ mod bridge {
         fn current_route(device: i16) -> Box<Route>;
         fn untagged_route() -> Box<Route>;
         fn is_same_route(one: &Route, other: &Route) -> bool;
+        fn has_backup(route: &Route) -> bool;
         fn tag_of_route(route: &Route) -> &str;
         fn allocate_on(route: &Route, device: i16, stream: usize, len: usize) -> Result<Block>;
         fn allocate_segment(route: &Route, device: i16, len: usize) -> Result<usize>;

@@ -23,6 +23,7 @@ impl Checkout {
         options: &Options,
     ) -> Result<Vec<Address>> {
         self.forget_freed();
+        self.detach_freed_views();
         let heap = &self.heap;
         let backup = match &mut self.backup {
             Some(backup) => backup,

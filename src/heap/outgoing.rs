@@ -188,7 +188,9 @@ impl<'a> Outgoing<'a> {
         // SAFETY: only `on_saved` unmaps extents, and the plan ends the transfer before it goes on.
         let copied = contain_panic(|| unsafe { save.run(transfer, &mut backup, &on_saved) });
         self.checkout.backup = Some(backup);
-        copied
+        let (copied, state) = (copied?, &mut *self.checkout.heap.lock());
+        state.saved.extend(self.live.iter().flat_map(|run| state.paused.spans().within(run)));
+        Ok(copied)
     }
 
     /// Gives the rest of the memory to `supply`. What fails to unmap stays, for the next pause.

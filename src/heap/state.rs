@@ -50,6 +50,8 @@ pub(crate) struct HeapState {
     pub(super) secrets: FxHashMap<Address, Secret>,
     /// The blocks whose backups have been viewed, by their starts.
     pub(super) views: FxHashMap<Address, (Span, Weak<View>)>,
+    /// The live addresses that a pause has saved. A retained backup also has the bytes of freed blocks.
+    pub(super) saved: SpanSet,
     pub(super) growth: Growth,
     /// The guard was on at the last pause, so discarded bytes come back as 0xFF.
     pub(super) is_guarded: bool,
@@ -78,6 +80,7 @@ impl HeapState {
             offloaded: None,
             secrets: FxHashMap::default(),
             views: FxHashMap::default(),
+            saved: SpanSet::default(),
             growth: Growth::default(),
             is_guarded: false,
             is_closed: false,
@@ -113,6 +116,9 @@ impl HeapState {
         }
         if !self.secrets.is_empty() {
             self.secrets.remove(&start);
+        }
+        if !self.saved.is_empty() {
+            self.saved.remove(block);
         }
         if !self.views.is_empty() {
             self.views.remove(&start);

@@ -5,13 +5,27 @@
 
 use std::sync::{Arc, Weak};
 
-use super::Checkout;
+use super::{Checkout, Heap};
 use crate::base::error::Result;
 use crate::base::policy::BackupKind;
 use crate::base::span_set::SpanSet;
 use crate::base::units::{Address, PAGE, Span};
 use crate::pages::PageState;
 use crate::store::View;
+
+impl Heap {
+    /// The view that someone still holds of `block`, or else a new one.
+    fn view_for(&self, block: Span) -> Result<Arc<View>> {
+        let known = self.lock().views.get(&block.start).and_then(|it| it.1.upgrade());
+        let view = known.map_or_else(|| View::new(&self.device, block.len()), Ok)?;
+        let mut state = self.lock();
+        // Another thread may have freed the block meanwhile.
+        if state.addresses.block_around(block.start) == Some(block) {
+            state.views.insert(block.start, (block, Arc::downgrade(&view)));
+        }
+        Ok(view)
+    }
+}
 
 impl Checkout {
     /// The view of the block at `start`, if that is wholly paused or wholly resident, and if a backup
@@ -22,7 +36,7 @@ impl Checkout {
         let state = self.heap.lock();
         let is_uniform = |&block: &Span| {
             let absent = state.pages.select(block, PageState::is_in_backup);
-            absent.covers(block) || !state.is_paused(block)
+            absent.covers(block) || !state.is_paused(block) && state.saved.covers(block)
         };
         let block = state.addresses.block_around(start).filter(|it| it.start == start);
         let block =
@@ -33,29 +47,28 @@ impl Checkout {
             return Ok(None);
         }
         if backup.view_of(block).is_none() {
-            let view = View::new(&self.heap.device, block.len())?;
-            backup.move_into(block, view.clone())?;
-            self.heap.lock().views.insert(start, (block, Arc::downgrade(&view)));
+            backup.move_into(block, self.heap.view_for(block)?)?;
         }
         Ok(backup.view_of(block).cloned())
     }
 
-    /// Gives the backup a view for each viewed block that lies wholly in `wanted`, and lacks one.
+    /// Gives the backup a view for each viewed block that is about to be saved, and lacks one.
     pub(super) fn attach_views(&mut self, wanted: &SpanSet) -> Result<()> {
         self.detach_freed_views();
         let Some(backup) = self.backup.as_mut().filter(|it| !it.store().is_disk()) else {
             return Ok(());
         };
-        let viewed: Vec<_> = self.heap.lock().views.values().cloned().collect();
-        for (block, known) in viewed {
-            if wanted.covers(block) && backup.view_of(block).is_none() {
-                let view = known
-                    .upgrade()
-                    .map_or_else(|| View::new(&self.heap.device, block.len()), Ok)?;
-                if let Some(entry) = self.heap.lock().views.get_mut(&block.start) {
-                    entry.1 = Arc::downgrade(&view);
-                }
-                // The pages of these records are about to be saved.
+        let state = self.heap.lock();
+        let is_leaving = |&block: &Span| {
+            wanted.intersects(block)
+                && state.pages.select(block, PageState::is_in_backup).is_empty()
+        };
+        let blocks: Vec<_> = state.views.values().map(|it| it.0).filter(is_leaving).collect();
+        drop(state);
+        for block in blocks {
+            if backup.view_of(block).is_none() {
+                let view = self.heap.view_for(block)?;
+                // The pages of these records are all mapped, so nothing is lost.
                 backup.remove(block.round_out(PAGE), |it| it.chunk.intersect(block).is_some());
                 backup.attach(block, view);
             }
@@ -64,7 +77,7 @@ impl Checkout {
     }
 
     /// A retained backup is not told of the blocks that are freed while they are resident.
-    fn detach_freed_views(&mut self) {
+    pub(super) fn detach_freed_views(&mut self) {
         let state = self.heap.lock();
         let is_live = |block: Span, view: &Arc<View>| {
             state.views.get(&block.start).is_some_and(|it| Weak::as_ptr(&it.1) == Arc::as_ptr(view))

@@ -105,6 +105,7 @@ unsafe fn save(
     if device.traits.is_host {
         let raw = chunks.into_iter().map(|chunk| Record::new(chunk, Encoding::Raw, None));
         let records = backup.add(raw.collect(), Bytes::ZERO)?;
+        let _claim = backup.take_claim();
         // SAFETY: as the caller promises, and no other thread has the records.
         return unsafe {
             let bytes = std::slice::from_raw_parts(window.start.as_ptr(), window.len().0);

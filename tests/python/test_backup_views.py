@@ -33,7 +33,8 @@ def test_a_view_keeps_its_address_and_follows_each_pause(device, retain):
         assert view(tensor).data_ptr() == held.data_ptr() if retain else view(tensor) is None
         tms.pause()
         assert view(tensor).data_ptr() == held.data_ptr()
-        assert same(held, source := changed)
+        assert same(held, changed)
+        source = changed
 
 
 def test_a_view_has_the_layout_of_its_tensor(device):
@@ -90,6 +91,7 @@ def test_no_history_loses_a_byte(device, seed):
         for tensor, source in rng.sample(live, len(live) // 3):
             source[: rng.randrange(len(source))] = rng.random()
             tensor.copy_(source)
+        tms.pause("a", nbytes=rng.randrange(1, 4 * MIB))
         tms.pause()
         for tensor, source in rng.sample(live, len(live) // 2):
             views.append(view(tensor))
@@ -99,3 +101,38 @@ def test_no_history_loses_a_byte(device, seed):
         assert all(same(tms.read_backup(tensor), source) for tensor, source in live)
         tms.resume()
         assert all(same(tensor, source) for tensor, source in live)
+
+
+def test_a_tensor_that_was_never_paused_has_no_view(device):
+    _other, old = (tagged(noise(4 * MIB), device, backup="host", retain=True) for _ in range(2))
+    address = old.data_ptr()
+    tms.pause()
+    tms.resume()
+    del old
+    new = tagged(noise(4 * MIB), device, backup="host", retain=True)
+    assert (new.data_ptr(), view(new)) == (address, None)
+
+
+def test_a_checkpoint_can_be_loaded_where_a_viewed_tensor_was(tmp_path):
+    tms.save({"weight": (source := noise(32 * MIB))}, tmp_path)
+    _other, old = (tagged(noise(32 * MIB), "cuda", backup="host", retain=True) for _ in range(2))
+    tms.pause()
+    address, _held = old.data_ptr(), view(old)
+    tms.resume()
+    del old
+    tms.empty_cache()
+    loaded = tms.load(tmp_path, "a", device="cuda", paused=True)["weight"]
+    tms.resume()
+    assert (loaded.data_ptr(), same(loaded, source)) == (address, True)
+
+
+def test_a_view_follows_a_pause_that_comes_in_parts(device):
+    tensor = tagged(noise(33 * MIB), device, backup="host")
+    tms.pause()
+    held = view(tensor)
+    tms.resume()
+    tensor.copy_(source := noise(33 * MIB))
+    tms.pause("a", nbytes=1)
+    tms.pause()
+    assert same(held, source)
+    assert view(tensor).data_ptr() == held.data_ptr()

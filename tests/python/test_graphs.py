@@ -51,11 +51,21 @@ def test_graphs_share_a_pausable_pool(by_handle):
     assert same(second, source)
 
 
+def test_a_backup_that_the_pool_lacks_is_reported():
+    static = noise(MIB).cuda()
+    with tms.graph(first := torch.cuda.CUDAGraph()):
+        static.clone()
+    second = tms.graph(torch.cuda.CUDAGraph(), pool=first.pool(), backup="host")
+    with pytest.warns(UserWarning, match="this graph gets no backup"), second:
+        static.clone()
+
+
 def test_a_plain_graph_stays_torchs_inside_a_region():
     static = tagged(source := noise(MIB), "cuda", backup="host")
     with tms.region("b"), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = static.clone()
-    # Not even the generator's state.
+        torch.rand(4, device="cuda")
+    # Not even the generator's state, which some versions of torch make at its first use.
     assert tms.stats("b")["live_bytes"] == 0
     with pytest.raises(ValueError, match="already has memory that cannot be paused"):
         tms.graph(torch.cuda.CUDAGraph(), pool=graph.pool()).__enter__()

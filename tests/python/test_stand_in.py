@@ -150,10 +150,13 @@ def test_a_graph_may_name_a_pool_that_cannot_be_paused():
     del was_reset
 
 
-def test_the_caller_may_go_on_naming_a_pool_that_was_substituted():
+@pytest.mark.parametrize("has_users", [True, False])
+def test_the_caller_may_go_on_naming_a_pool_that_was_substituted(has_users):
     pool, tensor = torch.cuda.graph_pool_handle(), (source := noise(MIB)).cuda()
     with torch.cuda.graph(plain := torch.cuda.CUDAGraph(), pool=pool):
         outputs = [tensor.clone()]
+    if not has_users:
+        plain.reset()
     with saver.cuda_graph(graph := torch.cuda.CUDAGraph(), pool=pool, tag="graph"):
         # SGLang does this around each allocation of symmetric memory.
         torch._C._cuda_endAllocateToPool(0, pool)
@@ -162,9 +165,20 @@ def test_the_caller_may_go_on_naming_a_pool_that_was_substituted():
     assert [tms.tag_of(output) for output in outputs] == [None, "graph"]
     saver.pause()
     saver.resume()
-    for it, output in zip([plain, graph], outputs, strict=True):
-        it.replay()
-        assert same(output, source)
+    graph.replay()
+    assert same(outputs[1], source)
+
+
+def test_a_graph_gets_its_backup_although_its_pool_has_none():
+    pool, tensor, graphs = torch.cuda.graph_pool_handle(), (source := noise(MIB)).cuda(), []
+    for has_backup in False, True:
+        graphs.append(torch.cuda.CUDAGraph())
+        with saver.cuda_graph(graphs[-1], pool=pool, enable_cpu_backup=has_backup):
+            output = tensor.clone()
+    graphs[-1].replay()
+    saver.pause()
+    saver.resume()
+    assert same(output, source)
 
 
 def test_a_plain_graph_is_paused_too_when_all_is_captured():
@@ -176,19 +190,28 @@ def test_a_plain_graph_is_paused_too_when_all_is_captured():
             out = static.clone()
         tms.pause()
         print(tms.tag_of(out), torch.cuda.memory_reserved() <= 2 << 20)
+        try:
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), pool=graph.pool()):
+                torch.empty(8, device="cuda")
+        except RuntimeError as error:
+            print("while it is paused" in str(error))
         tms.resume()
         graph.replay()
         print(torch.equal(out.cpu(), source))
     """
     output = run(script, TMS_INIT_ENABLE="1", TMS_INIT_ENABLE_CPU_BACKUP="1")
-    assert output.split() == ["default", "True", "True"]
+    assert output.split() == ["default", "True", "True", "True"]
 
 
 def test_disable_makes_tensors_that_any_process_can_open():
     script = """
         import torch
         from torch_memory_saver import torch_memory_saver as saver
+        # Two threads may leave in the order in which they have entered.
+        from torch_memory_saver._segments import without_expandable_segments
+        (earlier := without_expandable_segments()).__enter__()
         with saver.disable():
+            earlier.__exit__(None, None, None)
             inside = torch.empty(1 << 24, device="cuda")
         outside = torch.empty(1 << 25, device="cuda")
         expandable = {it["address"]: it["is_expandable"] for it in torch.cuda.memory_snapshot()}

@@ -20,6 +20,13 @@ from tensors import noise, same, used, weights
 if not (VLLM := importlib.util.find_spec("vllm")):
     pytest.skip("needs `pip install --no-deps vllm==0.35.0`", allow_module_level=True)
 
+FLAGS = {
+    "enable_sleep_mode": True,
+    "sleep_mode_backend": "tms",
+    "sleep_mode_offload_cudagraph": False,
+    "sleep_preserve_parameter_names": [],
+}
+
 REAL = {
     "vllm.device_allocator",
     "vllm.device_allocator.sleep_mode_backend",
@@ -57,8 +64,7 @@ def new_worker(name="tms.vllm", **options):
     envs.VLLM_PLUGINS, envs.VLLM_FLOAT32_MATMUL_PRECISION = ["tms"], "highest"
     importlib.import_module("vllm.plugins").load_general_plugins()
     config = MagicMock()
-    defaults = {"enable_sleep_mode": True, "sleep_mode_backend": "tms"}
-    config.model_config.configure_mock(sleep_preserve_parameter_names=[], **defaults | options)
+    config.model_config.configure_mock(**FLAGS | options)
     worker = importlib.import_module(name).Worker(config, 0, 0, "")
     worker.model_runner, worker.get_draft_model = types.SimpleNamespace(), lambda: None
     return worker
@@ -162,6 +168,11 @@ def test_only_weights_and_the_cache_can_be_left_asleep():
 def test_the_worker_alone_names_the_other_flags(options):
     with pytest.raises(ValueError, match="--enable-sleep-mode --sleep-mode-backend tms"):
         new_worker(**options)
+
+
+def test_a_flag_that_has_no_effect_is_reported():
+    with pytest.warns(UserWarning, match="stay on the GPU"):
+        new_worker(sleep_mode_offload_cudagraph=True)
 
 
 def test_the_back_end_alone_names_the_worker():

@@ -62,7 +62,7 @@ def load(
         tensors = ops._place_checkpoint(os.fsencode(path), tag, target)
         if filling:
             filling.match(tensors, tag)
-            # The resume would bring the module's old tensors back too, if their file still had them.
+            # The resume would otherwise read the module's old tensors too, whose file may be gone.
             if any(ops._paused_tag_at(_start_of(it)) == tag for it in filling.old.values()):
                 tensors, filling = filling.apply(), None
         if not paused:

@@ -24,7 +24,7 @@ def _state(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str,
 
 
 def saved_state(module: torch.nn.Module) -> list[tuple[torch.Tensor, list[str]]]:
-    """The tensors that a checkpoint of `module` has, each with all the names that it is tied under."""
+    """The tensors that a checkpoint of `module` has, each with all of its tied names."""
     found: dict[int, tuple[torch.Tensor, list[str]]] = {}
     for name, owner, key, tensor in _state(module):
         if key not in owner._non_persistent_buffers_set:
@@ -146,7 +146,7 @@ class Filling:
 
 
 def _successor(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    """`old` with new data, so that an optimizer still knows it. A meta tensor has to be replaced."""
+    """`old` with new data, so that an optimizer still knows it. A meta tensor is replaced."""
     if not old.is_meta:
         old.grad, old.data = None, data
         return old

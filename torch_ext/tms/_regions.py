@@ -8,7 +8,7 @@ import torch
 
 from ._arguments import Backup, Device, backup_name, device_of, tag_name
 from ._library import ops
-from ._logs import logged
+from ._logs import logged, warn
 from ._region_scope import RegionScope
 from ._scope import Scope
 
@@ -69,6 +69,8 @@ def graph(
     pool = kwargs.get("pool") or (0, 0)
     capture = torch.cuda.graph(cuda_graph, **kwargs)
     with torch.cuda.stream(capture.capture_stream):
+        if backup and ops._pool_discards(getattr(pool, "id", pool)):
+            warn("this graph gets no backup, because the first graph of its pool has none")
         ops.graph_enter(tag_name(tag), backup_name(backup), getattr(pool, "id", pool))
     try:
         with capture:

@@ -15,7 +15,7 @@ from vllm.v1.worker import gpu_worker
 
 from . import _queries, _switching
 from ._library import ops
-from ._logs import logged
+from ._logs import logged, warn
 from ._regions import region
 
 _FLAGS = "--enable-sleep-mode --sleep-mode-backend tms --worker-cls tms.vllm.Worker"
@@ -23,8 +23,8 @@ _FLAGS = "--enable-sleep-mode --sleep-mode-backend tms --worker-cls tms.vllm.Wor
 _PREFIX = "vllm."
 """It keeps the engine's tags apart from those of a trainer in the same process."""
 
-_RESTORED = "weights", "runtime", "cudagraph"
-"""The tags whose contents survive a sleep."""
+_SCRATCH = "kv_cache", "workspace"
+"""The tags whose contents do not survive a sleep."""
 
 
 class Worker(gpu_worker.Worker):
@@ -34,10 +34,12 @@ class Worker(gpu_worker.Worker):
         config = vllm_config.model_config
         if not config.enable_sleep_mode or config.sleep_mode_backend != "tms":
             raise ValueError(f"tms: this worker needs all of {_FLAGS}")
+        if config.sleep_mode_offload_cudagraph:
+            warn("vLLM offloads CUDA graphs only with its own back end, so they stay on the GPU")
         super().__init__(vllm_config, *args, **kwargs)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[object]:
-        is_restored = tag in _RESTORED
+        is_restored = tag not in _SCRATCH
         return region(
             _PREFIX + tag, backup="host" if is_restored else None, retain=is_restored, device="cuda"
         )

@@ -33,6 +33,7 @@ void* allocate_raw(std::size_t /*len*/, int /*device*/, CUstream_st* /*stream*/,
   refuse();
 }
 void exit_graph_region() { refuse(); }
+bool pool_discards(c10::MempoolId_t /*pool*/) { refuse(); }
 void substitute_pool(c10::MempoolId_t /*asked*/, c10::MempoolId_t /*got*/) { refuse(); }
 
 void enter_graph_region(std::string_view /*tag*/, rust::Box<core::Route> /*route*/,

@@ -43,6 +43,10 @@ std::shared_ptr<const Destination> destination_of_graph(c10::DeviceIndex device)
   return std::make_shared<Destination>(Destination{std::move(tag), std::move(route)});
 }
 
+std::string paused_pool(std::string_view tag) {
+  return c10::str("tms: cannot capture into the pool of tag \"", tag, "\" while it is paused");
+}
+
 /// Stands for the calling thread, for as long as that thread lives.
 const std::shared_ptr<const void>& this_thread() {
   thread_local const std::shared_ptr<const void> token = std::make_shared<char>();
@@ -93,6 +97,10 @@ class Pools::Segments final : public Forwarding {
       : Forwarding(inner), device_(device), destination_(std::move(destination)) {}
 
   [[nodiscard]] const std::string& tag() const { return destination_->tag; }
+  [[nodiscard]] bool has_backup() const { return core::has_backup(*destination_->route); }
+  [[nodiscard]] bool is_paused() const {
+    return checked([&] { return core::is_paused(text(tag())); });
+  }
 
   void* raw_alloc(size_t len) override { return segment(*destination_->route, device_, len); }
 
@@ -115,7 +123,8 @@ void* Pools::segment(const core::Route& route, Index device, size_t len) {
   }
 }
 
-/// All refusing happens here, because `capture_begin` does not clean up after an exception.
+/// A graph is refused here or at an allocation, because `capture_begin` does not clean up after an
+/// exception.
 void Pools::enter_graph_region(std::string_view tag, rust::Box<core::Route> route, Pool pool) {
   const Index device = c10::cuda::current_device();
   TORCH_CHECK(inner_.isEnabled() && c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") != true,
@@ -124,8 +133,7 @@ void Pools::enter_graph_region(std::string_view tag, rust::Box<core::Route> rout
     TORCH_CHECK_VALUE(segments->tag() == tag, "tms: this graph's pool belongs to tag \"",
                       segments->tag(), "\", not \"", tag,
                       "\"; graphs that share a pool share a tag");
-    TORCH_CHECK(!checked([&] { return core::is_paused(text(tag)); }),
-                "tms: cannot capture into the pool of tag \"", tag, "\" while it is paused");
+    TORCH_CHECK(!segments->is_paused(), paused_pool(tag));
   } else {
     TORCH_CHECK_VALUE(pool == Pool(0, 0) || !exists(device, pool),
                       "tms: this graph's pool already has memory that cannot be paused; use a new "
@@ -143,6 +151,11 @@ void Pools::exit_graph_region() {
 
 bool Pools::is_in_graph_region() { return !graph_regions.empty(); }
 
+bool Pools::discards(Pool pool) {
+  const std::shared_ptr<Segments> segments = segments_of(c10::cuda::current_device(), pool);
+  return segments && !segments->has_backup();
+}
+
 void Pools::substitute(Pool asked, Pool got) {
   TORCH_CHECK(is_in_graph_region(), "tms: this thread has not entered a graph region");
   graph_regions.back().substitution = {asked, got};
@@ -157,16 +170,21 @@ void Pools::begin(Index device, Pool asked, std::function<bool(cudaStream_t)> fi
   std::shared_ptr<Segments> segments = segments_of(device, pool);
   const auto destination = is_capture && !segments ? destination_of_graph(device) : nullptr;
   const bool creates = destination && !exists(device, pool);
+  // A plain graph has passed none of the checks of `enter_graph_region`.
+  const bool is_refused = segments && !is_in_graph_region() && segments->is_paused();
   if (creates) {
     segments = std::make_shared<Segments>(inner_, device, destination);
     inner_.createOrIncrefPool(device, pool, segments);
   }
   inner_.beginAllocateToPool(device, pool, filter);
-  if (creates || pool != asked) {
+  // The caller may release the pool that it has named. Torch cannot revive a pool that has no
+  // users.
+  const bool moves_reference =
+      pool != asked && exists(device, asked) && inner_.getPoolUseCount(device, asked) > 0;
+  if (creates || moves_reference) {
     inner_.releasePool(device, pool);
   }
-  if (pool != asked) {
-    // The caller now holds a reference to the pool that it has named, and may release it.
+  if (moves_reference) {
     inner_.createOrIncrefPool(device, asked, nullptr);
   }
   if (is_capture) {
@@ -178,7 +196,8 @@ void Pools::begin(Index device, Pool asked, std::function<bool(cudaStream_t)> fi
     pausable_[{device, pool}] = segments;
   }
   open_.push_back({device, pool, std::move(filter), segments != nullptr,
-                   is_capture ? Use::StartingCapture : Use::MemPool, stream, this_thread()});
+                   is_capture ? Use::StartingCapture : Use::MemPool, stream, this_thread(),
+                   is_refused ? paused_pool(segments->tag()) : ""});
   open_count_ = open_.size();
 }
 
@@ -216,6 +235,7 @@ Claim Pools::claim(c10::cuda::CUDAStream stream) {
   forget_failed_captures();
   const std::scoped_lock lock(mutex_);
   if (const Open* open = claimant(stream.device_index(), stream.stream())) {
+    TORCH_CHECK(open->refusal.empty(), open->refusal);
     if (const auto bound = bound_.find({open->device, open->pool}); bound != bound_.end()) {
       require_same_route(*bound->second, open->device);
     }

@@ -35,6 +35,8 @@ class Pools {
   void enter_graph_region(std::string_view tag, rust::Box<core::Route> route, Pool pool);
   static void exit_graph_region();
   static bool is_in_graph_region();
+  /// Whether `pool` is pausable and has no backup.
+  bool discards(Pool pool);
   /// Until this graph region ends, a caller that suspends or continues the pool `asked` means
   /// `got`.
   static void substitute(Pool asked, Pool got);
@@ -77,6 +79,8 @@ class Pools {
     cudaStream_t stream;
     /// The thread that opened the pool. It expires when that thread ends.
     std::weak_ptr<const void> thread;
+    /// Why each allocation fails. It is empty if the pool can be used.
+    std::string refusal;
   };
 
   /// Null if there is no room, as torch expects.

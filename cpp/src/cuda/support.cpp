@@ -161,6 +161,11 @@ void enter_graph_region(std::string_view tag, rust::Box<core::Route> route, c10:
 
 void exit_graph_region() { Pools::exit_graph_region(); }
 
+bool pool_discards(c10::MempoolId_t pool) {
+  start();
+  return Allocator::get().pools().discards(pool);
+}
+
 void substitute_pool(c10::MempoolId_t asked, c10::MempoolId_t got) {
   Pools::substitute(asked, got);
 }

@@ -1,4 +1,4 @@
-/// The ops that only the stand-in for torch_memory_saver and the back end for vLLM use.
+/// The private ops behind the stand-in for torch_memory_saver and the back end for vLLM.
 
 #include <ATen/ops/from_blob.h>
 #include <c10/core/AllocatorConfig.h>
@@ -43,6 +43,8 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
            pause_discarding(tags, starts);
          });
   define(library, "_prefer_whole_blocks() -> ()", [] { core::prefer_whole_blocks(); });
+  define(library, "_pool_discards(int[2] pool) -> bool",
+         [](c10::IntArrayRef pool) { return cuda::pool_discards({pool.at(0), pool.at(1)}); });
   define(library, "_substitute_pool(int[2] asked, int[2] got) -> ()",
          [](c10::IntArrayRef asked, c10::IntArrayRef got) {
            cuda::substitute_pool({asked.at(0), asked.at(1)}, {got.at(0), got.at(1)});

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Core;
 use crate::alloc::Size;
 use crate::base::error::{Error, Result};
-use crate::base::policy::Policy;
+use crate::base::policy::{BackupKind, Policy};
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Class, Device, DeviceId, Stream};
 use crate::heap::{Heap, Kind, Locked};
@@ -31,6 +31,11 @@ impl PartialEq for Route {
 }
 
 impl Route {
+    /// Whether a pause keeps the contents of this route's blocks.
+    pub fn has_backup(&self) -> bool {
+        self.policy.backup != BackupKind::None
+    }
+
     /// Empty for [`Core::untagged`].
     pub fn tag(&self) -> &str {
         &self.tag.name

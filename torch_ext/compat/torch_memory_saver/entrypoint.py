@@ -1,7 +1,6 @@
 """`TorchMemorySaver`. All instances share the process's one set of tags."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,20 +13,24 @@ import tms
 from tms._library import ops
 from tms._tensors import parts_of, plain_tensors
 
+from ._segments import without_expandable_segments
 from .binary_wrapper import BinaryWrapper
 
 Backend = Literal["mmap", "pinned"] | None
 HookMode = Literal["preload", "torch"]
 
-# For each graph that was refused a pool: that pool, its tag, and the pool that it got.
-_substitutes: WeakKeyDictionary[torch.cuda.CUDAGraph, tuple[Any, str, Any]] = WeakKeyDictionary()
+_Destination = tuple[str, tms.Backup]
+
+# For each graph that was refused a pool: that pool, the graph's tag and backup, and its own pool.
+_substitutes: WeakKeyDictionary[torch.cuda.CUDAGraph, tuple[Any, _Destination, Any]]
+_substitutes = WeakKeyDictionary()
 
 
-def _substitute(pool: Any, tag: str) -> Any:
+def _substitute(pool: Any, destination: _Destination) -> Any:
     """Torch cannot use a pool again once all its graphs have been deleted or reset."""
-    for graph, (its_pool, its_tag, substitute) in _substitutes.items():
+    for graph, (its_pool, its_destination, substitute) in _substitutes.items():
         with suppress(RuntimeError):
-            if (its_pool, its_tag, graph.pool()) == (pool, tag, substitute):
+            if (its_pool, its_destination, graph.pool()) == (pool, destination, substitute):
                 return substitute
     return torch.cuda.graph_pool_handle()
 
@@ -48,25 +51,6 @@ def _backup(on_cpu: bool, on_disk: bool, backend: Backend) -> tms.Backup:
     if backend and not on_cpu:
         raise ValueError("tms: cpu_backup_backend needs enable_cpu_backup=True")
     return "host" if on_cpu else "disk" if on_disk else None
-
-
-@contextmanager
-def _without_expandable_segments() -> Iterator[None]:
-    """Torch can share an expandable segment only with a process that may trace this one."""
-    settings, is_expandable = ops._allocator_settings()
-    # Torch resets each setting that a call leaves out.
-    others = re.sub(r"expandable_segments\s*:\s*\w+\s*,?", "", settings).strip(" ,")
-
-    def turn(is_on: bool) -> None:
-        if is_expandable:
-            all_settings = f"{others},expandable_segments:{is_on}".lstrip(",")
-            torch._C._accelerator_setAllocatorSettings(all_settings)
-
-    turn(False)
-    try:
-        yield
-    finally:
-        turn(True)
 
 
 def _view_of_backup(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -134,11 +118,13 @@ class TorchMemorySaver:
                 )
 
             try:
+                if backup and pool and ops._pool_discards(getattr(pool, "id", pool)):
+                    raise ValueError("the pool has no backup")
                 capture(pool)
             except ValueError:
                 # The pool has other graphs' memory. Sharing less of it is always safe.
-                capture(substitute := _substitute(pool, tag))
-                _substitutes[cuda_graph] = pool, tag, substitute
+                capture(substitute := _substitute(pool, (tag, backup)))
+                _substitutes[cuda_graph] = pool, (tag, backup), substitute
                 ops._substitute_pool(getattr(pool, "id", pool), substitute)
             yield
 
@@ -147,7 +133,7 @@ class TorchMemorySaver:
         """Inside, tensors are torch's own. What they have freed goes back at the end."""
         self._ensure_initialized()
         try:
-            with tms.outside(), _without_expandable_segments():
+            with tms.outside(), without_expandable_segments():
                 yield
         finally:
             ops._empty_torch_cache()
