@@ -29,11 +29,3 @@ install_tms() {
   pip install --quiet --no-build-isolation --no-deps --force-reinstall . \
     --config-settings "build-dir=$VIRTUAL_ENV/tms-build"
 }
-
-# fetch_torch VERSION: puts that torch into build/torch-VERSION, for PYTHONPATH. It shares CUDA's
-# libraries and headers with the active environment, whose torch must be no older.
-fetch_torch() {
-  local site=$PWD/build/torch-$1
-  uv pip install --quiet --no-deps --target "$site" "torch==$1.*"
-  ln -sft "$site" "$VIRTUAL_ENV"/lib/python3*/site-packages/{nvidia,triton}
-}

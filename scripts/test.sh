@@ -1,18 +1,43 @@
 #!/usr/bin/env bash
-# Sets everything up and runs all tests, on the given torch versions or on both supported ones.
+# Sets everything up and runs all tests. Each argument is a version of torch, or "wheel".
 source "$(dirname "$0")/environment.sh"
-[ $# -gt 0 ] || set -- 2.11 newest
+[ $# -gt 0 ] || set -- 2.11 newest wheel
 
-use_torch "$1"
-cargo test --locked --lib --test core --test layers
-cargo test --locked --doc
-for version in "$@"; do
-  use_torch "$version"
+# The tests use a few modules of each engine, and skip where it has no wheel.
+install_engines() { uv pip install --quiet --no-deps --only-binary :all: sglang==1.0.1 vllm==0.35.0 || true; }
+
+run_pytest() {
+  pytest --numprocesses auto --maxprocesses 4 -m "not alone" "$@"
+  pytest -m alone "$@"
+}
+
+test_from_source() {
+  use_torch "$1"
   install_tms
   pip install --quiet --no-build-isolation --no-deps --force-reinstall ./torch_ext/compat
-  # The tests use a few modules of each engine, and skip where it has no wheel.
-  uv pip install --quiet --no-deps --only-binary :all: sglang==1.0.1 vllm==0.35.0 || true
+  install_engines
   cargo test --locked --test package
-  pytest --numprocesses auto --maxprocesses 4 -m "not alone"
-  pytest -m alone
+  run_pytest --ignore tests/python/test_packaging.py
+}
+
+# The engines pin these versions, and what differs between versions is how tms hooks into torch.
+test_wheel() {
+  local versions=(2.14 2.15)
+  scripts/wheel.sh "${versions[@]}"
+  use_torch newest
+  install_engines
+  unset PYTHONDONTWRITEBYTECODE # Many tests import torch anew, and these copies have no bytecode yet.
+  for version in "${versions[@]}"; do
+    uv pip install --quiet --no-deps --reinstall --target "build/torch-$version" dist/*.whl
+    PYTHONPATH=$PWD/build/torch-$version run_pytest \
+      tests/python/test_{accounting,graphs,routing,stand_in,virtuals,vllm,wheel}.py
+  done
+  pytest tests/python/test_packaging.py
+}
+
+use_torch "${1/wheel/newest}"
+cargo test --locked --lib --test core --test layers
+cargo test --locked --doc
+for target in "$@"; do
+  if [ "$target" = wheel ]; then test_wheel; else test_from_source "$target"; fi
 done
