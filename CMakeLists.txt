@@ -14,14 +14,14 @@ include(CMakeDependentOption)
 cmake_dependent_option(TMS_CUDA "Support CUDA tensors" ON TMS_TORCH_HAS_CUDA OFF)
 option(TMS_SIDE_BY_SIDE "Install libtms in a folder named for its torch, beside other builds" OFF)
 
-set(flavour .)
+set(subfolder "")
 set(is_for_cuda_torch ${TMS_TORCH_HAS_CUDA})
 set(run_path "$ORIGIN;$ORIGIN/../../torch/lib")
 if(TMS_SIDE_BY_SIDE)
   # A build without CUDA fits a torch without CUDA, whichever kind it was compiled against.
-  set(flavour ${TMS_TORCH_FLAVOUR})
+  set(subfolder /${TMS_TORCH_FLAVOUR})
   if(NOT TMS_CUDA)
-    set(flavour torch-${TMS_TORCH_VERSION}-cpu)
+    set(subfolder /torch-${TMS_TORCH_VERSION}-cpu)
     set(is_for_cuda_torch OFF)
   endif()
   set(run_path "$ORIGIN/..;$ORIGIN/../../../torch/lib")
@@ -94,11 +94,11 @@ target_link_options(tms
   INTERFACE LINKER:--no-as-needed)
 set_target_properties(tms PROPERTIES INSTALL_RPATH "${run_path}")
 
-install(TARGETS tms EXPORT tmsTargets LIBRARY DESTINATION lib/${flavour})
+install(TARGETS tms EXPORT tmsTargets LIBRARY DESTINATION lib${subfolder})
 install(TARGETS tms_core EXPORT tmsTargets LIBRARY DESTINATION lib)
 install(TARGETS tms_preload LIBRARY DESTINATION lib)
 install(DIRECTORY cpp/include/ DESTINATION include)
-install(EXPORT tmsTargets NAMESPACE tms:: DESTINATION lib/cmake/tms/${flavour})
+install(EXPORT tmsTargets NAMESPACE tms:: DESTINATION lib/cmake/tms${subfolder})
 configure_package_config_file(cmake/tmsConfig.cmake.in tmsConfig.cmake
   INSTALL_DESTINATION lib/cmake/tms)
 write_basic_package_version_file(tmsConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
@@ -110,4 +110,4 @@ install(FILES cmake/tmsTorch.cmake
 file(CONFIGURE OUTPUT build.json
   CONTENT [[{"torch": "@TMS_TORCH_VERSION@", "cuda": "@is_for_cuda_torch@"}
 ]])
-install(FILES "${PROJECT_BINARY_DIR}/build.json" DESTINATION lib/${flavour})
+install(FILES "${PROJECT_BINARY_DIR}/build.json" DESTINATION lib${subfolder})
