@@ -11,6 +11,8 @@
 #include <c10/util/StringUtil.h>
 #include <tms/tms.h>
 
+#include <unistd.h>
+
 #include <array>
 #include <iomanip>
 #include <iostream>
@@ -135,16 +137,23 @@ void measure_targets(const tms::Residency& residency, const Workload& workload, 
   const double miss =
       median_time(3 * kModels, [&](int run) { residency.use(tag_of(run % kModels)).release(); });
   const std::string last = tag_of(kModels - 1);
-  const double thousand_hits = median_time(101, [&](int /*run*/) {
-    for (int hit = 0; hit < 1000; ++hit) {
-      residency.use(last).release();
-    }
-  });
+  const auto thousand_hits = [&](const tms::Residency& asked) {
+    return median_time(101, [&](int /*run*/) {
+      for (int hit = 0; hit < 1000; ++hit) {
+        asked.use(last).release();
+      }
+    });
+  };
+  tms::ResidencyOptions options{workload.device};
+  options.shared = c10::str("benchmark ", getpid());
+  const double hit = thousand_hits(residency);
+  const double shared_hit = thousand_hits(tms::Residency(2 * bytes, options));
   const auto [busy, idle] = hits_with_and_without_swaps(residency, workload, host, seconds);
 
   std::cout << std::setprecision(2) << "| a lone load / a raw pinned copy | " << miss << " / "
-            << copy << " ms = " << miss / copy << " | <= 0.9 |\n| a hit | " << thousand_hits
-            << " us | < 5 |\n| hits' p99, swapping / idle | " << busy << " / " << idle
+            << copy << " ms = " << miss / copy << " | <= 0.9 |\n| a hit | " << hit
+            << " us | < 5 |\n| a hit in a group | " << shared_hit
+            << " us | < 20 |\n| hits' p99, swapping / idle | " << busy << " / " << idle
             << " ms = " << busy / idle << " | <= 1.5 |\n";
 }
 

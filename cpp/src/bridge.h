@@ -32,6 +32,9 @@ decltype(auto) checked(const Call& call) {
     if (failure == core::Failure::Leased) {
       throw LeasedError(c10::str("tms: ", error.what()));
     }
+    if (failure == core::Failure::Timeout) {
+      throw TimeoutError(c10::str("tms: ", error.what()));
+    }
     TORCH_CHECK(false, "tms: ", error.what());
   }
 }

@@ -66,6 +66,10 @@ struct Internals {
   }
 
   /// Has `core::take_completions` return `token` once the wait is over.
+  static std::string obstacles(const Lease& lease) {
+    return std::string(checked([&] { return lease.state_->lease->obstacles(); }));
+  }
+
   static void notify(const Lease& lease, std::int64_t token) {
     checked([&] { lease.state_->lease->notify(token); });
   }

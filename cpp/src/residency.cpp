@@ -1,3 +1,5 @@
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
 #include "inspection.h"
 #include "internals.h"
 #include "scopes.h"
@@ -16,11 +18,17 @@ std::size_t budget(std::int64_t bytes) {
   return bytes;
 }
 
+core::Devices devices_of(const ResidencyOptions& options) {
+  const core::Devices devices = covered(options.device);
+  const bool needs_an_index = options.shared && devices.every_cuda;
+  return needs_an_index ? covered(c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice()) : devices;
+}
+
 Lease granted(Lease lease, Seconds timeout, const Tags& tags) {
   if (!lease.wait(timeout)) {
     throw TimeoutError(c10::str("tms: tag \"", c10::Join("\" and \"", tags.names()),
-                                "\" was not resident within ", timeout.count(),
-                                " s; other leases or open regions may be holding its room"));
+                                "\" was not resident within ", timeout.count(), " s; ",
+                                Internals::obstacles(lease)));
   }
   return lease;
 }
@@ -39,11 +47,14 @@ void Lease::release() const {
 }
 
 Residency::Residency(std::int64_t budget_bytes, const ResidencyOptions& options) {
-  const core::Terms terms{budget(budget_bytes), covered(options.device),
+  const core::Terms terms{budget(budget_bytes), devices_of(options),
                           seconds(options.idle_timeout.value_or(Seconds::max())),
                           options.host_budget_bytes ? budget(*options.host_budget_bytes) : SIZE_MAX,
                           options.partial};
-  state_ = std::make_shared<State>(State{checked([&] { return core::open_residency(terms); })});
+  state_ = std::make_shared<State>(State{checked([&] {
+    return options.shared ? core::join_residency(terms, text(*options.shared))
+                          : core::open_residency(terms);
+  })});
 }
 
 Lease Residency::use(std::string_view tag, Seconds timeout) const {

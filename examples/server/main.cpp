@@ -14,6 +14,7 @@ namespace {
 constexpr const char* kUsage = R"(usage: server FOLDER --budget-mib N [OPTION VALUE]...
   --budget-mib N       the memory that resident models may have
   --host-budget-mib N  the RAM beyond which backups move to disk
+  --shared NAME        share the budget with other processes that give this name
   --idle-seconds N     pause a model that has been idle this long
   --timeout-seconds N  the longest wait for a model (60)
   --max-body-kib N     the largest request (1024)
@@ -76,6 +77,7 @@ void serve(const std::string& folder, Options options, const sigset_t& stop_sign
   const auto budget = options.number("--budget-mib", 1 << 20);
   tms::ResidencyOptions terms{device};
   terms.host_budget_bytes = options.number("--host-budget-mib", 1 << 20);
+  terms.shared = options.text("--shared");
   if (const auto idle = options.number("--idle-seconds")) {
     terms.idle_timeout = tms::Seconds(*idle);
   }

@@ -105,6 +105,16 @@ pub enum Error {
     #[error("the stream is still using the memory that is wanted")]
     StreamBusy,
 
+    /// The scheduler plans again.
+    #[error("another process has taken the room")]
+    RoomTaken,
+
+    #[error(
+        "process {pid} has room that is needed, and has not responded for {seconds} s. \
+         It may be stopped or hung; continue it or end it"
+    )]
+    Unresponsive { pid: u32, seconds: u64 },
+
     #[error("CUDA is not usable: {0}. For CPU tensors, pass device=\"cpu\"")]
     NoDriver(String),
 

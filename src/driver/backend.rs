@@ -100,6 +100,11 @@ pub trait Backend: Send + Sync {
     /// What does not change.
     fn traits(&self) -> Traits;
 
+    /// A name for the device that is the same in every process.
+    fn identity(&self) -> Result<String> {
+        Ok("cpu".into())
+    }
+
     /// How much more physical memory could be created now.
     fn available(&self) -> Bytes;
 

@@ -34,6 +34,7 @@ pub(super) fn enter<T>(call: impl FnOnce(&'static std::sync::Arc<Core>) -> Resul
             | Error::BadCheckpoint { .. } => Failure::InvalidArgument,
             cause if cause.is_out_of_memory() => Failure::OutOfMemory,
             Error::Leased(_) => Failure::Leased,
+            Error::Unresponsive { .. } => Failure::Timeout,
             _ => Failure::Other,
         });
     })

@@ -33,6 +33,7 @@ mod bridge {
         InvalidArgument,
         OutOfMemory,
         Leased,
+        Timeout,
     }
 
     enum Backup {
@@ -331,6 +332,9 @@ mod bridge {
         type Lease;
 
         fn open_residency(terms: Terms) -> Result<Box<Residency>>;
+        fn join_residency(terms: Terms, group: &str) -> Result<Box<Residency>>;
+        fn describe_groups() -> Result<String>;
+        fn evict_groups(name: &str) -> Result<String>;
         fn add(self: &Residency, tag: &str, may_discard: bool) -> Result<()>;
         fn remove(self: &Residency, tag: &str) -> Result<()>;
         /// `task` is 0 for a request that the calling thread will wait for.
@@ -345,6 +349,7 @@ mod bridge {
         fn close(self: &Residency);
         fn wait(self: &Lease, seconds: f64) -> Result<bool>;
         fn notify(self: &Lease, token: i64) -> Result<()>;
+        fn obstacles(self: &Lease) -> Result<String>;
         fn release(self: &Lease);
     }
 

@@ -6,6 +6,7 @@ use super::boundary::{enter, enter_quietly, figures};
 use super::bridge;
 use crate::base::error::Result;
 use crate::base::units::Bytes;
+use crate::runtime::group;
 use crate::runtime::process::{self, Owned, completions};
 use crate::runtime::residency::{self, Owner, Readiness, Terms};
 
@@ -13,17 +14,38 @@ pub(super) struct Residency(Owned<residency::Residency>);
 
 pub(super) struct Lease(Owned<residency::Lease>);
 
+impl From<bridge::Terms> for Terms {
+    fn from(terms: bridge::Terms) -> Self {
+        Self {
+            budget: Bytes(terms.budget),
+            devices: terms.devices.into(),
+            idle_timeout: Duration::try_from_secs_f64(terms.idle_seconds).ok(),
+            host_budget: (terms.host_budget != usize::MAX).then_some(Bytes(terms.host_budget)),
+            is_partial: terms.is_partial,
+        }
+    }
+}
+
 pub(super) fn open_residency(terms: bridge::Terms) -> Result<Box<Residency>> {
+    enter(|core| residency::Residency::new(core.clone(), terms.into())).map(owned)
+}
+
+pub(super) fn join_residency(terms: bridge::Terms, group: &str) -> Result<Box<Residency>> {
+    enter(|core| residency::Residency::shared(core.clone(), terms.into(), group)).map(owned)
+}
+
+#[expect(clippy::unnecessary_box_returns, reason = "the bridge passes it as a box")]
+fn owned(residency: residency::Residency) -> Box<Residency> {
     process::watch_exit_again();
-    let terms = Terms {
-        budget: Bytes(terms.budget),
-        devices: terms.devices.into(),
-        idle_timeout: Duration::try_from_secs_f64(terms.idle_seconds).ok(),
-        host_budget: (terms.host_budget != usize::MAX).then_some(Bytes(terms.host_budget)),
-        is_partial: terms.is_partial,
-    };
-    let residency = enter(|core| residency::Residency::new(core.clone(), terms))?;
-    Ok(Box::new(Residency(Owned::new(residency))))
+    Box::new(Residency(Owned::new(residency)))
+}
+
+pub(super) fn describe_groups() -> Result<String> {
+    enter(|_| group::describe_groups())
+}
+
+pub(super) fn evict_groups(name: &str) -> Result<String> {
+    enter(|_| group::evict_groups(name))
 }
 
 impl Residency {
@@ -72,6 +94,10 @@ impl Lease {
 
     pub(super) fn notify(&self, token: i64) -> Result<()> {
         enter(|_| self.0.get().map(|lease| lease.notify(completions::posting(token))))
+    }
+
+    pub(super) fn obstacles(&self) -> Result<String> {
+        enter(|_| Ok(self.0.get()?.obstacles()))
     }
 
     pub(super) fn release(&self) {

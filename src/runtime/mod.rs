@@ -1,6 +1,7 @@
 //! Tags, regions, residency, offloads, sharing and traces. Only this layer calls back into the host.
 
 pub mod core;
+pub(crate) mod group;
 pub mod ipc;
 pub mod offload;
 pub mod process;

@@ -72,6 +72,14 @@ Status cuDriverGetVersion(int* version) {
 Status cuDeviceGetCount(int* count) { return give(count, kDevices); }
 Status cuDeviceGet(int* device, int index) { return give(device, index); }
 
+/// A digit in `CUDA_VISIBLE_DEVICES` changes only which card a device claims to be.
+Status cuDeviceGetUuid_v2(std::array<char, 16>* uuid, int device) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  const std::string cards = visible != nullptr ? visible : "0,1";
+  uuid->fill(cards.at(2 * static_cast<std::size_t>(device)));
+  return kOk;
+}
+
 Status cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
   constexpr int kIntegrated = 18;
   constexpr int kHostPointers = 91;

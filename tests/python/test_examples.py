@@ -1,9 +1,11 @@
 """The examples and the C++ benchmark, on the GPU if there is one. Their kernels must really run."""
 
 import re
+import subprocess
 import sys
+import uuid
 
-from machine import HAS_GPU, ROOT, built_with_tms, execute, require_hub
+from machine import HAS_GPU, ROOT, built_with_tms, environment, execute, require_hub
 
 
 def python(script, *arguments):
@@ -44,3 +46,23 @@ def test_the_residency_benchmark_checks_every_answer():
         requests, misses = map(int, re.search(rf"\| {host} \| (\d+) \| (\d+)", output).groups())
         assert 0 < misses < requests == 1000
     assert re.search(r"peak resident bytes \| (\d+) \| <= \1 ", output)
+
+
+def test_two_programs_with_hub_models_take_turns():
+    require_hub()
+    group, script = str(uuid.uuid4()), ROOT / "examples/take_turns.py"
+    options = {"env": environment(cuda=HAS_GPU), "stdout": subprocess.PIPE, "text": True}
+    programs = [
+        subprocess.Popen([sys.executable, script, name, "--group", group], **options)
+        for name in ("writer", "critic")
+    ]
+    try:
+        for program in programs:
+            answers, evictions = set(), 0
+            while evictions < 3:
+                answer, count = program.stdout.readline().rsplit(", after ", 1)
+                answers, evictions = answers | {answer}, int(count.split()[0])
+            assert len(answers) == 1
+    finally:
+        for program in programs:
+            program.kill()

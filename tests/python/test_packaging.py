@@ -12,6 +12,10 @@ def test_a_wheel_from_a_git_url_works_elsewhere(tmp_path, monkeypatch):
         pytest.skip("builds the last commit, and so needs Rust and a git checkout")
     # Cargo would mistake what it builds from the commit for a build of the working tree.
     monkeypatch.delenv("CARGO_TARGET_DIR", raising=False)
+    # Optimising would take most of the time.
+    for name, value in {"OPT_LEVEL": "0", "LTO": "off", "CODEGEN_UNITS": "256"}.items():
+        monkeypatch.setenv(f"CARGO_PROFILE_RELEASE_{name}", value)
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0")
     pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
     build = ["wheel", "--no-build-isolation", "--no-deps", "--no-cache-dir", f"git+{ROOT.as_uri()}"]
     subprocess.run([*pip, *build], cwd=tmp_path, check=True)

@@ -5,6 +5,7 @@ import http.client
 import json
 import re
 import subprocess
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -93,6 +94,14 @@ def test_three_models_take_turns_in_room_for_two(program, folder):
         assert metrics['tms_model_paused{model="a"}'] == 1
         assert metrics["tms_resident_bytes"] <= 9 << 20
         infer("a")
+
+
+def test_two_servers_share_a_budget(program, folder):
+    command = program, folder, "--budget-mib", "5", "--shared", str(uuid.uuid4())
+    with serving(*command) as first, serving(*command) as second:
+        for ask, other in (first, second), (second, first), (first, second):
+            assert ask("POST", "/models/a/infer", {"inputs": [TOKENS]})[0] == 200
+            assert other("GET", "/models")[1]["models"][0]["resident_bytes"] == 0
 
 
 def test_bad_requests_get_their_cause(program, folder):

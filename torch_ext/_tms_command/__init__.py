@@ -26,6 +26,12 @@ def _parser() -> argparse.ArgumentParser:
 
     add("doctor", "doctor", "check this machine and its settings")
 
+    ps = add("groups", "ps", "list the processes that share a budget, and their tags")
+    evict = add("groups", "evict", "pause the idle tags of a group")
+    evict.add_argument("group", metavar="GROUP")
+    for command in ps, evict:
+        command.add_argument("--json", action="store_true", help="print JSON, not a table")
+
     report = add("traces", "report", "draw a trace as an HTML page")
     report.add_argument("-o", "--output", type=Path, help="by default TRACE with .html")
     for command in report, add("traces", "replay", "run a trace against the heap, with no GPU"):

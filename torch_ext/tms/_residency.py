@@ -86,6 +86,8 @@ class Residency:
         idle_timeout: A tag that has had no lease for this many seconds is paused.
         host_budget_bytes: Beyond this much RAM, the coldest backups move to disk.
         partial: A request evicts only as much as it needs, rather than whole tags.
+        shared: All of this user's processes that give this name share the budget, and evict each
+            other's idle tags. The residency then has one device, by default the current GPU.
     """
 
     def __init__(
@@ -96,10 +98,13 @@ class Residency:
         idle_timeout: float | None = None,
         host_budget_bytes: float | None = None,
         partial: bool = False,
+        shared: str | None = None,
     ) -> None:
+        if not isinstance(shared, str | None):
+            raise TypeError(f"tms: `shared` takes a name, not {type(shared).__name__}")
         host = None if host_budget_bytes is None else size(host_budget_bytes)
         self._handle = ops.residency(
-            size(budget_bytes), device_of(device), idle_timeout, host, bool(partial)
+            size(budget_bytes), device_of(device), idle_timeout, host, bool(partial), shared
         )
 
     def use(self, tag: Tags, *, timeout: float | None = None, overlap: bool = False) -> Lease:
@@ -112,14 +117,15 @@ class Residency:
                 module that you have passed to `tms.overlap`, or after `Lease.wait_for`.
 
         Raises:
-            TimeoutError: The wait took more than `timeout` seconds.
+            TimeoutError: The wait took more than `timeout` seconds, or a process with room that
+                is needed does not respond.
             torch.OutOfMemoryError: The tags can never fit. This is raised at once.
         """
         tags, seconds = tag_names(tag), _seconds(timeout)
         handle = ops.residency_request_all(self._handle, tags, 0, bool(overlap))
         try:
-            if not (ops.lease_wait(handle, 0.0) or _wait(handle, seconds)):
-                raise _timed_out(tags, timeout)
+            if not (_is_granted(handle, 0.0) or _wait(handle, seconds)):
+                raise _timed_out(handle, tags, timeout)
         except BaseException:
             ops.lease_release(handle)
             raise
@@ -139,12 +145,12 @@ class Residency:
                 self._handle, tags, id(asyncio.current_task()), bool(overlap)
             )
             try:
-                if not ops.lease_wait(handle, 0.0):
+                if not _is_granted(handle, 0.0):
                     limit = seconds if math.isfinite(seconds) else None
                     await until_over(lambda token: ops._notify_leased(handle, token), limit)
                     forward_log()
-                    if not ops.lease_wait(handle, 0.0):
-                        raise _timed_out(tags, timeout)
+                    if not _is_granted(handle, 0.0):
+                        raise _timed_out(handle, tags, timeout)
             except BaseException:
                 ops.lease_release(handle)
                 raise
@@ -196,18 +202,24 @@ def _seconds(timeout: float | None) -> float:
     return math.inf if timeout is None else timeout
 
 
-def _timed_out(tags: list[str], timeout: float | None) -> TimeoutError:
+def _timed_out(handle: torch.ScriptObject, tags: list[str], timeout: float | None) -> TimeoutError:
     names = " and ".join(f'"{tag}"' for tag in tags)
     return TimeoutError(
-        f"tms: tag {names} was not resident within {timeout} s; "
-        "other leases or open regions may be holding its room"
+        f"tms: tag {names} was not resident within {timeout} s; {ops._lease_obstacles(handle)}"
     )
+
+
+def _is_granted(handle: torch.ScriptObject, seconds: float) -> bool:
+    is_granted, timeout = ops._lease_wait(handle, seconds)
+    if timeout:
+        raise TimeoutError(timeout)
+    return bool(is_granted)
 
 
 @logged
 def _wait(handle: torch.ScriptObject, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
-        if ops.lease_wait(handle, min(left, _SLICE)):
+        if _is_granted(handle, min(left, _SLICE)):
             return True
     return False

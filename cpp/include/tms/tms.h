@@ -224,7 +224,7 @@ TMS_API void empty_cache();
 
 using Seconds = std::chrono::duration<double>;
 
-/// Thrown by `Residency::use`.
+/// Thrown by `Residency::use`, and by `Lease::wait` if a process with room that it needs is hung.
 class TMS_API TimeoutError : public c10::Error {
   using Error::Error;
 };
@@ -260,6 +260,9 @@ struct ResidencyOptions {
   std::optional<std::int64_t> host_budget_bytes = std::nullopt;
   /// A request evicts only as much as it needs, rather than whole tags.
   bool partial = false;
+  /// All of this user's processes that give this name share the budget, and evict each other's idle
+  /// tags. The residency then has one device, by default the current GPU if there is one.
+  std::optional<std::string> shared = std::nullopt;
 };
 
 struct ResidencyStats {

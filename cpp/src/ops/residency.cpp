@@ -22,15 +22,16 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
   const std::string lease = "__torch__.torch.classes.tms.Lease";
   const std::string self = "(" + residency + " residency";
 
-  define(library,
-         "residency(int budget_bytes, Device? device=None, float? idle_timeout=None, "
-         "int? host_budget_bytes=None, bool partial=False) -> " +
-             residency,
-         [](std::int64_t budget, MaybeDevice device, std::optional<double> idle,
-            std::optional<std::int64_t> host_budget, bool partial) {
-           return HeldResidency::make(
-               Residency(budget, {device, or_for_ever(idle), host_budget, partial}));
-         });
+  define(
+      library,
+      "residency(int budget_bytes, Device? device=None, float? idle_timeout=None, "
+      "int? host_budget_bytes=None, bool partial=False, str? shared=None) -> " +
+          residency,
+      [](std::int64_t budget, MaybeDevice device, std::optional<double> idle,
+         std::optional<std::int64_t> host_budget, bool partial, std::optional<std::string> shared) {
+        return HeldResidency::make(Residency(
+            budget, {device, or_for_ever(idle), host_budget, partial, std::move(shared)}));
+      });
   define(library, "residency_use" + self + ", str tag, float? timeout=None) -> " + lease,
          [](const HeldResidency& held, Name tag, std::optional<double> timeout) {
            return HeldLease::make(held->handle.use(tag, or_for_ever(timeout)));
@@ -73,6 +74,22 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
          });
   define(library, "lease_release(" + lease + " lease) -> ()",
          [](const HeldLease& held) { held->handle.release(); });
+  // An op's exception would not reach Python as a TimeoutError, so this returns its message.
+  define(library, "_lease_wait(" + lease + " lease, float timeout) -> (bool, str)",
+         [](const HeldLease& held, double timeout) -> std::tuple<bool, std::string> {
+           try {
+             return {held->handle.wait(Seconds(timeout)), ""};
+           } catch (const TimeoutError& error) {
+             return {false, error.what_without_backtrace()};
+           }
+         });
+  define(library, "_lease_obstacles(" + lease + " lease) -> str",
+         [](const HeldLease& held) { return Internals::obstacles(held->handle); });
+  define(library, "_describe_groups() -> str",
+         [] { return std::string(checked(core::describe_groups)); });
+  define(library, "_evict_groups(str name) -> str", [](Name name) {
+    return std::string(checked([&] { return core::evict_groups(text(name)); }));
+  });
   define(library, "_notify_leased(" + lease + " lease, int token) -> ()",
          [](const HeldLease& held, std::int64_t token) { Internals::notify(held->handle, token); });
 }

@@ -92,6 +92,15 @@ impl Backend for CudaBackend {
         Traits::GPU
     }
 
+    /// The UUID, as `nvidia-smi` writes it.
+    fn identity(&self) -> Result<String> {
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
+        // SAFETY: the call only writes its output.
+        unsafe { call!(cuDeviceGetUuid_v2(&raw mut uuid, self.device())) }?;
+        let digits = format!("{:032x}", u128::from_be_bytes(bytemuck::cast(uuid.bytes)));
+        Ok(format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|it| &digits[it]).join("-")))
+    }
+
     fn available(&self) -> Bytes {
         if self.is_integrated {
             // The driver's figure leaves out the page cache, which the kernel gives up when asked.

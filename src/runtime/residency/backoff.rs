@@ -13,22 +13,32 @@ pub(super) const STEP: Duration = Duration::from_millis(100);
 
 const FIRST_PERIOD: Duration = Duration::from_millis(500);
 
+/// The leases that are waited for with no draining.
+#[derive(Clone, Copy)]
+pub(super) struct Horizon {
+    /// This process's leases up to this number.
+    pub number: u64,
+    /// Other processes' leases that began up to this time.
+    pub time: Instant,
+}
+
 pub(super) struct DrainBackoff {
-    /// Leases up to this number are waited for with no draining.
-    pub horizon: u64,
+    pub horizon: Horizon,
     period: Duration,
     began: Option<Instant>,
 }
 
 impl DrainBackoff {
-    pub fn new(horizon: u64) -> Self {
+    /// `newest` is the number of the newest request.
+    pub fn new(newest: u64) -> Self {
+        let horizon = Horizon { number: newest, time: Instant::now() };
         Self { horizon, period: FIRST_PERIOD, began: None }
     }
 
-    /// Ends a period that has run out. `newest` is the number of the newest request.
+    /// Ends a period that has run out.
     pub fn review(&mut self, newest: u64) {
         if self.began.is_some_and(|began| began.elapsed() >= self.period) {
-            *self = Self { horizon: newest, period: self.period.saturating_mul(2), began: None };
+            *self = Self { period: self.period.saturating_mul(2), ..Self::new(newest) };
         }
     }
 

@@ -16,6 +16,10 @@ use crate::runtime::tag::Tag;
 pub(super) struct Sizes(BTreeMap<DeviceId, Bytes>);
 
 impl Sizes {
+    pub fn on(device: DeviceId, len: Bytes) -> Self {
+        Self([(device, len)].into())
+    }
+
     pub fn resident(tag: &Tag, devices: Devices) -> Self {
         Self::of(tag, devices, |footprint| footprint.resident)
     }

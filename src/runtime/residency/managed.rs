@@ -39,6 +39,11 @@ impl ManagedTag {
         self.may_discard || !self.tag.heaps().iter().any(|heap| heap.footprint().is_perishable)
     }
 
+    /// Whether a pause would lose nothing and free something.
+    pub fn can_leave(&self) -> bool {
+        self.is_evictable() && self.tag.heaps().iter().any(|heap| heap.footprint().can_shrink)
+    }
+
     pub fn last_used(&self) -> Instant {
         self.last_used
     }

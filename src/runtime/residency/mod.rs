@@ -7,7 +7,9 @@
 mod backoff;
 mod budget;
 mod managed;
+mod planner;
 mod scheduler;
+mod sharing;
 mod table;
 
 use std::collections::BTreeSet;
@@ -19,6 +21,7 @@ use parking_lot::{Condvar, Mutex};
 use smallvec::SmallVec;
 
 use self::budget::Sizes;
+use self::sharing::Sharing;
 use self::table::{LeaseTable, Status};
 use crate::base::error::{Error, Result};
 use crate::base::system::parallel;
@@ -26,6 +29,7 @@ use crate::base::units::Bytes;
 use crate::base::watch::{Completion, Watcher};
 use crate::driver::Devices;
 use crate::runtime::core::Core;
+use crate::runtime::group::Group;
 
 type Name = Arc<str>;
 type Names = SmallVec<[Name; 1]>;
@@ -123,11 +127,30 @@ pub struct Residency {
 impl Residency {
     /// Starts the scheduler's thread.
     pub fn new(core: Arc<Core>, terms: Terms) -> Result<Self> {
-        let watcher = Arc::<Watcher>::default();
+        Self::start(core, terms, Arc::default(), None)
+    }
+
+    /// A residency that shares its budget with all of this user's that have the same `name` and device.
+    pub fn shared(core: Arc<Core>, terms: Terms, name: &str) -> Result<Self> {
+        let Devices::One(device) = terms.devices else {
+            return Err(Error::InvalidArgument("a shared residency has one device".into()));
+        };
+        let (identity, watcher) =
+            (core.device(device)?.backend.identity()?, Arc::<Watcher>::default());
+        let group = Group::join(name, identity, terms.budget, watcher.clone())?;
+        Self::start(core, terms, watcher, Some(Sharing::new(group, device)))
+    }
+
+    fn start(
+        core: Arc<Core>,
+        terms: Terms,
+        watcher: Arc<Watcher>,
+        sharing: Option<Sharing>,
+    ) -> Result<Self> {
         let table = Mutex::new(LeaseTable::new(terms, watcher.clone()));
         let shared = Arc::new(Shared { core, table, watcher, answered: Condvar::new() });
         let own = shared.clone();
-        let scheduler = parallel::named().spawn(move || scheduler::run(&own));
+        let scheduler = parallel::named().spawn(move || scheduler::run(&own, sharing));
         let scheduler = scheduler.map_err(Error::system("pthread_create"))?;
         Ok(Self { shared, scheduler: Mutex::new(Some(scheduler)) })
     }
@@ -242,6 +265,15 @@ impl Lease {
                 Some(deadline) => _ = self.shared.answered.wait_until(&mut table, deadline),
                 None => self.shared.answered.wait(&mut table),
             }
+        }
+    }
+
+    /// What may be holding the request up, for the message of a timeout.
+    pub fn obstacles(&self) -> String {
+        let local = "other leases or open regions may be holding its room";
+        match self.shared.table.lock().obstacles.as_slice() {
+            [] => local.into(),
+            members => format!("{local}, and in its group {}", members.join(", and ")),
         }
     }
 

@@ -3,84 +3,58 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 
 use super::backoff::STEP;
-use super::budget::{Sizes, choose};
+use super::budget::Sizes;
 use super::managed::ManagedTag;
+use super::planner::{Demand, Obstacle, Plan, Planner};
+use super::sharing::Sharing;
 use super::table::LeaseTable;
 use super::{Name, Names, Shared, using};
 use crate::base::error::{Error, Result, contain_panic};
+use crate::base::units::Bytes;
 use crate::heap::Amount;
 use crate::runtime::core::Core;
+use crate::runtime::group::{Record, Wanted};
 use crate::runtime::tag::Tag;
 
-/// How long a graph capture is waited for. It may be that of the thread that is waiting.
-const LONGEST_CAPTURE: Duration = Duration::from_secs(10);
+/// How long a graph capture is waited for, which may be that of the thread that is waiting. The driver
+/// gets as long to free the memory of a member that has died.
+const LONGEST_REFUSAL: Duration = Duration::from_secs(10);
 
 const SHORTEST_REST: Duration = Duration::from_millis(5);
 
-/// The longest that the scheduler sleeps, and how long background work rests after a failure.
+/// The longest that the scheduler sleeps with work left, and how long background work rests after a
+/// failure.
 const LONGEST_REST: Duration = Duration::from_secs(1);
-
-/// A set of tags that is to be made resident.
-#[derive(Clone, Copy, Default)]
-struct Demand<'a> {
-    tags: &'a [Name],
-    /// Leases up to this number are waited for with no draining.
-    horizon: u64,
-    /// The thread that is blocked until the demand is met. It cannot leave its regions meanwhile.
-    thread: Option<ThreadId>,
-}
-
-impl Demand<'_> {
-    fn is_inside(&self, tag: &Tag) -> bool {
-        self.thread.is_some_and(|thread| tag.has_region_of(thread))
-    }
-}
-
-/// The tags that must leave for a demand to fit.
-struct Plan {
-    /// Least recently used first.
-    leaving: Vec<Arc<Tag>>,
-    /// How much of them must go.
-    amount: Amount,
-    /// No tag that must leave is in use.
-    is_ready: bool,
-    /// A tag that must leave has an open region or a lease from within the horizon, or a direct
-    /// pause has yet to end.
-    is_stalled: bool,
-    is_enough: bool,
-}
 
 struct Scheduler<'a> {
     shared: &'a Shared,
     table: MutexGuard<'a, LeaseTable>,
-    /// The tags that were draining in the last round. They stay the first choice for eviction, or
-    /// none would ever become idle.
+    sharing: Option<Sharing>,
+    /// The tags that were draining in the last round.
     were_draining: BTreeSet<Name>,
-    /// Since when every switch has been refused because of a graph capture.
+    /// Since when every switch has been refused for a reason that passes by itself.
     refused_since: Option<Instant>,
-    background_resumes_at: Instant,
+    /// The last failure of background work, and when it happened.
+    failure: Option<(String, Instant)>,
 }
 
-pub(super) fn run(shared: &Shared) {
-    let mut scheduler = Scheduler {
-        shared,
-        table: shared.table.lock(),
-        were_draining: BTreeSet::new(),
-        refused_since: None,
-        background_resumes_at: Instant::now(),
-    };
-    while !scheduler.table.is_closed {
-        scheduler.table.tags.refresh();
+pub(super) fn run(shared: &Shared, sharing: Option<Sharing>) {
+    let (were_draining, refused_since, failure) = Default::default();
+    let table = shared.table.lock();
+    let mut it = Scheduler { shared, table, sharing, were_draining, refused_since, failure };
+    while !it.table.is_closed {
+        it.exchange(None);
+        it.table.tags.refresh();
+        it.failure.take_if(|(_, time)| time.elapsed() >= LONGEST_REST);
         // Backups go first, or a queue that never ends would keep them over their budget.
-        if !(scheduler.spill() || scheduler.serve() || scheduler.prefetch() || scheduler.evict()) {
-            scheduler.refused_since = None;
-            scheduler.sleep(scheduler.idle_time());
+        if !(it.spill() || it.give_way() || it.serve() || it.prefetch() || it.evict()) {
+            it.refused_since = None;
+            it.rest();
         }
     }
 }
@@ -89,27 +63,37 @@ impl Scheduler<'_> {
     /// Serves the first request that can be served, or else drains for the first that is not
     /// stalled. Behind that request, only those whose owners are in its way are looked at.
     fn serve(&mut self) -> bool {
-        self.were_draining = std::mem::take(&mut self.table.draining);
+        self.begin_round();
         let queue =
             self.table.waiters.iter().map(|(&number, it)| (number, it.tags.clone(), it.owner));
         let (mut seen, mut is_draining) = (BTreeSet::new(), false);
         for (number, tags, owner) in queue.collect::<Vec<_>>() {
-            let is_behind = is_draining && !self.table.is_in_the_way(owner);
-            if is_behind || self.table.is_any_draining(&tags) || !seen.insert(tags.clone()) {
+            let since = self.table.waiters[&number].since;
+            let is_later = self.sharing.as_ref().is_some_and(|it| it.is_anyone_ahead_of(since));
+            if (is_draining || is_later) && !self.table.is_in_the_way(owner) {
+                self.stand_in_line(since);
+                continue;
+            }
+            if self.table.is_any_draining(&tags) || !seen.insert(tags.clone()) {
                 continue;
             }
             let newest = self.table.newest();
             let Some(waiter) = self.table.waiters.get_mut(&number) else { continue };
             waiter.backoff.review(newest);
+            let horizon = Some(waiter.backoff.horizon);
             let demand =
-                Demand { tags: &tags, horizon: waiter.backoff.horizon, thread: owner.thread() };
-            match self.plan(demand) {
-                Ok(plan) if plan.is_ready => self.admit(demand, plan),
-                Ok(plan) if plan.is_stalled => continue,
-                Ok(plan) => {
-                    self.drain(number, demand, &plan.leaving);
+                Demand { tags: &tags, horizon, since: Some(since), thread: owner.thread() };
+            match self.planner().plan(demand) {
+                Ok(plan) if plan.obstacle == Obstacle::Stall => continue,
+                Ok(plan) if plan.obstacle > Obstacle::None || !plan.foreign.is_empty() => {
+                    self.stand_in_line(since);
+                    self.drain(number, demand, plan);
                     is_draining = true;
                     continue;
+                }
+                Ok(plan) => {
+                    self.stand_in_line(since);
+                    self.admit(demand, plan);
                 }
                 Err(error) => self.fail(&tags, error),
             }
@@ -118,59 +102,137 @@ impl Scheduler<'_> {
         self.grant()
     }
 
-    /// Drains the tags that must leave, and more of the others the longer that this takes.
-    fn drain(&mut self, number: u64, demand: Demand<'_>, leaving: &[Arc<Tag>]) {
-        let extra = self.table.waiters.get_mut(&number).map_or(0, |waiter| waiter.backoff.drain());
-        let mut names: BTreeSet<_> = leaving.iter().map(|tag| tag.name.clone()).collect();
-        let stalls = self.stalls(demand);
-        let others =
-            self.candidates(demand).filter(|it| !names.contains(&it.tag.name) && !stalls(it));
-        let others: Vec<_> = others.take(extra).map(|it| it.tag.name.clone()).collect();
-        drop(stalls);
-        names.extend(others);
+    /// Ends this process's draining, and begins what the other members ask for.
+    fn begin_round(&mut self) {
+        self.were_draining = std::mem::take(&mut self.table.draining);
+        if let Some(sharing) = &mut self.sharing {
+            (sharing.first_in_line, sharing.wanted) = Default::default();
+            let names = sharing.group.wanted_here().map(|wanted| wanted.tag.clone()).collect();
+            self.drain_here(names);
+        }
+    }
+
+    fn stand_in_line(&mut self, since: Instant) {
+        self.sharing.iter_mut().for_each(|it| _ = it.first_in_line.get_or_insert(since));
+    }
+
+    /// Drains the tags that must leave, and more of the others the longer that this takes. Once all
+    /// that must leave are idle, it has the other members evict theirs.
+    fn drain(&mut self, number: u64, demand: Demand<'_>, mut plan: Plan) {
+        if plan.obstacle == Obstacle::Switch {
+            self.drain_here(self.were_draining.clone());
+            return self.ask_again();
+        }
+        let mut names: BTreeSet<_> = plan.leaving.iter().map(|tag| tag.name.clone()).collect();
+        if plan.obstacle == Obstacle::Leases {
+            let extra = self.table.waiters.get_mut(&number).map_or(0, |it| it.backoff.drain());
+            plan.foreign.iter_mut().for_each(|wanted| wanted.down_to = None);
+            let candidates = self.planner().candidates(demand);
+            let others = candidates.filter(|it| it.obstacle < Obstacle::Stall).filter(|it| {
+                it.wanted(None).map_or(!names.contains(it.name), |it| !plan.foreign.contains(&it))
+            });
+            for (name, wanted) in
+                others.take(extra).map(|it| (it.name.clone(), it.wanted(None))).collect::<Vec<_>>()
+            {
+                match wanted {
+                    Some(wanted) => plan.foreign.push(wanted),
+                    None => _ = names.insert(name),
+                }
+            }
+        }
+        self.drain_here(names);
+        self.ask(plan.foreign);
+    }
+
+    fn drain_here(&mut self, mut names: BTreeSet<Name>) {
         names.retain(|name| self.table.tags.get(name).is_some_and(ManagedTag::has_room));
         self.table.draining.append(&mut names);
     }
 
+    fn ask(&mut self, mut wanted: Vec<Wanted>) {
+        self.sharing.iter_mut().for_each(|it| it.wanted.append(&mut wanted));
+    }
+
+    fn ask_again(&mut self) {
+        self.sharing.iter_mut().for_each(|it| it.wanted.clone_from(&it.group.record().wanted));
+    }
+
+    /// Evicts an idle tag whose room another member has asked for.
+    fn give_way(&mut self) -> bool {
+        let Some(sharing) = self.sharing.as_ref().filter(|_| self.failure.is_none()) else {
+            return false;
+        };
+        let eviction = sharing.group.wanted_here().find_map(|Wanted { tag, down_to, .. }| {
+            let (managed, kept) = (self.table.tags.get(tag)?, (*down_to)?);
+            let amount = if kept > Bytes::ZERO { managed.resident.over(kept) } else { Amount::All };
+            let is_due = managed.resident.largest() > kept && managed.can_leave();
+            (is_due && !is_in_use(&managed.tag)).then(|| (managed.tag.clone(), amount))
+        });
+        let Some((tag, amount)) = eviction else { return false };
+        let refused_since = self.refused_since.take();
+        match self.switch(&[tag], amount, Demand::default(), Bytes::ZERO) {
+            Err(error) if self.outwaits(&error, refused_since) => true,
+            paused => self.finish_background_work(paused),
+        }
+    }
+
     fn prefetch(&mut self) -> bool {
-        if !self.table.waiters.is_empty() || self.table.tags.is_any_leaving() {
+        let is_wanted =
+            self.sharing.as_ref().is_some_and(|it| it.is_anyone_ahead_of(Instant::now()));
+        if is_wanted || !self.table.waiters.is_empty() || self.table.tags.is_any_leaving() {
             return false;
         }
-        let Some(tags) = self.table.prefetches.pop_front() else { return false };
+        let Some(tags) = self.table.prefetches.front().cloned() else { return false };
         let demand = Demand { tags: &tags, ..Demand::default() };
-        match self.plan(demand) {
-            Ok(plan) if plan.is_ready => self.admit(demand, plan),
-            _ => tracing::info!("there is no room to prefetch {tags:?}"),
+        match self.planner().plan(demand) {
+            Ok(plan) if plan.obstacle == Obstacle::Switch => self.ask_again(),
+            Ok(plan) if plan.obstacle == Obstacle::None && !plan.foreign.is_empty() => {
+                self.ask(plan.foreign);
+            }
+            plan => {
+                self.table.prefetches.pop_front();
+                match plan {
+                    Ok(plan) if plan.obstacle == Obstacle::None => self.admit(demand, plan),
+                    _ => tracing::info!("there is no room to prefetch {tags:?}"),
+                }
+                return true;
+            }
         }
-        true
+        false
     }
 
     /// Pauses the tags that have been idle too long, and those that growth has left no room.
     fn evict(&mut self) -> bool {
-        if Instant::now() < self.background_resumes_at {
+        if self.failure.is_some() {
             return false;
         }
         let timeout = self.table.terms.idle_timeout.unwrap_or(Duration::MAX);
         let stale = self.table.tags.resident().take_while(|it| it.last_used().elapsed() >= timeout);
         let mut leaving: Vec<_> =
-            stale.filter(|it| can_leave(it)).map(|it| it.tag.clone()).collect();
+            stale.filter(|it| it.can_leave()).map(|it| it.tag.clone()).collect();
         leaving.retain(|tag| !is_in_use(tag));
         let mut amount = Amount::All;
         if leaving.is_empty() {
-            Plan { leaving, amount, .. } = self.make_room(Demand::default(), &Sizes::default());
+            let mut plan = self.planner().make_room(Demand::default(), &Sizes::default());
+            plan.foreign.retain(|wanted| wanted.down_to.is_some());
+            if plan.obstacle == Obstacle::Switch {
+                return false;
+            } else if !plan.foreign.is_empty() {
+                self.ask(plan.foreign);
+                return false;
+            }
+            Plan { leaving, amount, .. } = plan;
             leaving.retain(|tag| !is_in_use(tag));
         }
         !leaving.is_empty() && {
-            let paused = self.switch(&leaving, amount, Demand::default());
+            let paused = self.switch(&leaving, amount, Demand::default(), Bytes::ZERO);
             self.finish_background_work(paused)
         }
     }
 
     fn spill(&mut self) -> bool {
         let is_over = |budget| self.table.tags.spillable_total() > budget;
-        if !self.table.terms.host_budget.is_some_and(is_over)
-            || Instant::now() < self.background_resumes_at
-        {
+        if !self.table.terms.host_budget.is_some_and(is_over) || self.failure.is_some() {
             return false;
         }
         let is_wanted = |tag: &Tag| {
@@ -179,7 +241,7 @@ impl Scheduler<'_> {
         let holders = || self.table.tags.spillable().map(|it| &it.tag);
         let coldest = holders().find(|tag| !is_wanted(tag)).or_else(|| holders().next());
         let Some(tag) = coldest.cloned() else { return false };
-        let spilled = self.unlocked(|core| core.spill(&tag));
+        let spilled = self.unlocked(Bytes::ZERO, |core| core.spill(&tag));
         self.table.counts.spills += usize::from(spilled.is_ok());
         self.finish_background_work(spilled)
     }
@@ -188,15 +250,40 @@ impl Scheduler<'_> {
     fn finish_background_work(&mut self, result: Result<()>) -> bool {
         if let Some(error) = result.err().filter(|error| !is_a_race(error)) {
             tracing::warn!("{error}");
-            self.background_resumes_at = Instant::now() + LONGEST_REST;
+            self.failure = Some((error.to_string(), Instant::now()));
         }
         true
     }
 
+    /// Tells the group what has changed, and sleeps until there may be something to do.
+    fn rest(&mut self) {
+        let mut timeout = self.idle_time();
+        if let Some((sharing, record)) = self.sharing.as_ref().zip(self.record()) {
+            let is_new = record != *sharing.group.record();
+            self.table.obstacles = sharing.obstacles();
+            // While no one waits, a stream of hits is published only once in each short rest.
+            self.table.reports_next_use = !is_new || sharing.is_anyone_waiting();
+            if is_new {
+                timeout = if self.exchange(Some(record)) { Duration::ZERO } else { SHORTEST_REST };
+            }
+        }
+        self.sleep(timeout);
+    }
+
     /// How long there is certainly nothing to do, unless the scheduler is woken.
     fn idle_time(&self) -> Duration {
-        let longest = if self.table.waiters.is_empty() { LONGEST_REST } else { STEP };
-        (self.table.terms.idle_timeout.unwrap_or(Duration::MAX) / 4).clamp(SHORTEST_REST, longest)
+        let (table, sharing) = (&*self.table, self.sharing.as_ref());
+        let taken = sharing.map_or(Bytes::ZERO, |it| it.group.taken());
+        let is_over = table.tags.resident_total().largest() + taken > table.terms.budget;
+        let is_asking = sharing.is_some_and(|it| !it.wanted.is_empty());
+        let longest = if is_asking || !table.waiters.is_empty() || !table.prefetches.is_empty() {
+            STEP
+        } else if is_over || self.failure.is_some() || table.terms.idle_timeout.is_some() {
+            LONGEST_REST
+        } else {
+            Duration::MAX
+        };
+        table.terms.idle_timeout.map_or(longest, |it| (it / 4).clamp(SHORTEST_REST, longest))
     }
 
     fn sleep(&mut self, timeout: Duration) {
@@ -204,81 +291,30 @@ impl Scheduler<'_> {
         MutexGuard::unlocked(&mut self.table, || watcher.wait(timeout));
     }
 
-    fn plan(&self, demand: Demand<'_>) -> Result<Plan> {
-        let removed = || Error::InvalidState("it was removed while the request waited".into());
-        let tag =
-            |name: &Name| self.table.tags.get(name).map(|it| it.tag.clone()).ok_or_else(removed);
-        let tags = demand.tags.iter().map(tag).collect::<Result<Vec<_>>>()?;
-        let terms = self.table.terms;
-        let plan = self.make_room(demand, &Sizes::needed(&tags, terms.devices, terms.budget)?);
-        // The room of a tag that another thread is pausing can be neither used nor taken by an
-        // eviction, but it is about to be free.
-        let managed = &self.table.tags;
-        if managed.is_any_leaving() || !plan.is_enough && managed.is_any_shrinking() {
-            return Ok(Plan { is_ready: false, is_stalled: true, ..plan });
-        }
-        if plan.is_enough {
-            return Ok(plan);
-        }
-        let is_own =
-            |it: &&ManagedTag| !demand.tags.contains(&it.tag.name) && demand.is_inside(&it.tag);
-        if let Some(own) = self.table.tags.resident().find(is_own) {
-            return Err(Error::RegionOpen(own.tag.name.to_string()));
-        }
-        let stays = |it: &&ManagedTag| !demand.tags.contains(&it.tag.name) && !it.is_evictable();
-        let holders = self.table.tags.resident().filter(stays).map(|it| it.tag.name.to_string());
-        Err(Error::BudgetTaken { budget: terms.budget, holders: holders.collect() })
+    fn record(&self) -> Option<Record> {
+        let failure = self.failure.as_ref().map(|(text, _)| text.clone());
+        self.sharing.as_ref().map(|it| it.record(&self.table, failure))
     }
 
-    fn make_room(&self, demand: Demand<'_>, needed: &Sizes) -> Plan {
-        let mut total = self.table.tags.resident_total().clone();
-        total += needed;
-        for arriving in demand.tags.iter().filter_map(|name| self.table.tags.get(name)) {
-            total -= &arriving.resident;
-        }
-        let budget = self.table.terms.budget;
-        let amount = if self.table.terms.is_partial { total.over(budget) } else { Amount::All };
-        let (chosen, is_enough) = choose(total, budget, self.candidates(demand), |it| &it.resident);
-        Plan {
-            is_ready: !chosen.iter().any(|it| is_in_use(&it.tag)),
-            is_stalled: chosen.iter().copied().any(self.stalls(demand)),
-            leaving: chosen.iter().map(|it| it.tag.clone()).collect(),
-            amount,
-            is_enough,
-        }
+    /// Publishes `record`, reads the other members', and returns whether any of those has changed. A
+    /// failure here cannot break the budget, because a claim would fail too.
+    fn exchange(&mut self, record: Option<Record>) -> bool {
+        let Some(Sharing { group, .. }) = &mut self.sharing else { return false };
+        let exchange = || record.map_or(Ok(()), |it| group.publish(it)).and_then(|()| group.look());
+        let has_changed = MutexGuard::unlocked(&mut self.table, exchange);
+        has_changed.inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false)
     }
 
-    /// The tags that could be evicted, best first: idle before leased before stalling, and within
-    /// each of these, those that were draining before the least recently used.
-    fn candidates<'a>(&'a self, demand: Demand<'a>) -> impl Iterator<Item = &'a ManagedTag> {
-        let (tags, stalls) = (&self.table.tags, self.stalls(demand));
-        let others = tags.resident().filter(|it| !self.were_draining.contains(&it.tag.name));
-        let all = self.were_draining.iter().filter_map(|name| tags.get(name)).chain(others);
-        // A lease may come or go meanwhile, and no tag must be counted twice.
-        let mut seen = BTreeSet::new();
-        let ranked = (0..3).flat_map(move |rank| all.clone().map(move |managed| (rank, managed)));
-        ranked
-            .filter(move |&(rank, it)| u8::from(is_in_use(&it.tag)) + u8::from(stalls(it)) <= rank)
-            .map(|(_, managed)| managed)
-            .filter(move |it| {
-                !demand.tags.contains(&it.tag.name)
-                    && !demand.is_inside(&it.tag)
-                    && can_leave(it)
-                    && seen.insert(&it.tag.name)
-            })
-    }
-
-    /// Tells whether draining a tag is no use to `demand` for now.
-    fn stalls(&self, demand: Demand<'_>) -> impl Fn(&ManagedTag) -> bool + use<'_> {
-        let leased = self.table.leased_by(demand.horizon);
-        move |managed| leased.contains(&*managed.tag.name) || managed.tag.has_regions()
+    fn planner(&self) -> Planner<'_> {
+        let (were_draining, sharing) = (&self.were_draining, self.sharing.as_ref());
+        Planner { table: &self.table, were_draining, sharing }
     }
 
     fn admit(&mut self, demand: Demand<'_>, plan: Plan) {
         let arriving = demand.tags.iter().filter_map(|name| self.table.tags.get(name));
         let paused = arriving.filter(|managed| managed.tag.is_paused()).count();
-        let refused_since = self.refused_since.take().unwrap_or_else(Instant::now);
-        match self.switch(&plan.leaving, plan.amount, demand) {
+        let refused_since = self.refused_since.take();
+        match self.switch(&plan.leaving, plan.amount, demand, plan.share) {
             Ok(()) => {
                 self.table.counts.resumes += paused;
                 for name in demand.tags {
@@ -287,14 +323,7 @@ impl Scheduler<'_> {
                 }
                 self.grant();
             }
-            Err(error) if is_a_race(&error) => {}
-            Err(error)
-                if matches!(error.cause(), Error::Capturing(_))
-                    && refused_since.elapsed() < LONGEST_CAPTURE =>
-            {
-                self.refused_since = Some(refused_since);
-                self.sleep(SHORTEST_REST);
-            }
+            Err(error) if is_a_race(&error) || self.outwaits(&error, refused_since) => {}
             Err(error) => {
                 tracing::warn!("{error}");
                 self.fail(&demand.tags.into(), error);
@@ -302,7 +331,28 @@ impl Scheduler<'_> {
         }
     }
 
-    fn switch(&mut self, leaving: &[Arc<Tag>], amount: Amount, demand: Demand<'_>) -> Result<()> {
+    /// Sleeps a little if `error` should pass by itself, and returns whether to try again.
+    fn outwaits(&mut self, error: &Error, refused_since: Option<Instant>) -> bool {
+        let since = refused_since.unwrap_or_else(Instant::now);
+        let has_lost_a_member =
+            self.sharing.as_ref().is_some_and(|it| it.group.has_shrunk_within(LONGEST_REFUSAL));
+        let may_pass = matches!(error.cause(), Error::Capturing(_))
+            || has_lost_a_member && error.exhausted_device().is_some();
+        may_pass && since.elapsed() < LONGEST_REFUSAL && {
+            self.refused_since = Some(since);
+            self.sleep(SHORTEST_REST);
+            true
+        }
+    }
+
+    /// `share` is the most that this process's tags take afterwards, if they may grow.
+    fn switch(
+        &mut self,
+        leaving: &[Arc<Tag>],
+        amount: Amount,
+        demand: Demand<'_>,
+        share: Bytes,
+    ) -> Result<()> {
         let begin = |tag: &Arc<Tag>| {
             tag.begin_eviction().ok_or_else(|| Error::RegionOpen(tag.name.to_string()))
         };
@@ -320,7 +370,7 @@ impl Scheduler<'_> {
             table.tags.set_arriving(&resume, true);
             table.grant().then(|| shared.answered.notify_all());
         };
-        let result = self.unlocked(|core| {
+        let result = self.unlocked(share, |core| {
             core.make_room_and_resume(&pause, amount, &resume, &on_start).map(drop)
         });
         self.table.tags.set_arriving(&resume, false);
@@ -337,9 +387,14 @@ impl Scheduler<'_> {
         result
     }
 
-    fn unlocked(&mut self, work: impl FnOnce(&Core) -> Result<()>) -> Result<()> {
-        let core = &*self.shared.core;
-        let work = || core.prelude().and_then(|()| work(core));
+    /// Claims `share` from the group, and does `work`.
+    fn unlocked(&mut self, share: Bytes, work: impl FnOnce(&Core) -> Result<()>) -> Result<()> {
+        let (core, budget, record) = (&*self.shared.core, self.table.terms.budget, self.record());
+        let claim = self.sharing.as_mut().zip(record);
+        let work = || {
+            claim.map_or(Ok(()), |(sharing, record)| sharing.claim(record, share, budget))?;
+            core.prelude().and_then(|()| work(core))
+        };
         MutexGuard::unlocked(&mut self.table, || contain_panic(work))
     }
 
@@ -361,12 +416,9 @@ fn is_in_use(tag: &Tag) -> bool {
     tag.is_leased() || tag.has_regions()
 }
 
-/// Whether a pause would lose nothing and free something.
-fn can_leave(managed: &ManagedTag) -> bool {
-    managed.is_evictable() && managed.tag.heaps().iter().any(|heap| heap.footprint().can_shrink)
-}
-
-/// Whether a tag was leased, entered or removed just after the plan. The next plan sees that.
+/// Whether a tag was leased, entered or removed just after the plan, or another member took the room.
+/// The next plan sees that.
 fn is_a_race(error: &Error) -> bool {
-    matches!(error.cause(), Error::Leased(_) | Error::RegionOpen(_) | Error::UnknownTag { .. })
+    use Error::{Leased, RegionOpen, RoomTaken, UnknownTag};
+    matches!(error.cause(), Leased(_) | RegionOpen(_) | UnknownTag { .. } | RoomTaken)
 }

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Instant;
 
 use smallvec::SmallVec;
 
@@ -17,6 +18,7 @@ use crate::runtime::tag::Leased;
 pub(super) struct Waiter {
     pub tags: Names,
     pub owner: Owner,
+    pub since: Instant,
     readiness: Readiness,
     pub backoff: DrainBackoff,
     completions: Vec<Completion>,
@@ -25,6 +27,7 @@ pub(super) struct Waiter {
 struct Holder {
     tags: Names,
     owner: Owner,
+    since: Instant,
     _leases: SmallVec<[Leased; 1]>,
     /// The lease was granted while one of its tags was draining.
     is_reentrant: bool,
@@ -50,6 +53,11 @@ pub(super) struct LeaseTable {
     pub prefetches: VecDeque<Names>,
     /// Only the counts of events are kept here.
     pub counts: Occupancy,
+    /// The scheduler is to be woken when a lease begins or ends, so that it can tell its group.
+    pub reports_next_use: bool,
+    /// The other members of the group that may be holding requests up.
+    pub obstacles: Vec<String>,
+    watcher: Arc<Watcher>,
     pub waiters: BTreeMap<u64, Waiter>,
     holders: BTreeMap<u64, Holder>,
     failures: BTreeMap<u64, Arc<Error>>,
@@ -59,7 +67,7 @@ pub(super) struct LeaseTable {
 impl LeaseTable {
     pub fn new(terms: Terms, watcher: Arc<Watcher>) -> Self {
         let (draining, prefetches, counts, waiters, holders, failures) = Default::default();
-        let tags = ManagedTags::new(terms.devices, watcher);
+        let tags = ManagedTags::new(terms.devices, watcher.clone());
         Self {
             terms,
             is_closed: false,
@@ -67,6 +75,9 @@ impl LeaseTable {
             draining,
             prefetches,
             counts,
+            reports_next_use: false,
+            obstacles: Vec::new(),
+            watcher,
             waiters,
             holders,
             failures,
@@ -80,6 +91,7 @@ impl LeaseTable {
         self.counts.hits += 1;
         self.newest += 1;
         self.holders.insert(self.newest, holder);
+        self.report_use();
         Some(self.newest)
     }
 
@@ -89,7 +101,14 @@ impl LeaseTable {
         self.newest += 1;
         self.waiters.insert(
             self.newest,
-            Waiter { tags, owner, readiness, backoff, completions: Vec::new() },
+            Waiter {
+                tags,
+                owner,
+                since: Instant::now(),
+                readiness,
+                backoff,
+                completions: Vec::new(),
+            },
         );
         self.newest
     }
@@ -124,7 +143,13 @@ impl LeaseTable {
         } else if self.waiters.remove(&number).is_none() {
             self.failures.remove(&number);
         }
+        self.report_use();
         is_anyone_waiting
+    }
+
+    /// Each tag of each lease, with the time at which the lease began.
+    pub fn leases(&self) -> impl Iterator<Item = (&Name, Instant)> {
+        self.holders.values().flat_map(|it| it.tags.iter().map(|name| (name, it.since)))
     }
 
     /// No request has a higher number.
@@ -187,6 +212,12 @@ impl LeaseTable {
         }
     }
 
+    fn report_use(&mut self) {
+        if std::mem::take(&mut self.reports_next_use) {
+            self.watcher.wake();
+        }
+    }
+
     /// Leases all of `tags`, or none.
     fn lease(
         &self,
@@ -211,6 +242,6 @@ impl LeaseTable {
             );
             names.push(managed.tag.name.clone());
         }
-        Some(Holder { tags: names, owner, _leases: leases, is_reentrant })
+        Some(Holder { tags: names, owner, since: Instant::now(), _leases: leases, is_reentrant })
     }
 }

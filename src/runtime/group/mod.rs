@@ -1,0 +1,264 @@
+//! Processes that share a budget on one device.
+//!
+//! A group has no shared state and no lock. Each member publishes a [`Record`] that only it writes,
+//! and reads the others'. So a member that is killed or stopped leaves nothing half done.
+//!
+//! The budget holds because a member that wants more memory first publishes its larger share, and only
+//! then reads the others' shares. Of two members that do so together, at least one sees the other.
+
+mod commands;
+mod doorbell;
+mod folder;
+mod record;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+pub(crate) use self::commands::{describe_groups, evict_groups};
+use self::doorbell::Doorbell;
+use self::folder::{Folder, Found};
+use self::record::{Header, VERSION};
+pub(crate) use self::record::{Record, Stamp, TagRecord, Wanted};
+use crate::base::error::{Error, Result};
+use crate::base::system::parallel;
+use crate::base::units::Bytes;
+use crate::base::watch::Watcher;
+
+/// How often a waiting member checks that the others are listening.
+const PING_PERIOD: Duration = Duration::from_millis(100);
+
+/// After this long without listening, a member loses its place in the queue and is asked for nothing.
+const SILENT: Duration = Duration::from_secs(1);
+
+/// The same for a member that is switching, which takes as long as its copies do.
+const SILENT_IN_A_SWITCH: Duration = Duration::from_secs(30);
+
+/// After this long, requests that need a silent member's room fail.
+pub(crate) const UNRESPONSIVE: Duration = Duration::from_secs(10);
+
+const LONGEST_NAME: usize = 255;
+
+/// Another member, as it was at the last look.
+pub(crate) struct Peer {
+    folder: Folder,
+    pub pid: u32,
+    pub record: Record,
+    /// The oldest ring that the peer has not heard, and when it was rung.
+    unheard: Option<(Doorbell, u32, Instant)>,
+}
+
+impl Peer {
+    pub fn id(&self) -> &Arc<str> {
+        &self.folder.name
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.silence() > if self.record.is_switching { SILENT_IN_A_SWITCH } else { SILENT }
+    }
+
+    /// Fails if there is no point in waiting for this peer any longer.
+    pub fn require_responsive(&self) -> Result<()> {
+        if self.is_silent() && self.silence() > UNRESPONSIVE {
+            return Err(Error::Unresponsive { pid: self.pid, seconds: self.silence().as_secs() });
+        }
+        Ok(())
+    }
+
+    fn silence(&self) -> Duration {
+        let unheard = self.unheard.as_ref().filter(|(bell, number, _)| !bell.has_heard(*number));
+        unheard.map_or(Duration::ZERO, |(.., since)| since.elapsed())
+    }
+
+    fn ring(&mut self) {
+        let rung = self.folder.ring().map(|(doorbell, number)| (doorbell, number, Instant::now()));
+        if self.silence().is_zero() {
+            self.unheard = rung;
+        }
+    }
+}
+
+/// This process's membership of a group. Dropping it leaves the group.
+pub(crate) struct Group {
+    header: Header,
+    folder: Folder,
+    listener: Listener,
+    record: Record,
+    peers: Vec<Peer>,
+    /// A record has been published that the others have not been told of.
+    has_news: bool,
+    /// The members that were asked for something in the record before.
+    were_asked: Vec<Arc<str>>,
+    pinged_at: Instant,
+    shrank_at: Option<Instant>,
+}
+
+impl Group {
+    /// `watcher` is woken when another member has something to tell this one.
+    pub fn join(name: &str, device: String, budget: Bytes, watcher: Arc<Watcher>) -> Result<Self> {
+        if name.is_empty() || name.len() > LONGEST_NAME {
+            let problem = format!("a group's name must have 1 to {LONGEST_NAME} bytes");
+            return Err(Error::InvalidArgument(problem));
+        }
+        let pid = std::process::id();
+        let header = Header { version: VERSION, group: name.into(), device, budget, pid };
+        // Groups that no one joins again would otherwise leave their folders for good.
+        let _ = Folder::find(&folder::user_prefix());
+        let join = || {
+            let (folder, doorbell) = Folder::create(&folder::group_prefix(&header))?;
+            let listener = Listener::start(doorbell, watcher).inspect_err(|_| folder.remove())?;
+            let (record, peers, has_news, were_asked, shrank_at) = Default::default();
+            let pinged_at = Instant::now();
+            let mut group = Self {
+                header,
+                folder,
+                listener,
+                record,
+                peers,
+                has_news,
+                were_asked,
+                pinged_at,
+                shrank_at,
+            };
+            group.publish(Record::default())?;
+            group.others()?.iter().try_for_each(|other| group.require_agreement(&other.header))?;
+            Ok(group)
+        };
+        join().map_err(|error: Error| error.during(format!("join the group {name:?}")))
+    }
+
+    /// The record that this member has published last.
+    pub fn record(&self) -> &Record {
+        &self.record
+    }
+
+    pub fn peers(&self) -> &[Peer] {
+        &self.peers
+    }
+
+    /// The peers that are not silent.
+    pub fn listening(&self) -> impl Iterator<Item = &Peer> {
+        self.peers.iter().filter(|peer| !peer.is_silent())
+    }
+
+    /// The sum of the peers' shares.
+    pub fn taken(&self) -> Bytes {
+        self.peers.iter().map(|peer| peer.record.share).sum()
+    }
+
+    /// What the listening peers ask of this member.
+    pub fn wanted_here(&self) -> impl Iterator<Item = &Wanted> {
+        let all = self.listening().flat_map(|peer| &peer.record.wanted);
+        all.filter(|wanted| wanted.member == self.folder.name)
+    }
+
+    /// Whether a member has left or died within `time`.
+    pub fn has_shrunk_within(&self, time: Duration) -> bool {
+        self.shrank_at.is_some_and(|it| it.elapsed() < time)
+    }
+
+    /// The others learn of the record at the next [`Self::look`].
+    pub fn publish(&mut self, record: Record) -> Result<()> {
+        let before = std::mem::replace(&mut self.record, record);
+        self.were_asked.extend(before.wanted.into_iter().map(|wanted| wanted.member));
+        self.has_news = true;
+        self.folder.publish(&self.header, &self.record)
+    }
+
+    /// Reads the others' records, and wakes those whom this member's record concerns. Returns whether
+    /// any record has changed.
+    pub fn look(&mut self) -> Result<bool> {
+        self.listener.doorbell.acknowledge();
+        let mut others = self.others()?;
+        // A process that disagrees is about to fail to join.
+        others.retain(|other| self.require_agreement(&other.header).is_ok());
+        let (mut known, mut has_changed) = (std::mem::take(&mut self.peers), false);
+        for Found { folder, header, record } in others {
+            let before = known.iter().position(|it| *it.id() == folder.name);
+            let before = before.map(|index| known.swap_remove(index));
+            has_changed |= before.as_ref().is_none_or(|it| it.record != record);
+            let unheard = before.and_then(|it| it.unheard);
+            self.peers.push(Peer { folder, pid: header.pid, record, unheard });
+        }
+        if !known.is_empty() {
+            self.shrank_at = Some(Instant::now());
+        }
+        self.ring();
+        Ok(has_changed || !known.is_empty())
+    }
+
+    fn ring(&mut self) {
+        let pings = self.record.is_waiting() && self.pinged_at.elapsed() >= PING_PERIOD;
+        if pings {
+            self.pinged_at = Instant::now();
+        }
+        let (has_news, mut asked) = (self.has_news, std::mem::take(&mut self.were_asked));
+        self.has_news = false;
+        asked.extend(self.record.wanted.iter().map(|wanted| wanted.member.clone()));
+        for peer in &mut self.peers {
+            if pings || has_news && (peer.record.is_waiting() || asked.contains(peer.id())) {
+                peer.ring();
+            }
+        }
+    }
+
+    fn others(&self) -> Result<Vec<Found>> {
+        let mut found = Folder::find(&folder::group_prefix(&self.header))?;
+        found.retain(|it| it.folder.name != self.folder.name);
+        Ok(found)
+    }
+
+    fn require_agreement(&self, other: &Header) -> Result<()> {
+        let (pid, ours) = (other.pid, self.header.budget.0);
+        match (other.version, other.budget.0) {
+            (VERSION, theirs) if theirs == ours => Ok(()),
+            (VERSION, theirs) => Err(Error::InvalidArgument(format!(
+                "process {pid} has a budget of {theirs} bytes, and this one of {ours}. \
+                 Give all members the same budget"
+            ))),
+            (theirs, _) => Err(Error::InvalidState(format!(
+                "process {pid} has version {theirs} of the protocol, and this one version \
+                 {VERSION}. Install the same release of tms for all members"
+            ))),
+        }
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.folder.remove();
+        self.peers.iter_mut().for_each(Peer::ring);
+    }
+}
+
+/// A thread that passes each ring of this member's doorbell on to a watcher.
+struct Listener {
+    doorbell: Arc<Doorbell>,
+    is_stopping: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Listener {
+    fn start(doorbell: Doorbell, watcher: Arc<Watcher>) -> Result<Self> {
+        let (doorbell, is_stopping) = (Arc::new(doorbell), Arc::<AtomicBool>::default());
+        let (bell, stops) = (doorbell.clone(), is_stopping.clone());
+        let thread = parallel::named().spawn(move || {
+            let mut known = 0;
+            while !stops.load(SeqCst) {
+                known = bell.wait(known);
+                watcher.wake();
+            }
+        });
+        let thread = Some(thread.map_err(Error::system("pthread_create"))?);
+        Ok(Self { doorbell, is_stopping, thread })
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.is_stopping.store(true, SeqCst);
+        self.doorbell.ring();
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,232 @@
+//! Choosing the tags that must leave, in this process and in the rest of its group.
+#![deny(unsafe_code)]
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::thread::ThreadId;
+use std::time::Instant;
+
+use super::Name;
+use super::backoff::Horizon;
+use super::budget::{Sizes, choose};
+use super::managed::ManagedTag;
+use super::sharing::Sharing;
+use super::table::LeaseTable;
+use crate::base::error::{Error, Result};
+use crate::base::units::Bytes;
+use crate::heap::Amount;
+use crate::runtime::group::{Peer, Stamp, Wanted};
+use crate::runtime::tag::Tag;
+
+/// A set of tags that is to be made resident.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Demand<'a> {
+    pub tags: &'a [Name],
+    /// Leases within this horizon are waited for with no draining.
+    pub horizon: Option<Horizon>,
+    /// When the request was made, if there is one.
+    pub since: Option<Instant>,
+    /// The thread that is blocked until the demand is met. It cannot leave its regions meanwhile.
+    pub thread: Option<ThreadId>,
+}
+
+impl Demand<'_> {
+    fn is_inside(&self, tag: &Tag) -> bool {
+        self.thread.is_some_and(|thread| tag.has_region_of(thread))
+    }
+}
+
+/// What stands between a demand and its room, from the least to the most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Obstacle {
+    None,
+    /// A tag that must leave has a lease that draining may end.
+    Leases,
+    /// A tag that must leave has an open region or a lease from within the horizon, or a direct
+    /// pause has yet to end, or a silent member has the room.
+    Stall,
+    /// Another member is switching, so its record is about to change.
+    Switch,
+}
+
+/// The tags that must leave for a demand to fit.
+pub(super) struct Plan {
+    /// This process's tags, least recently used first.
+    pub leaving: Vec<Arc<Tag>>,
+    /// How much of them must go.
+    pub amount: Amount,
+    /// Other members' tags. Those that are in use are only to drain.
+    pub foreign: Vec<Wanted>,
+    /// The most that this process's tags take afterwards, on the fullest device.
+    pub share: Bytes,
+    pub obstacle: Obstacle,
+    is_enough: bool,
+}
+
+/// A tag that could be evicted.
+pub(super) struct Candidate<'a> {
+    pub name: &'a Name,
+    /// `None` for a tag of this process's.
+    pub peer: Option<&'a Peer>,
+    pub obstacle: Obstacle,
+    resident: Sizes,
+    was_draining: bool,
+    last_used: Stamp,
+}
+
+impl Candidate<'_> {
+    /// Idle tags go before leased ones, and those before stalling ones. Within each of these, the tags
+    /// that were draining go before the least recently used, or none would ever become idle.
+    fn rank(&self) -> impl Ord + use<> {
+        (self.obstacle, !self.was_draining, self.last_used)
+    }
+
+    pub fn wanted(&self, down_to: Option<Bytes>) -> Option<Wanted> {
+        self.peer.map(|peer| Wanted { member: peer.id().clone(), tag: self.name.clone(), down_to })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Planner<'a> {
+    pub table: &'a LeaseTable,
+    /// The tags that were draining in the last round.
+    pub were_draining: &'a BTreeSet<Name>,
+    pub sharing: Option<&'a Sharing>,
+}
+
+impl<'a> Planner<'a> {
+    /// Fails if no wait could make room for `demand`.
+    pub fn plan(self, demand: Demand<'a>) -> Result<Plan> {
+        let (managed, terms) = (&self.table.tags, self.table.terms);
+        let removed = || Error::InvalidState("it was removed while the request waited".into());
+        let tag = |name: &Name| managed.get(name).map(|it| it.tag.clone()).ok_or_else(removed);
+        let tags = demand.tags.iter().map(tag).collect::<Result<Vec<_>>>()?;
+        let plan = self.make_room(demand, &Sizes::needed(&tags, terms.devices, terms.budget)?);
+        // The room of a tag that another thread is pausing can be neither used nor taken by an
+        // eviction, but it is about to be free.
+        if managed.is_any_leaving() || !plan.is_enough && managed.is_any_shrinking() {
+            return Ok(Plan { obstacle: Obstacle::Stall, ..plan });
+        }
+        if plan.obstacle == Obstacle::Stall
+            && let Some((sharing, since)) = self.sharing.zip(demand.since)
+        {
+            sharing.require_progress(since)?;
+        }
+        if plan.is_enough || plan.obstacle == Obstacle::Switch {
+            return Ok(plan);
+        }
+        let others = || managed.resident().filter(|it| !demand.tags.contains(&it.tag.name));
+        if let Some(own) = others().find(|it| demand.is_inside(&it.tag)) {
+            return Err(Error::RegionOpen(own.tag.name.to_string()));
+        }
+        if self.sharing.map_or(Ok(false), Sharing::may_give_more)? {
+            return Ok(Plan { obstacle: Obstacle::Stall, ..plan });
+        }
+        let own = others().filter(|it| !it.is_evictable()).map(|it| it.tag.name.to_string());
+        let holders = own.chain(self.sharing.into_iter().flat_map(Sharing::unevictable)).collect();
+        Err(Error::BudgetTaken { budget: terms.budget, holders })
+    }
+
+    pub fn make_room(self, demand: Demand<'a>, needed: &Sizes) -> Plan {
+        let (managed, terms) = (&self.table.tags, self.table.terms);
+        let mut total = managed.resident_total().clone();
+        total += needed;
+        for arriving in demand.tags.iter().filter_map(|name| managed.get(name)) {
+            total -= &arriving.resident;
+        }
+        let taken = self.sharing.map(Sharing::taken).unwrap_or_default();
+        let share = total.largest().min(terms.budget.saturating_sub(taken.largest()));
+        total += &taken;
+        let amount = if terms.is_partial { total.over(terms.budget) } else { Amount::All };
+        let mut excess = total.largest().saturating_sub(terms.budget);
+        let is_unsettled = excess > Bytes::ZERO && self.sharing.is_some_and(Sharing::is_unsettled);
+        let (chosen, is_enough) =
+            choose(total, terms.budget, self.candidates(demand), |it| &it.resident);
+
+        let (mut leaving, mut foreign) = (Vec::new(), Vec::new());
+        for candidate in &chosen {
+            let len = candidate.resident.largest();
+            let kept = if terms.is_partial { len.saturating_sub(excess) } else { Bytes::ZERO };
+            excess = excess.saturating_sub(len);
+            match candidate.wanted(Some(kept).filter(|_| candidate.obstacle == Obstacle::None)) {
+                Some(wanted) => foreign.push(wanted),
+                None => leaving.extend(managed.get(candidate.name).map(|it| it.tag.clone())),
+            }
+        }
+        let worst = chosen.iter().map(|it| it.obstacle).max().unwrap_or(Obstacle::None);
+        let obstacle = if is_unsettled { Obstacle::Switch } else { worst };
+        Plan { leaving, amount, foreign, share, obstacle, is_enough }
+    }
+
+    /// The tags that could be evicted, best first.
+    pub fn candidates(self, demand: Demand<'a>) -> impl Iterator<Item = Candidate<'a>> {
+        let mut own = self.own_candidates(demand).peekable();
+        let mut foreign = self.foreign_candidates(demand).into_iter().peekable();
+        std::iter::from_fn(move || {
+            let is_better =
+                |it: &Candidate<'_>| own.peek().is_none_or(|own| it.rank() < own.rank());
+            foreign.next_if(is_better).or_else(|| own.next())
+        })
+    }
+
+    /// This is lazy, so that a plan visits only as many tags as it needs.
+    fn own_candidates(self, demand: Demand<'a>) -> impl Iterator<Item = Candidate<'a>> {
+        let (tags, were_draining) = (&self.table.tags, self.were_draining);
+        let leased = self.table.leased_by(demand.horizon.map_or(0, |it| it.number));
+        let obstacle = move |ManagedTag { tag, .. }: &ManagedTag| {
+            if leased.contains(&*tag.name) || tag.has_regions() {
+                Obstacle::Stall
+            } else if tag.is_leased() {
+                Obstacle::Leases
+            } else {
+                Obstacle::None
+            }
+        };
+        let others = tags.resident().filter(|it| !were_draining.contains(&it.tag.name));
+        let all = were_draining.iter().filter_map(|name| tags.get(name)).chain(others);
+        // A lease may come or go meanwhile, and no tag must be counted twice.
+        let mut seen = BTreeSet::new();
+        [Obstacle::None, Obstacle::Leases, Obstacle::Stall]
+            .into_iter()
+            .flat_map(move |most| all.clone().map(move |managed| (most, managed)))
+            .filter_map(move |(most, it)| Some((obstacle(it), it)).filter(|it| it.0 <= most))
+            .filter(move |(_, it)| {
+                !demand.tags.contains(&it.tag.name)
+                    && !demand.is_inside(&it.tag)
+                    && it.can_leave()
+                    && seen.insert(&it.tag.name)
+            })
+            .map(move |(obstacle, it)| Candidate {
+                name: &it.tag.name,
+                peer: None,
+                obstacle,
+                resident: it.resident.clone(),
+                was_draining: were_draining.contains(&it.tag.name),
+                last_used: it.last_used().into(),
+            })
+    }
+
+    fn foreign_candidates(self, demand: Demand<'a>) -> Vec<Candidate<'a>> {
+        let Some(sharing) = self.sharing else { return Vec::new() };
+        let horizon = demand.horizon.map_or(Stamp::EARLIEST, |it| it.time.into());
+        let peers = sharing.group.listening().filter(|peer| peer.record.failure.is_none());
+        let tags = peers.flat_map(|peer| peer.record.tags.iter().map(move |tag| (peer, tag)));
+        let mut all: Vec<_> = tags
+            .filter(|(_, tag)| tag.can_leave)
+            .map(|(peer, tag)| Candidate {
+                name: &tag.name,
+                peer: Some(peer),
+                obstacle: match tag.in_use_since {
+                    Some(since) if since <= horizon => Obstacle::Stall,
+                    Some(_) => Obstacle::Leases,
+                    None => Obstacle::None,
+                },
+                resident: Sizes::on(sharing.device, tag.bytes),
+                was_draining: sharing.has_asked_for(peer, &tag.name),
+                last_used: tag.last_used,
+            })
+            .collect();
+        all.sort_by_key(Candidate::rank);
+        all
+    }
+}

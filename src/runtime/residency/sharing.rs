@@ -1,0 +1,149 @@
+//! A scheduler's side of a group: what it tells the other members, and what it makes of their records.
+#![deny(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use super::Name;
+use super::budget::Sizes;
+use super::table::LeaseTable;
+use crate::base::error::{Error, Result};
+use crate::base::units::Bytes;
+use crate::driver::DeviceId;
+use crate::runtime::group::{Group, Peer, Record, Stamp, TagRecord, UNRESPONSIVE, Wanted};
+
+pub(super) struct Sharing {
+    pub group: Group,
+    pub device: DeviceId,
+    /// These two are decided anew in each of the scheduler's rounds.
+    pub first_in_line: Option<Instant>,
+    pub wanted: Vec<Wanted>,
+}
+
+impl Sharing {
+    pub fn new(group: Group, device: DeviceId) -> Self {
+        Self { group, device, first_in_line: None, wanted: Vec::new() }
+    }
+
+    /// The part of the budget that the other members have.
+    pub fn taken(&self) -> Sizes {
+        Sizes::on(self.device, self.group.taken())
+    }
+
+    pub fn is_unsettled(&self) -> bool {
+        self.group.listening().any(|peer| peer.record.is_switching)
+    }
+
+    pub fn is_anyone_waiting(&self) -> bool {
+        self.group.listening().any(|peer| peer.record.is_waiting())
+    }
+
+    /// Whether another member is serving a request that was made before `time`.
+    pub fn is_anyone_ahead_of(&self, time: Instant) -> bool {
+        let mut firsts = self.group.listening().filter_map(|peer| peer.record.first_in_line);
+        firsts.any(|first| first < time.into())
+    }
+
+    pub fn has_asked_for(&self, peer: &Peer, tag: &Name) -> bool {
+        self.group.record().wanted.iter().any(|it| it.member == *peer.id() && it.tag == *tag)
+    }
+
+    /// Whether a member has room that it cannot be asked for now, and may give later. It fails if the
+    /// only such members are unresponsive.
+    pub fn may_give_more(&self) -> Result<bool> {
+        let is_pausing = |it: &Record| it.share > it.tags.iter().map(|tag| tag.bytes).sum();
+        let peers = self.group.peers().iter().filter(|peer| peer.record.share > Bytes::ZERO);
+        let late = peers.filter(|peer| peer.is_silent() || is_pausing(&peer.record));
+        let hopes = late.map(Peer::require_responsive);
+        hopes.reduce(Result::or).transpose().map(|hope| hope.is_some())
+    }
+
+    /// Fails if a request has been stalled for long while an unresponsive member has room. The leases
+    /// that it waits for instead may be its own thread's, and so may never end.
+    pub fn require_progress(&self, since: Instant) -> Result<()> {
+        let holders = self.group.peers().iter().filter(|peer| peer.record.share > Bytes::ZERO);
+        holders.filter(|_| since.elapsed() > UNRESPONSIVE).try_for_each(Peer::require_responsive)
+    }
+
+    /// The other members' tags that cannot be evicted, for an error message.
+    pub fn unevictable(&self) -> impl Iterator<Item = String> {
+        self.group.peers().iter().flat_map(|Peer { pid, record, .. }| {
+            let resident = record.tags.iter().filter(|tag| tag.bytes > Bytes::ZERO);
+            resident.filter_map(move |TagRecord { name, can_leave, .. }| match &record.failure {
+                Some(failure) => Some(format!("{name} of process {pid} ({failure})")),
+                None => (!can_leave).then(|| format!("{name} of process {pid}")),
+            })
+        })
+    }
+
+    /// Who in the group may be holding up a request, for an error message.
+    pub fn obstacles(&self) -> Vec<String> {
+        let describe = |peer: &Peer| match &peer.record {
+            _ if peer.is_silent() => Some(format!("process {} does not respond", peer.pid)),
+            Record { share: Bytes::ZERO, first_in_line: None, .. } => None,
+            Record { share: Bytes::ZERO, .. } => Some(format!("process {} is waiting", peer.pid)),
+            Record { share, .. } => Some(format!("process {} has {share}", peer.pid)),
+        };
+        self.group.peers().iter().filter_map(describe).collect()
+    }
+
+    pub fn record(&self, table: &LeaseTable, failure: Option<String>) -> Record {
+        let describe = |name: &Name| {
+            let managed = table.tags.get(name)?;
+            let (tag, bytes) = (&managed.tag, managed.resident.largest());
+            let last_used = managed.last_used().into();
+            let in_use_since = if tag.has_regions() {
+                Some(Stamp::EARLIEST)
+            } else {
+                tag.is_leased().then_some(last_used)
+            };
+            let can_leave = bytes > Bytes::ZERO && managed.can_leave();
+            let name = name.clone();
+            Some(TagRecord {
+                name,
+                bytes,
+                leases: 0,
+                waiters: 0,
+                last_used,
+                in_use_since,
+                can_leave,
+            })
+        };
+        let waited_for = || table.waiters.values().flat_map(|waiter| &waiter.tags);
+        let names = table.tags.resident().map(|it| &it.tag.name).chain(waited_for());
+        let mut tags: BTreeMap<_, _> = names.filter_map(|it| Some((it, describe(it)?))).collect();
+        for name in waited_for() {
+            tags.entry(name).and_modify(|tag| tag.waiters += 1);
+        }
+        for (name, since) in table.leases() {
+            tags.entry(name).and_modify(|tag| {
+                let known = tag.in_use_since.filter(|&it| tag.leases > 0 || it == Stamp::EARLIEST);
+                tag.in_use_since = known.into_iter().chain([since.into()]).min();
+                tag.leases += 1;
+            });
+        }
+        // A direct pause may keep memory that it no longer counts.
+        let kept =
+            if table.tags.is_any_leaving() { self.group.record().share } else { Bytes::ZERO };
+        Record {
+            share: table.tags.resident_total().largest().max(kept),
+            is_switching: false,
+            first_in_line: self.first_in_line.map(Stamp::from),
+            tags: tags.into_values().collect(),
+            wanted: self.wanted.clone(),
+            failure,
+        }
+    }
+
+    /// Announces a switch that leaves this member with up to `share`. It fails unless the budget still
+    /// has room for that.
+    pub fn claim(&mut self, record: Record, share: Bytes, budget: Bytes) -> Result<()> {
+        let grows = share > record.share;
+        let record = Record { share: share.max(record.share), is_switching: true, ..record };
+        match self.group.publish(record).and_then(|()| self.group.look()) {
+            _ if !grows => Ok(()),
+            Ok(_) if share + self.group.taken() > budget => Err(Error::RoomTaken),
+            announced => announced.map(drop),
+        }
+    }
+}
