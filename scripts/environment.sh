@@ -3,6 +3,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$PWD/target}"
+export CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
 original_path=$PATH
 
 # use_torch VERSION: activates .venv-VERSION, with that torch ("2.11" or "newest") and the tools.
@@ -28,4 +29,9 @@ configure_with_tms() {
 install_tms() {
   pip install --quiet --no-build-isolation --no-deps --force-reinstall . \
     --config-settings "build-dir=$VIRTUAL_ENV/tms-build"
+}
+
+# Prints the active environment's version of torch, as in 2.11.
+torch_version() {
+  python -c 'import importlib.metadata as m; print(*m.version("torch").split(".")[:2], sep=".")'
 }

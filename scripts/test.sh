@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Sets everything up and runs all tests. Each argument is a version of torch, or "wheel".
 source "$(dirname "$0")/environment.sh"
-[ $# -gt 0 ] || set -- 2.11 newest wheel
+[ $# -gt 0 ] || set -- 2.11 wheel
 
 # The tests use a few modules of each engine, and skip where it has no wheel.
 install_engines() { uv pip install --quiet --no-deps --only-binary :all: sglang==1.0.1 vllm==0.35.0 || true; }
@@ -17,22 +17,21 @@ test_from_source() {
   pip install --quiet --no-build-isolation --no-deps --force-reinstall ./torch_ext/compat
   install_engines
   cargo test --locked --test package
-  run_pytest --ignore tests/python/test_packaging.py
+  run_pytest
 }
 
-# The engines pin these versions, and what differs between versions is how tms hooks into torch.
+# What differs between versions is how tms hooks into torch. vLLM and SGLang pin 2.14 and 2.15.
 test_wheel() {
-  local versions=(2.14 2.15)
-  scripts/wheel.sh "${versions[@]}"
   use_torch newest
   install_engines
+  local versions=(2.14 2.15 "$(torch_version)")
+  scripts/wheel.sh "${versions[@]}"
   unset PYTHONDONTWRITEBYTECODE # Many tests import torch anew, and these copies have no bytecode yet.
   for version in "${versions[@]}"; do
     uv pip install --quiet --no-deps --reinstall --target "build/torch-$version" dist/*.whl
     PYTHONPATH=$PWD/build/torch-$version run_pytest \
-      tests/python/test_{accounting,graphs,routing,stand_in,virtuals,vllm,wheel}.py
+      tests/python/test_{accounting,graphs,offload,routing,stand_in,virtuals,vllm,wheel}.py
   done
-  pytest tests/python/test_packaging.py
 }
 
 use_torch "${1/wheel/newest}"

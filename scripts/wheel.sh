@@ -4,8 +4,8 @@
 source "$(dirname "$0")/environment.sh"
 use_torch newest
 uv pip install --quiet auditwheel wheel
-newest=$(python -c 'import importlib.metadata as m; print(m.version("torch").split(".")[1])')
-[ $# -gt 0 ] || set -- $(seq --format 2.%g 11 "$newest")
+newest=$(torch_version)
+[ $# -gt 0 ] || set -- $(seq --format 2.%g 11 "${newest#2.}")
 
 work=$(mktemp --directory)
 trap 'rm -rf "$work"' EXIT

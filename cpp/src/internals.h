@@ -12,11 +12,14 @@ struct Pending::State {
 };
 
 struct Lease::State {
+  /// A shared residency, which must stay in its group for as long as a lease on its tags exists.
+  std::shared_ptr<const void> member;
   rust::Box<core::Lease> lease;
 };
 
 struct Residency::State {
   rust::Box<core::Residency> residency;
+  bool is_shared;
 };
 
 struct WeightSet;
@@ -38,6 +41,7 @@ struct Internals {
     const bool is_early = readiness == Readiness::Arriving;
     Lease lease;
     lease.state_ = std::make_shared<Lease::State>(Lease::State{
+        residency.state_->is_shared ? residency.state_ : nullptr,
         checked([&] { return residency.state_->residency->request(tags, task, is_early); })});
     return lease;
   }

@@ -52,9 +52,11 @@ Residency::Residency(std::int64_t budget_bytes, const ResidencyOptions& options)
                           options.host_budget_bytes ? budget(*options.host_budget_bytes) : SIZE_MAX,
                           options.partial};
   state_ = std::make_shared<State>(State{checked([&] {
-    return options.shared ? core::join_residency(terms, text(*options.shared))
-                          : core::open_residency(terms);
-  })});
+                                           return options.shared ? core::join_residency(
+                                                                       terms, text(*options.shared))
+                                                                 : core::open_residency(terms);
+                                         }),
+                                         options.shared.has_value()});
 }
 
 Lease Residency::use(std::string_view tag, Seconds timeout) const {

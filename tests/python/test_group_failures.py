@@ -12,7 +12,7 @@ import torch
 
 import tms
 from machine import MIB
-from members import FORK, SIZE, Member, die_with_the_test, until, until_listed
+from members import FORK, SIZE, Member, Program, die_with_the_test, until, until_listed
 from tensors import tagged
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -56,7 +56,13 @@ def test_a_stopped_member_costs_a_timeout_that_names_it():
     assert first.resident() == {}
 
 
-def test_a_stopped_member_loses_its_place_in_the_queue():
+def prefetch_and_wait(program, tag):
+    program.residency.prefetch(tag)
+    until(program.resident)
+
+
+@pytest.mark.parametrize("is_prefetch", [False, True])
+def test_a_stopped_member_loses_its_place_in_the_queue(is_prefetch):
     group = str(uuid.uuid4())
     holder, earlier, later = (Member(group, 1, tag) for tag in "abc")
     holder.use("a")
@@ -65,7 +71,7 @@ def test_a_stopped_member_loses_its_place_in_the_queue():
         earlier.start("use", "b")
         until_listed(group, "b", waiting=1)
         os.kill(earlier.pid, signal.SIGSTOP)
-    later.use("c")
+    later.run(prefetch_and_wait if is_prefetch else Program.use, "c")
     os.kill(earlier.pid, signal.SIGCONT)
     earlier.finish()
 

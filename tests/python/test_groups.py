@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import json
 import os
+import resource
 import threading
 import time
 import uuid
@@ -154,6 +155,49 @@ def test_another_members_failure_reaches_the_request(group, tmp_path):
     with pytest.raises(torch.OutOfMemoryError, match=f"process {first.pid}.*the disk backup"):
         second.use("b")
     first.use("a")
+
+
+def use_in_ram(program, tag):
+    program.backup = "host"
+    program.load(tag)
+    program.use(tag)
+
+
+def test_a_tag_that_cannot_be_saved_does_not_protect_its_neighbour(group, tmp_path):
+    first, second = Member(group, 2, "a", "cuda"), Member(group, 2, "c", "cuda")
+    first.use("a")
+    first.run(use_in_ram, "b")
+    first.run(lose_the_directory, tmp_path)
+    second.use("c")
+    assert first.resident() == {"a": 8}
+
+
+def release_with_no_descriptors(program, tag):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    program.release(tag)
+    time.sleep(0.1)
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_record_that_could_not_be_written_is_written_later(group):
+    first = Member(group, 1, "a")
+    first.lease("a")
+    until_listed(group, "a", leases=1)
+    first.run(release_with_no_descriptors, "a")
+    until_listed(group, "a", leases=0)
+
+
+def drop_the_residency(program):
+    del program.residency
+
+
+def test_a_lease_keeps_its_process_in_the_group(group):
+    first, second = (Member(group, 1, tag) for tag in "ab")
+    first.lease("a")
+    first.run(drop_the_residency)
+    with pytest.raises(TimeoutError):
+        second.use("b", 0.2)
 
 
 def test_an_idle_member_never_wakes(group):

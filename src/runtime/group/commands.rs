@@ -79,7 +79,7 @@ fn evict(mut group: Group, watcher: &Watcher) -> Result<Vec<Value>> {
             return Ok(outcomes);
         }
         let wanted = pending.iter().map(|(wanted, _)| wanted.clone()).collect();
-        let record = Record { wanted, ..Record::default() };
+        let record = Record { wanted, is_waiting: true, ..Record::default() };
         if record == *group.record() {
             watcher.wait(PING_PERIOD);
         } else {
@@ -94,7 +94,7 @@ fn has_evicted(peer: &Peer, name: &str) -> std::result::Result<bool, String> {
     let mut resident = peer.record.tags.iter().filter(|tag| tag.bytes > Bytes::ZERO);
     let Some(tag) = resident.find(|tag| *tag.name == *name) else { return Ok(true) };
     peer.require_responsive().map_err(|error| error.to_string())?;
-    match &peer.record.failure {
+    match &tag.failure {
         Some(failure) => Err(failure.clone()),
         None if tag.in_use_since.is_some() => Err("it is in use".into()),
         None if !tag.can_leave => Err("it has no backup, or another process maps it".into()),

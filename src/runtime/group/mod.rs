@@ -91,7 +91,8 @@ pub(crate) struct Group {
     /// The members that were asked for something in the record before.
     were_asked: Vec<Arc<str>>,
     pinged_at: Instant,
-    shrank_at: Option<Instant>,
+    /// The record could not be written, so the others see an older one.
+    is_stale: bool,
 }
 
 impl Group {
@@ -108,7 +109,7 @@ impl Group {
         let join = || {
             let (folder, doorbell) = Folder::create(&folder::group_prefix(&header))?;
             let listener = Listener::start(doorbell, watcher).inspect_err(|_| folder.remove())?;
-            let (record, peers, has_news, were_asked, shrank_at) = Default::default();
+            let (record, peers, has_news, were_asked, is_stale) = Default::default();
             let pinged_at = Instant::now();
             let mut group = Self {
                 header,
@@ -119,7 +120,7 @@ impl Group {
                 has_news,
                 were_asked,
                 pinged_at,
-                shrank_at,
+                is_stale,
             };
             group.publish(Record::default())?;
             group.others()?.iter().try_for_each(|other| group.require_agreement(&other.header))?;
@@ -153,9 +154,8 @@ impl Group {
         all.filter(|wanted| wanted.member == self.folder.name)
     }
 
-    /// Whether a member has left or died within `time`.
-    pub fn has_shrunk_within(&self, time: Duration) -> bool {
-        self.shrank_at.is_some_and(|it| it.elapsed() < time)
+    pub fn is_stale(&self) -> bool {
+        self.is_stale
     }
 
     /// The others learn of the record at the next [`Self::look`].
@@ -163,13 +163,18 @@ impl Group {
         let before = std::mem::replace(&mut self.record, record);
         self.were_asked.extend(before.wanted.into_iter().map(|wanted| wanted.member));
         self.has_news = true;
-        self.folder.publish(&self.header, &self.record)
+        let published = self.folder.publish(&self.header, &self.record);
+        self.is_stale = published.is_err();
+        published
     }
 
     /// Reads the others' records, and wakes those whom this member's record concerns. Returns whether
     /// any record has changed.
     pub fn look(&mut self) -> Result<bool> {
-        self.listener.doorbell.acknowledge();
+        // A member that cannot publish must seem silent, or the others would wait for it for good.
+        if !self.is_stale {
+            self.listener.doorbell.acknowledge();
+        }
         let mut others = self.others()?;
         // A process that disagrees is about to fail to join.
         others.retain(|other| self.require_agreement(&other.header).is_ok());
@@ -181,15 +186,12 @@ impl Group {
             let unheard = before.and_then(|it| it.unheard);
             self.peers.push(Peer { folder, pid: header.pid, record, unheard });
         }
-        if !known.is_empty() {
-            self.shrank_at = Some(Instant::now());
-        }
         self.ring();
         Ok(has_changed || !known.is_empty())
     }
 
     fn ring(&mut self) {
-        let pings = self.record.is_waiting() && self.pinged_at.elapsed() >= PING_PERIOD;
+        let pings = self.record.is_waiting && self.pinged_at.elapsed() >= PING_PERIOD;
         if pings {
             self.pinged_at = Instant::now();
         }
@@ -197,7 +199,7 @@ impl Group {
         self.has_news = false;
         asked.extend(self.record.wanted.iter().map(|wanted| wanted.member.clone()));
         for peer in &mut self.peers {
-            if pings || has_news && (peer.record.is_waiting() || asked.contains(peer.id())) {
+            if pings || has_news && (peer.record.is_waiting || asked.contains(peer.id())) {
                 peer.ring();
             }
         }

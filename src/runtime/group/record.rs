@@ -55,14 +55,14 @@ pub(crate) struct Record {
     /// The tags that have memory or are waited for.
     pub tags: Vec<TagRecord>,
     pub wanted: Vec<Wanted>,
-    /// Why the member's last eviction failed, while it refuses to try again.
-    pub failure: Option<String>,
+    /// The member has work that depends on the others, and wants to hear of each change.
+    pub is_waiting: bool,
 }
 
 impl Record {
-    /// Whether the member cares what the others do.
-    pub fn is_waiting(&self) -> bool {
-        !self.wanted.is_empty() || self.tags.iter().any(|tag| tag.waiters > 0)
+    /// Whether a direct pause still has memory that no tag counts.
+    pub fn is_pausing(&self) -> bool {
+        !self.is_switching && self.share > self.tags.iter().map(|tag| tag.bytes).sum()
     }
 }
 
@@ -77,6 +77,8 @@ pub(crate) struct TagRecord {
     pub in_use_since: Option<Stamp>,
     /// A pause would lose nothing and free something.
     pub can_leave: bool,
+    /// Why the last eviction for another member failed, while its owner refuses to try again.
+    pub failure: Option<String>,
 }
 
 /// Asks another member to drain one of its tags. Obeying it twice does no harm.

@@ -15,7 +15,7 @@ use super::table::LeaseTable;
 use crate::base::error::{Error, Result};
 use crate::base::units::Bytes;
 use crate::heap::Amount;
-use crate::runtime::group::{Peer, Stamp, Wanted};
+use crate::runtime::group::{Peer, Record, Stamp, Wanted};
 use crate::runtime::tag::Tag;
 
 /// A set of tags that is to be made resident.
@@ -45,7 +45,7 @@ pub(super) enum Obstacle {
     /// A tag that must leave has an open region or a lease from within the horizon, or a direct
     /// pause has yet to end, or a silent member has the room.
     Stall,
-    /// Another member is switching, so its record is about to change.
+    /// The plan depends on a member that is switching, and whose record is about to change.
     Switch,
 }
 
@@ -135,11 +135,13 @@ impl<'a> Planner<'a> {
             total -= &arriving.resident;
         }
         let taken = self.sharing.map(Sharing::taken).unwrap_or_default();
-        let share = total.largest().min(terms.budget.saturating_sub(taken.largest()));
+        let (mut share, room) = (total.largest(), terms.budget.saturating_sub(taken.largest()));
         total += &taken;
         let amount = if terms.is_partial { total.over(terms.budget) } else { Amount::All };
         let mut excess = total.largest().saturating_sub(terms.budget);
-        let is_unsettled = excess > Bytes::ZERO && self.sharing.is_some_and(Sharing::is_unsettled);
+        let is_anyone =
+            |test: fn(&Record) -> bool| self.sharing.is_some_and(|it| it.is_anyone(test));
+        let is_about_to_get_room = excess > Bytes::ZERO && is_anyone(Record::is_pausing);
         let (chosen, is_enough) =
             choose(total, terms.budget, self.candidates(demand), |it| &it.resident);
 
@@ -148,14 +150,18 @@ impl<'a> Planner<'a> {
             let len = candidate.resident.largest();
             let kept = if terms.is_partial { len.saturating_sub(excess) } else { Bytes::ZERO };
             excess = excess.saturating_sub(len);
+            share = share.saturating_sub(candidate.peer.map_or(len - kept, |_| Bytes::ZERO));
             match candidate.wanted(Some(kept).filter(|_| candidate.obstacle == Obstacle::None)) {
                 Some(wanted) => foreign.push(wanted),
                 None => leaving.extend(managed.get(candidate.name).map(|it| it.tag.clone())),
             }
         }
         let worst = chosen.iter().map(|it| it.obstacle).max().unwrap_or(Obstacle::None);
+        let is_unsettled = is_about_to_get_room
+            || chosen.iter().filter_map(|it| it.peer).any(|peer| peer.record.is_switching)
+            || !is_enough && is_anyone(|it| it.is_switching);
         let obstacle = if is_unsettled { Obstacle::Switch } else { worst };
-        Plan { leaving, amount, foreign, share, obstacle, is_enough }
+        Plan { leaving, amount, foreign, share: share.min(room), obstacle, is_enough }
     }
 
     /// The tags that could be evicted, best first.
@@ -209,10 +215,10 @@ impl<'a> Planner<'a> {
     fn foreign_candidates(self, demand: Demand<'a>) -> Vec<Candidate<'a>> {
         let Some(sharing) = self.sharing else { return Vec::new() };
         let horizon = demand.horizon.map_or(Stamp::EARLIEST, |it| it.time.into());
-        let peers = sharing.group.listening().filter(|peer| peer.record.failure.is_none());
+        let peers = sharing.group.listening();
         let tags = peers.flat_map(|peer| peer.record.tags.iter().map(move |tag| (peer, tag)));
         let mut all: Vec<_> = tags
-            .filter(|(_, tag)| tag.can_leave)
+            .filter(|(_, tag)| tag.can_leave && tag.failure.is_none())
             .map(|(peer, tag)| Candidate {
                 name: &tag.name,
                 peer: Some(peer),

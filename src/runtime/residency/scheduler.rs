@@ -21,9 +21,12 @@ use crate::runtime::core::Core;
 use crate::runtime::group::{Record, Wanted};
 use crate::runtime::tag::Tag;
 
-/// How long a graph capture is waited for, which may be that of the thread that is waiting. The driver
-/// gets as long to free the memory of a member that has died.
-const LONGEST_REFUSAL: Duration = Duration::from_secs(10);
+/// How long a graph capture is waited for. It may be that of the thread that is waiting.
+const LONGEST_CAPTURE: Duration = Duration::from_secs(10);
+
+/// How long a full device is waited for in a group. A member's share returns when it dies, but the
+/// driver frees its memory a little later.
+const LONGEST_CLEAN_UP: Duration = Duration::from_secs(5);
 
 const SHORTEST_REST: Duration = Duration::from_millis(5);
 
@@ -39,18 +42,21 @@ struct Scheduler<'a> {
     were_draining: BTreeSet<Name>,
     /// Since when every switch has been refused for a reason that passes by itself.
     refused_since: Option<Instant>,
-    /// The last failure of background work, and when it happened.
-    failure: Option<(String, Instant)>,
+    /// When background work failed, if that was lately.
+    failed_at: Option<Instant>,
 }
 
 pub(super) fn run(shared: &Shared, sharing: Option<Sharing>) {
-    let (were_draining, refused_since, failure) = Default::default();
+    let (were_draining, refused_since, failed_at) = Default::default();
     let table = shared.table.lock();
-    let mut it = Scheduler { shared, table, sharing, were_draining, refused_since, failure };
+    let mut it = Scheduler { shared, table, sharing, were_draining, refused_since, failed_at };
     while !it.table.is_closed {
         it.exchange(None);
         it.table.tags.refresh();
-        it.failure.take_if(|(_, time)| time.elapsed() >= LONGEST_REST);
+        it.failed_at.take_if(|time| time.elapsed() >= LONGEST_REST);
+        if let Some(sharing) = &mut it.sharing {
+            sharing.failures.retain(|_, (_, time)| time.elapsed() < LONGEST_REST);
+        }
         // Backups go first, or a queue that never ends would keep them over their budget.
         if !(it.spill() || it.give_way() || it.serve() || it.prefetch() || it.evict()) {
             it.refused_since = None;
@@ -159,21 +165,26 @@ impl Scheduler<'_> {
 
     /// Evicts an idle tag whose room another member has asked for.
     fn give_way(&mut self) -> bool {
-        let Some(sharing) = self.sharing.as_ref().filter(|_| self.failure.is_none()) else {
-            return false;
-        };
+        let Some(sharing) = &self.sharing else { return false };
         let eviction = sharing.group.wanted_here().find_map(|Wanted { tag, down_to, .. }| {
             let (managed, kept) = (self.table.tags.get(tag)?, (*down_to)?);
             let amount = if kept > Bytes::ZERO { managed.resident.over(kept) } else { Amount::All };
-            let is_due = managed.resident.largest() > kept && managed.can_leave();
+            let is_due = managed.resident.largest() > kept
+                && managed.can_leave()
+                && !sharing.failures.contains_key(tag);
             (is_due && !is_in_use(&managed.tag)).then(|| (managed.tag.clone(), amount))
         });
         let Some((tag, amount)) = eviction else { return false };
         let refused_since = self.refused_since.take();
-        match self.switch(&[tag], amount, Demand::default(), Bytes::ZERO) {
-            Err(error) if self.outwaits(&error, refused_since) => true,
-            paused => self.finish_background_work(paused),
+        if let Err(error) =
+            self.switch(std::slice::from_ref(&tag), amount, Demand::default(), Bytes::ZERO)
+            && !(is_a_race(&error) || self.outwaits(&error, refused_since))
+            && let Some(sharing) = &mut self.sharing
+        {
+            tracing::warn!("{error}");
+            sharing.failures.insert(tag.name.clone(), (error.to_string(), Instant::now()));
         }
+        true
     }
 
     fn prefetch(&mut self) -> bool {
@@ -192,7 +203,11 @@ impl Scheduler<'_> {
             plan => {
                 self.table.prefetches.pop_front();
                 match plan {
-                    Ok(plan) if plan.obstacle == Obstacle::None => self.admit(demand, plan),
+                    Ok(plan) if plan.obstacle == Obstacle::None => {
+                        if !self.admit(demand, plan) {
+                            self.table.prefetches.push_front(tags);
+                        }
+                    }
                     _ => tracing::info!("there is no room to prefetch {tags:?}"),
                 }
                 return true;
@@ -203,7 +218,7 @@ impl Scheduler<'_> {
 
     /// Pauses the tags that have been idle too long, and those that growth has left no room.
     fn evict(&mut self) -> bool {
-        if self.failure.is_some() {
+        if self.failed_at.is_some() {
             return false;
         }
         let timeout = self.table.terms.idle_timeout.unwrap_or(Duration::MAX);
@@ -232,7 +247,7 @@ impl Scheduler<'_> {
 
     fn spill(&mut self) -> bool {
         let is_over = |budget| self.table.tags.spillable_total() > budget;
-        if !self.table.terms.host_budget.is_some_and(is_over) || self.failure.is_some() {
+        if !self.table.terms.host_budget.is_some_and(is_over) || self.failed_at.is_some() {
             return false;
         }
         let is_wanted = |tag: &Tag| {
@@ -250,7 +265,7 @@ impl Scheduler<'_> {
     fn finish_background_work(&mut self, result: Result<()>) -> bool {
         if let Some(error) = result.err().filter(|error| !is_a_race(error)) {
             tracing::warn!("{error}");
-            self.failure = Some((error.to_string(), Instant::now()));
+            self.failed_at = Some(Instant::now());
         }
         true
     }
@@ -259,12 +274,14 @@ impl Scheduler<'_> {
     fn rest(&mut self) {
         let mut timeout = self.idle_time();
         if let Some((sharing, record)) = self.sharing.as_ref().zip(self.record()) {
-            let is_new = record != *sharing.group.record();
+            let was_stale = sharing.group.is_stale();
+            let is_new = was_stale || record != *sharing.group.record();
             self.table.obstacles = sharing.obstacles();
             // While no one waits, a stream of hits is published only once in each short rest.
-            self.table.reports_next_use = !is_new || sharing.is_anyone_waiting();
+            self.table.reports_next_use = !is_new || sharing.is_anyone(|it| it.is_waiting);
             if is_new {
-                timeout = if self.exchange(Some(record)) { Duration::ZERO } else { SHORTEST_REST };
+                let rest = if was_stale { STEP } else { SHORTEST_REST };
+                timeout = if self.exchange(Some(record)) { Duration::ZERO } else { rest };
             }
         }
         self.sleep(timeout);
@@ -275,10 +292,12 @@ impl Scheduler<'_> {
         let (table, sharing) = (&*self.table, self.sharing.as_ref());
         let taken = sharing.map_or(Bytes::ZERO, |it| it.group.taken());
         let is_over = table.tags.resident_total().largest() + taken > table.terms.budget;
+        let has_failed =
+            self.failed_at.is_some() || sharing.is_some_and(|it| !it.failures.is_empty());
         let is_asking = sharing.is_some_and(|it| !it.wanted.is_empty());
         let longest = if is_asking || !table.waiters.is_empty() || !table.prefetches.is_empty() {
             STEP
-        } else if is_over || self.failure.is_some() || table.terms.idle_timeout.is_some() {
+        } else if is_over || has_failed || table.terms.idle_timeout.is_some() {
             LONGEST_REST
         } else {
             Duration::MAX
@@ -292,8 +311,7 @@ impl Scheduler<'_> {
     }
 
     fn record(&self) -> Option<Record> {
-        let failure = self.failure.as_ref().map(|(text, _)| text.clone());
-        self.sharing.as_ref().map(|it| it.record(&self.table, failure))
+        self.sharing.as_ref().map(|it| it.record(&self.table))
     }
 
     /// Publishes `record`, reads the other members', and returns whether any of those has changed. A
@@ -310,7 +328,8 @@ impl Scheduler<'_> {
         Planner { table: &self.table, were_draining, sharing }
     }
 
-    fn admit(&mut self, demand: Demand<'_>, plan: Plan) {
+    /// Returns false if the demand is to be planned again.
+    fn admit(&mut self, demand: Demand<'_>, plan: Plan) -> bool {
         let arriving = demand.tags.iter().filter_map(|name| self.table.tags.get(name));
         let paused = arriving.filter(|managed| managed.tag.is_paused()).count();
         let refused_since = self.refused_since.take();
@@ -323,22 +342,26 @@ impl Scheduler<'_> {
                 }
                 self.grant();
             }
-            Err(error) if is_a_race(&error) || self.outwaits(&error, refused_since) => {}
+            Err(error) if is_a_race(&error) || self.outwaits(&error, refused_since) => {
+                return false;
+            }
             Err(error) => {
                 tracing::warn!("{error}");
                 self.fail(&demand.tags.into(), error);
             }
         }
+        true
     }
 
     /// Sleeps a little if `error` should pass by itself, and returns whether to try again.
     fn outwaits(&mut self, error: &Error, refused_since: Option<Instant>) -> bool {
         let since = refused_since.unwrap_or_else(Instant::now);
-        let has_lost_a_member =
-            self.sharing.as_ref().is_some_and(|it| it.group.has_shrunk_within(LONGEST_REFUSAL));
-        let may_pass = matches!(error.cause(), Error::Capturing(_))
-            || has_lost_a_member && error.exhausted_device().is_some();
-        may_pass && since.elapsed() < LONGEST_REFUSAL && {
+        let patience = match error.cause() {
+            Error::Capturing(_) => LONGEST_CAPTURE,
+            Error::OutOfMemory { .. } if self.sharing.is_some() => LONGEST_CLEAN_UP,
+            _ => Duration::ZERO,
+        };
+        since.elapsed() < patience && {
             self.refused_since = Some(since);
             self.sleep(SHORTEST_REST);
             true
@@ -380,7 +403,9 @@ impl Scheduler<'_> {
             } else {
                 self.table.tags.update(&tag.name, |managed| managed.admitted_at = admitted_at);
                 // Next time another tag is tried first.
-                self.table.tags.touch(&tag.name);
+                if !matches!(result, Err(Error::RoomTaken)) {
+                    self.table.tags.touch(&tag.name);
+                }
             }
         }
         self.grant();

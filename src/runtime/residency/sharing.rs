@@ -18,11 +18,13 @@ pub(super) struct Sharing {
     /// These two are decided anew in each of the scheduler's rounds.
     pub first_in_line: Option<Instant>,
     pub wanted: Vec<Wanted>,
+    /// The tags whose eviction for another member has failed lately, with the error and its time.
+    pub failures: BTreeMap<Name, (String, Instant)>,
 }
 
 impl Sharing {
     pub fn new(group: Group, device: DeviceId) -> Self {
-        Self { group, device, first_in_line: None, wanted: Vec::new() }
+        Self { group, device, first_in_line: None, wanted: Vec::new(), failures: BTreeMap::new() }
     }
 
     /// The part of the budget that the other members have.
@@ -30,31 +32,25 @@ impl Sharing {
         Sizes::on(self.device, self.group.taken())
     }
 
-    pub fn is_unsettled(&self) -> bool {
-        self.group.listening().any(|peer| peer.record.is_switching)
-    }
-
-    pub fn is_anyone_waiting(&self) -> bool {
-        self.group.listening().any(|peer| peer.record.is_waiting())
+    /// Whether the record of any peer that is listening passes `test`.
+    pub fn is_anyone(&self, test: impl Fn(&Record) -> bool) -> bool {
+        self.group.listening().any(|peer| test(&peer.record))
     }
 
     /// Whether another member is serving a request that was made before `time`.
     pub fn is_anyone_ahead_of(&self, time: Instant) -> bool {
-        let mut firsts = self.group.listening().filter_map(|peer| peer.record.first_in_line);
-        firsts.any(|first| first < time.into())
+        self.is_anyone(|it| it.first_in_line.is_some_and(|first| first < time.into()))
     }
 
     pub fn has_asked_for(&self, peer: &Peer, tag: &Name) -> bool {
         self.group.record().wanted.iter().any(|it| it.member == *peer.id() && it.tag == *tag)
     }
 
-    /// Whether a member has room that it cannot be asked for now, and may give later. It fails if the
-    /// only such members are unresponsive.
+    /// Whether a silent member has room that it may still give. It fails if all such members are
+    /// unresponsive.
     pub fn may_give_more(&self) -> Result<bool> {
-        let is_pausing = |it: &Record| it.share > it.tags.iter().map(|tag| tag.bytes).sum();
-        let peers = self.group.peers().iter().filter(|peer| peer.record.share > Bytes::ZERO);
-        let late = peers.filter(|peer| peer.is_silent() || is_pausing(&peer.record));
-        let hopes = late.map(Peer::require_responsive);
+        let holders = self.group.peers().iter().filter(|peer| peer.record.share > Bytes::ZERO);
+        let hopes = holders.filter(|peer| peer.is_silent()).map(Peer::require_responsive);
         hopes.reduce(Result::or).transpose().map(|hope| hope.is_some())
     }
 
@@ -69,7 +65,7 @@ impl Sharing {
     pub fn unevictable(&self) -> impl Iterator<Item = String> {
         self.group.peers().iter().flat_map(|Peer { pid, record, .. }| {
             let resident = record.tags.iter().filter(|tag| tag.bytes > Bytes::ZERO);
-            resident.filter_map(move |TagRecord { name, can_leave, .. }| match &record.failure {
+            resident.filter_map(move |TagRecord { name, can_leave, failure, .. }| match failure {
                 Some(failure) => Some(format!("{name} of process {pid} ({failure})")),
                 None => (!can_leave).then(|| format!("{name} of process {pid}")),
             })
@@ -87,7 +83,7 @@ impl Sharing {
         self.group.peers().iter().filter_map(describe).collect()
     }
 
-    pub fn record(&self, table: &LeaseTable, failure: Option<String>) -> Record {
+    pub fn record(&self, table: &LeaseTable) -> Record {
         let describe = |name: &Name| {
             let managed = table.tags.get(name)?;
             let (tag, bytes) = (&managed.tag, managed.resident.largest());
@@ -98,6 +94,7 @@ impl Sharing {
                 tag.is_leased().then_some(last_used)
             };
             let can_leave = bytes > Bytes::ZERO && managed.can_leave();
+            let failure = self.failures.get(name).map(|(text, _)| text.clone());
             let name = name.clone();
             Some(TagRecord {
                 name,
@@ -107,6 +104,7 @@ impl Sharing {
                 last_used,
                 in_use_since,
                 can_leave,
+                failure,
             })
         };
         let waited_for = || table.waiters.values().flat_map(|waiter| &waiter.tags);
@@ -125,13 +123,15 @@ impl Sharing {
         // A direct pause may keep memory that it no longer counts.
         let kept =
             if table.tags.is_any_leaving() { self.group.record().share } else { Bytes::ZERO };
+        let share = table.tags.resident_total().largest().max(kept);
+        let has_work = !(table.waiters.is_empty() && table.prefetches.is_empty());
         Record {
-            share: table.tags.resident_total().largest().max(kept),
+            share,
             is_switching: false,
             first_in_line: self.first_in_line.map(Stamp::from),
             tags: tags.into_values().collect(),
             wanted: self.wanted.clone(),
-            failure,
+            is_waiting: has_work || share + self.group.taken() > table.terms.budget,
         }
     }
 
