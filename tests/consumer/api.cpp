@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/rand.h>
+#include <ATen/ops/randn.h>
 #include <c10/util/tempfile.h>
 #include <tms/tms.h>
 
