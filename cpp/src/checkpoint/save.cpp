@@ -1,6 +1,7 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "checkpoint/dtypes.h"
@@ -83,10 +84,15 @@ void save(const NamedTensors& tensors, std::string_view path, Packed packed) {
                       "\": that name is taken");
     TORCH_CHECK_VALUE(tensor.defined(), "tms: cannot save \"", name, "\", which is undefined");
   }
-  NamedTensors sorted = tensors;
-  std::stable_sort(sorted.begin(), sorted.end(), [](const auto& a, const auto& b) {
-    return a.second.itemsize() > b.second.itemsize();
-  });
+  // The widest elements go first, so that every tensor is aligned in the file.
+  std::map<std::size_t, NamedTensors, std::greater<>> by_width;
+  for (const auto& named : tensors) {
+    by_width[named.second.itemsize()].push_back(named);
+  }
+  NamedTensors sorted;
+  for (const auto& [width, same] : by_width) {
+    sorted.insert(sorted.end(), same.begin(), same.end());
+  }
   std::vector<core::Stored> described;
   std::size_t total = 0;
   for (const auto& [name, tensor] : sorted) {
