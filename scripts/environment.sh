@@ -4,6 +4,8 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$PWD/target}"
 export CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
+# pip would set this and CMake would not, and cargo builds the core again whenever it changes.
+export CXX="${CXX:-c++}"
 original_path=$PATH
 
 # use_torch VERSION: activates .venv-VERSION, with that torch ("2.11" or "newest") and the tools.
