@@ -116,6 +116,11 @@ def test_loading_and_prefetching_evict_other_members_too(group):
     first.use("a")
     second.run(grow, "b")
     until(lambda: first.resident() == {})
+    # A prefetch gives up on a tag that its owner's record still shows as in use.
+    second.lease("b")
+    until_listed(group, "b", leases=1)
+    second.release("b")
+    until_listed(group, "b", leases=0)
     first.run(prefetch, "a")
     until(lambda: (first.resident(), second.resident()) == ({"a": 8}, {}))
 
