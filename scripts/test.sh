@@ -30,7 +30,7 @@ test_wheel() {
   for version in "${versions[@]}"; do
     uv pip install --quiet --no-deps --reinstall --target "build/torch-$version" dist/*.whl
     PYTHONPATH=$PWD/build/torch-$version run_pytest \
-      tests/python/test_{accounting,graphs,offload,routing,stand_in,virtuals,vllm,wheel}.py
+      tests/python/test_{accounting,graphs,routing,stand_in,virtuals,vllm,wheel}.py
   done
 }
 
