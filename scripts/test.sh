@@ -31,6 +31,7 @@ test_wheel() {
     uv pip install --quiet --no-deps --reinstall --target "build/torch-$version" dist/*.whl
     PYTHONPATH=$PWD/build/torch-$version run_pytest \
       tests/python/test_{accounting,graphs,routing,stand_in,virtuals,vllm,wheel}.py
+    PYTHONPATH=$PWD/build/torch-$version pytest tests/python/test_offload.py -k "one_op or resize"
   done
 }
 

@@ -21,23 +21,32 @@ struct Private {
 };
 
 struct Throws : Private<c10::StorageImpl, bool> {};
+struct Refresh : Private<c10::StorageImpl, void()> {};
 struct Pointer : Private<c10::DataPtr, c10::detail::UniqueVoidPtr> {};
 struct Data : Private<c10::detail::UniqueVoidPtr, void*> {};
 struct Keys : Private<c10::TensorImpl, c10::DispatchKeySet> {};
 
 Throws::Type member(Throws /*name*/);
+Refresh::Type member(Refresh /*name*/);
 Pointer::Type member(Pointer /*name*/);
 Data::Type member(Data /*name*/);
 Keys::Type member(Keys /*name*/);
 
 template struct Expose<Throws, &c10::StorageImpl::throw_on_immutable_data_ptr_>;
+template struct Expose<Refresh, &c10::StorageImpl::refresh_has_data_ptr_check>;
 template struct Expose<Pointer, &c10::DataPtr::ptr_>;
 template struct Expose<Data, &c10::detail::UniqueVoidPtr::data_>;
 template struct Expose<Keys, &c10::TensorImpl::key_set_>;
 
+void set_sealed(c10::StorageImpl& storage, bool is_sealed) {
+  storage.*member(Throws{}) = is_sealed;
+  // Torch keeps other flags that are derived from this one.
+  (storage.*member(Refresh{}))();
+}
+
 void point(c10::StorageImpl& storage, std::size_t address, std::optional<std::size_t> stream) {
   storage._mutable_data_ptr_no_checks().*member(Pointer{}).*member(Data{}) = pointer(address);
-  storage.*member(Throws{}) = !stream;
+  set_sealed(storage, !stream);
   Weight::of(storage)->stream = stream;
 }
 
@@ -73,7 +82,7 @@ void attach(c10::StorageImpl& storage, Weight weight) {
 }
 
 void detach(c10::StorageImpl& storage, c10::DataPtr memory) {
-  storage.*member(Throws{}) = false;
+  set_sealed(storage, false);
   storage.set_resizable(true);
   storage.set_data_ptr_noswap(std::move(memory));
 }
