@@ -69,11 +69,11 @@ struct Internals {
     return count(checked([&] { return pending.state_->resume->outstanding(); }));
   }
 
-  /// Has `core::take_completions` return `token` once the wait is over.
   static std::string obstacles(const Lease& lease) {
     return std::string(checked([&] { return lease.state_->lease->obstacles(); }));
   }
 
+  /// Has `core::take_completions` return `token` once the wait is over.
   static void notify(const Lease& lease, std::int64_t token) {
     checked([&] { lease.state_->lease->notify(token); });
   }

@@ -46,19 +46,24 @@ impl Sharing {
         self.group.record().wanted.iter().any(|it| it.member == *peer.id() && it.tag == *tag)
     }
 
+    /// The peers that have a share of the budget.
+    fn holders(&self) -> impl Iterator<Item = &Peer> {
+        self.group.peers().iter().filter(|peer| peer.record.share > Bytes::ZERO)
+    }
+
     /// Whether a silent member has room that it may still give. It fails if all such members are
     /// unresponsive.
     pub fn may_give_more(&self) -> Result<bool> {
-        let holders = self.group.peers().iter().filter(|peer| peer.record.share > Bytes::ZERO);
-        let hopes = holders.filter(|peer| peer.is_silent()).map(Peer::require_responsive);
+        let hopes = self.holders().filter(|peer| peer.is_silent()).map(Peer::require_responsive);
         hopes.reduce(Result::or).transpose().map(|hope| hope.is_some())
     }
 
     /// Fails if a request has been stalled for long while an unresponsive member has room. The leases
     /// that it waits for instead may be its own thread's, and so may never end.
     pub fn require_progress(&self, since: Instant) -> Result<()> {
-        let holders = self.group.peers().iter().filter(|peer| peer.record.share > Bytes::ZERO);
-        holders.filter(|_| since.elapsed() > UNRESPONSIVE).try_for_each(Peer::require_responsive)
+        self.holders()
+            .filter(|_| since.elapsed() > UNRESPONSIVE)
+            .try_for_each(Peer::require_responsive)
     }
 
     /// The other members' tags that cannot be evicted, for an error message.
