@@ -1,7 +1,7 @@
 //! A scheduler's side of a group: what it tells the other members, and what it makes of their records.
 #![deny(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::Name;
@@ -114,6 +114,7 @@ impl Sharing {
         };
         let waited_for = || table.waiters.values().flat_map(|waiter| &waiter.tags);
         let names = table.tags.resident().map(|it| &it.tag.name).chain(waited_for());
+        let names = names.collect::<BTreeSet<_>>().into_iter();
         let mut tags: BTreeMap<_, _> = names.filter_map(|it| Some((it, describe(it)?))).collect();
         for name in waited_for() {
             tags.entry(name).and_modify(|tag| tag.waiters += 1);
@@ -129,14 +130,13 @@ impl Sharing {
         let kept =
             if table.tags.is_any_leaving() { self.group.record().share } else { Bytes::ZERO };
         let share = table.tags.resident_total().largest().max(kept);
-        let has_work = !(table.waiters.is_empty() && table.prefetches.is_empty());
         Record {
             share,
             is_switching: false,
             first_in_line: self.first_in_line.map(Stamp::from),
             tags: tags.into_values().collect(),
             wanted: self.wanted.clone(),
-            is_waiting: has_work || share + self.group.taken() > table.terms.budget,
+            is_waiting: table.has_requests() || share + self.group.taken() > table.terms.budget,
         }
     }
 

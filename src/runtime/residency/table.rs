@@ -169,6 +169,11 @@ impl LeaseTable {
         own.any(|holder| self.is_any_draining(&holder.tags))
     }
 
+    /// Whether any request or prefetch is waiting.
+    pub fn has_requests(&self) -> bool {
+        !(self.waiters.is_empty() && self.prefetches.is_empty())
+    }
+
     pub fn is_any_draining(&self, tags: &[Name]) -> bool {
         tags.iter().any(|name| self.draining.contains(name))
     }

@@ -1,6 +1,9 @@
 //! The thread that serves the waiting requests, and that evicts, spills and prefetches.
 #![deny(unsafe_code)]
 
+mod background;
+mod peers;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,7 +11,6 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 
 use super::backoff::STEP;
-use super::budget::Sizes;
 use super::managed::ManagedTag;
 use super::planner::{Demand, Obstacle, Plan, Planner};
 use super::sharing::Sharing;
@@ -18,7 +20,6 @@ use crate::base::error::{Error, Result, contain_panic};
 use crate::base::units::Bytes;
 use crate::heap::Amount;
 use crate::runtime::core::Core;
-use crate::runtime::group::{Record, Wanted};
 use crate::runtime::tag::Tag;
 
 /// How long a graph capture is waited for. It may be that of the thread that is waiting.
@@ -118,10 +119,6 @@ impl Scheduler<'_> {
         }
     }
 
-    fn stand_in_line(&mut self, since: Instant) {
-        self.sharing.iter_mut().for_each(|it| _ = it.first_in_line.get_or_insert(since));
-    }
-
     /// Drains the tags that must leave, and more of the others the longer that this takes. Once all
     /// that must leave are idle, it has the other members evict theirs.
     fn drain(&mut self, number: u64, demand: Demand<'_>, mut plan: Plan) {
@@ -155,135 +152,9 @@ impl Scheduler<'_> {
         self.table.draining.append(&mut names);
     }
 
-    fn ask(&mut self, mut wanted: Vec<Wanted>) {
-        self.sharing.iter_mut().for_each(|it| it.wanted.append(&mut wanted));
-    }
-
-    fn ask_again(&mut self) {
-        self.sharing.iter_mut().for_each(|it| it.wanted.clone_from(&it.group.record().wanted));
-    }
-
-    /// Evicts an idle tag whose room another member has asked for.
-    fn give_way(&mut self) -> bool {
-        let Some(sharing) = &self.sharing else { return false };
-        let eviction = sharing.group.wanted_here().find_map(|Wanted { tag, down_to, .. }| {
-            let (managed, kept) = (self.table.tags.get(tag)?, (*down_to)?);
-            let amount = if kept > Bytes::ZERO { managed.resident.over(kept) } else { Amount::All };
-            let is_due = managed.resident.largest() > kept
-                && managed.can_leave()
-                && !sharing.failures.contains_key(tag);
-            (is_due && !is_in_use(&managed.tag)).then(|| (managed.tag.clone(), amount))
-        });
-        let Some((tag, amount)) = eviction else { return false };
-        let refused_since = self.refused_since.take();
-        if let Err(error) =
-            self.switch(std::slice::from_ref(&tag), amount, Demand::default(), Bytes::ZERO)
-            && !(is_a_race(&error) || self.outwaits(&error, refused_since))
-            && let Some(sharing) = &mut self.sharing
-        {
-            tracing::warn!("{error}");
-            sharing.failures.insert(tag.name.clone(), (error.to_string(), Instant::now()));
-        }
-        true
-    }
-
-    fn prefetch(&mut self) -> bool {
-        let is_wanted =
-            self.sharing.as_ref().is_some_and(|it| it.is_anyone_ahead_of(Instant::now()));
-        if is_wanted || !self.table.waiters.is_empty() || self.table.tags.is_any_leaving() {
-            return false;
-        }
-        let Some(tags) = self.table.prefetches.front().cloned() else { return false };
-        let demand = Demand { tags: &tags, ..Demand::default() };
-        match self.planner().plan(demand) {
-            Ok(plan) if plan.obstacle == Obstacle::Switch => self.ask_again(),
-            Ok(plan) if plan.obstacle == Obstacle::None && !plan.foreign.is_empty() => {
-                self.ask(plan.foreign);
-            }
-            plan => {
-                self.table.prefetches.pop_front();
-                match plan {
-                    Ok(plan) if plan.obstacle == Obstacle::None => {
-                        if !self.admit(demand, plan) {
-                            self.table.prefetches.push_front(tags);
-                        }
-                    }
-                    _ => tracing::info!("there is no room to prefetch {tags:?}"),
-                }
-                return true;
-            }
-        }
-        false
-    }
-
-    /// Pauses the tags that have been idle too long, and those that growth has left no room.
-    fn evict(&mut self) -> bool {
-        if self.failed_at.is_some() {
-            return false;
-        }
-        let timeout = self.table.terms.idle_timeout.unwrap_or(Duration::MAX);
-        let stale = self.table.tags.resident().take_while(|it| it.last_used().elapsed() >= timeout);
-        let mut leaving: Vec<_> =
-            stale.filter(|it| it.can_leave()).map(|it| it.tag.clone()).collect();
-        leaving.retain(|tag| !is_in_use(tag));
-        let mut amount = Amount::All;
-        if leaving.is_empty() {
-            let mut plan = self.planner().make_room(Demand::default(), &Sizes::default());
-            plan.foreign.retain(|wanted| wanted.down_to.is_some());
-            if plan.obstacle == Obstacle::Switch {
-                return false;
-            } else if !plan.foreign.is_empty() {
-                self.ask(plan.foreign);
-                return false;
-            }
-            Plan { leaving, amount, .. } = plan;
-            leaving.retain(|tag| !is_in_use(tag));
-        }
-        !leaving.is_empty() && {
-            let paused = self.switch(&leaving, amount, Demand::default(), Bytes::ZERO);
-            self.finish_background_work(paused)
-        }
-    }
-
-    fn spill(&mut self) -> bool {
-        let is_over = |budget| self.table.tags.spillable_total() > budget;
-        if !self.table.terms.host_budget.is_some_and(is_over) || self.failed_at.is_some() {
-            return false;
-        }
-        let is_wanted = |tag: &Tag| {
-            tag.is_leased() || self.table.waiters.values().any(|it| it.tags.contains(&tag.name))
-        };
-        let holders = || self.table.tags.spillable().map(|it| &it.tag);
-        let coldest = holders().find(|tag| !is_wanted(tag)).or_else(|| holders().next());
-        let Some(tag) = coldest.cloned() else { return false };
-        let spilled = self.unlocked(Bytes::ZERO, |core| core.spill(&tag));
-        self.table.counts.spills += usize::from(spilled.is_ok());
-        self.finish_background_work(spilled)
-    }
-
-    /// Returns true so that the scheduler plans again, because the table may have changed meanwhile.
-    fn finish_background_work(&mut self, result: Result<()>) -> bool {
-        if let Some(error) = result.err().filter(|error| !is_a_race(error)) {
-            tracing::warn!("{error}");
-            self.failed_at = Some(Instant::now());
-        }
-        true
-    }
-
-    /// Tells the group what has changed, and sleeps until there may be something to do.
+    /// Sleeps until there may be something to do.
     fn rest(&mut self) {
-        let mut timeout = self.idle_time();
-        if let Some((sharing, record)) = self.sharing.as_ref().zip(self.record()) {
-            let was_stale = sharing.group.is_stale();
-            let is_new = was_stale || record != *sharing.group.record();
-            self.table.obstacles = sharing.obstacles();
-            // While no one waits, a stream of hits is published only once in each short rest.
-            self.table.reports_next_use = !is_new || sharing.is_anyone(|it| it.is_waiting);
-            if is_new {
-                let rest = if was_stale { STEP } else { SHORTEST_REST };
-                timeout = if self.exchange(Some(record)) { Duration::ZERO } else { rest };
-            }
-        }
+        let timeout = self.tell_group().unwrap_or_else(|| self.idle_time());
         self.sleep(timeout);
     }
 
@@ -295,7 +166,7 @@ impl Scheduler<'_> {
         let has_failed =
             self.failed_at.is_some() || sharing.is_some_and(|it| !it.failures.is_empty());
         let is_asking = sharing.is_some_and(|it| !it.wanted.is_empty());
-        let longest = if is_asking || !table.waiters.is_empty() || !table.prefetches.is_empty() {
+        let longest = if is_asking || table.has_requests() {
             STEP
         } else if is_over || has_failed || table.terms.idle_timeout.is_some() {
             LONGEST_REST
@@ -308,19 +179,6 @@ impl Scheduler<'_> {
     fn sleep(&mut self, timeout: Duration) {
         let watcher = &self.shared.watcher;
         MutexGuard::unlocked(&mut self.table, || watcher.wait(timeout));
-    }
-
-    fn record(&self) -> Option<Record> {
-        self.sharing.as_ref().map(|it| it.record(&self.table))
-    }
-
-    /// Publishes `record`, reads the other members', and returns whether any of those has changed. A
-    /// failure here cannot break the budget, because a claim would fail too.
-    fn exchange(&mut self, record: Option<Record>) -> bool {
-        let Some(Sharing { group, .. }) = &mut self.sharing else { return false };
-        let exchange = || record.map_or(Ok(()), |it| group.publish(it)).and_then(|()| group.look());
-        let has_changed = MutexGuard::unlocked(&mut self.table, exchange);
-        has_changed.inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false)
     }
 
     fn planner(&self) -> Planner<'_> {
