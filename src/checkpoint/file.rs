@@ -2,7 +2,9 @@
 
 use std::fs;
 use std::io::ErrorKind;
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -10,6 +12,7 @@ use std::time::SystemTime;
 use super::header::Header;
 use super::packed::{self, BLOCK, Table};
 use crate::base::error::{Error, Result};
+use crate::base::system::pages::is_on_tmpfs;
 
 /// A file's length and the time of its last write. Renaming or deleting it changes neither.
 type Stamp = (u64, Option<SystemTime>);
@@ -51,6 +54,14 @@ impl File {
     /// Whether the file has not been written since it was opened.
     pub fn is_unchanged(&self) -> bool {
         stamp(&self.descriptor).is_ok_and(|now| now == self.stamp)
+    }
+
+    /// The descriptor and the offsets of the data, if all the data is in RAM as it is to be loaded.
+    pub(crate) fn data_in_ram(&self) -> Option<(BorrowedFd<'_>, Range<u64>)> {
+        let (&Data::Plain(start), (len, _)) = (&self.data, self.stamp) else { return None };
+        let has_no_holes = self.descriptor.metadata().is_ok_and(|it| it.blocks() * 512 >= len);
+        (has_no_holes && is_on_tmpfs(&self.descriptor))
+            .then(|| (self.descriptor.as_fd(), start..len))
     }
 
     /// The error for a file whose contents are not what they were.

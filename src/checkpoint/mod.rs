@@ -1,6 +1,6 @@
 //! Checkpoints: safetensors files, plain or packed, alone or as the shards of an index.
 //!
-//! A file is only ever read with `pread`, through a descriptor that stays open. So deleting it or
+//! The host reads a file only with `pread`, through a descriptor that stays open. So deleting it or
 //! renaming another over it does no harm, and cutting it short gives an error rather than `SIGBUS`.
 #![deny(unsafe_code)]
 

@@ -202,7 +202,16 @@ pub trait Backend: Send + Sync {
         Ok(())
     }
 
-    /// Undoes [`Self::pin`].
+    /// Page-locks a read-only mapping of a file, so that the device can read it even after the file has
+    /// been cut short. It fails where the device could not.
+    ///
+    /// # Safety
+    /// As for [`Self::pin`].
+    unsafe fn pin_file(&self, _span: Span) -> Result<()> {
+        Err(Error::InvalidArgument("only a GPU can pin a file".into()))
+    }
+
+    /// Undoes [`Self::pin`] or [`Self::pin_file`].
     fn unpin(&self, _span: Span) {}
 
     /// Makes surveying, packing and unpacking possible.

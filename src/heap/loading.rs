@@ -11,7 +11,7 @@ use crate::checkpoint::{File, Tensor};
 use crate::codec::CHUNK;
 use crate::driver::Stream;
 use crate::pages::PageState;
-use crate::store::{Backup, Origin, Piece, Record};
+use crate::store::{Backup, Origin, OriginFile, Piece, Record};
 use crate::transfer::Options;
 
 impl Checkout {
@@ -55,13 +55,16 @@ impl Checkout {
         drop(guard);
 
         let mut origins = BTreeMap::<_, Origin>::new();
+        let mut files = BTreeMap::new();
         for (&start, (file, tensor)) in starts.iter().zip(tensors) {
+            let new = || Arc::new(OriginFile::new(file, &heap.device));
+            let from = files.entry(Arc::as_ptr(file)).or_insert_with(new);
             for part in Span::new(start, tensor.len).split_aligned(CHUNK) {
                 let (chunk, offset) =
                     (part.start.round_down(CHUNK), tensor.offset + (part.start - start).0 as u64);
                 let within = (part.start - chunk).0..(part.end - chunk).0;
                 origins.entry(chunk).or_default().pieces.push(Piece {
-                    file: file.clone(),
+                    from: from.clone(),
                     offset,
                     within,
                 });

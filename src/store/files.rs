@@ -19,6 +19,7 @@ use rustix::process::{Resource, getrlimit};
 use crate::base::error::{Error, MISUSE, Result};
 use crate::base::span_set::SpanSet;
 use crate::base::system::claims::Claim;
+use crate::base::system::pages::is_on_tmpfs;
 use crate::base::units::{Address, Bytes, Span};
 
 const MOST_FILES_IN_A_DIRECTORY: usize = 32;
@@ -44,7 +45,7 @@ impl ScratchFiles {
         }
         let file = Arc::new(ScratchFile::new(directory)?);
         open.push(Arc::downgrade(&file));
-        if file.is_in_ram()
+        if is_on_tmpfs(&file.file)
             && self.reported.lock().replace(directory.into()).as_deref() != Some(directory)
         {
             tracing::warn!(
@@ -78,7 +79,7 @@ impl ScratchFile {
     /// Claims space before it is written, which finds a full disk early and lets writers run side by
     /// side.
     pub fn claim(&self, len: Bytes) -> Result<Vec<Span>> {
-        let _ram = self.is_in_ram().then(|| Claim::new(len)).transpose()?;
+        let _ram = is_on_tmpfs(&self.file).then(|| Claim::new(len)).transpose()?;
         let places: Vec<_> = self.free.lock().take_lowest(len);
         let claim = |&place: &Span| {
             // Passing this limit would kill the process with SIGXFSZ.
@@ -144,10 +145,6 @@ impl ScratchFile {
     fn allocate(&self, mode: FallocateFlags, place: Span) -> rustix::io::Result<()> {
         let (start, len) = (place.start.0 as u64, place.len().0 as u64);
         retry_on_intr(|| fs::fallocate(&self.file, mode, start, len))
-    }
-
-    fn is_in_ram(&self) -> bool {
-        fs::fstatfs(&self.file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC)
     }
 
     fn failed(&self, source: io::Error) -> Error {

@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use super::OriginFile;
 use crate::base::error::Result;
 use crate::checkpoint::{File, Reader};
 use crate::codec::{self, Digest};
 
 /// The part of one tensor that lies in a chunk.
 pub(crate) struct Piece {
-    pub file: Arc<File>,
+    pub from: Arc<OriginFile>,
     /// Where its bytes begin among the file's data.
     pub offset: u64,
     /// Where they are in the chunk.
@@ -29,12 +30,16 @@ impl Origin {
     /// Fails if a file no longer has the bytes that it had.
     pub fn read(&self, reader: &mut Reader, chunk: &mut [u8]) -> Result<()> {
         let mut end = 0;
-        for Piece { file, offset, within } in &self.pieces {
+        for Piece { from, offset, within } in &self.pieces {
             chunk[std::mem::replace(&mut end, within.end)..within.start].fill(0);
-            reader.read(file, *offset, &mut chunk[within.clone()])?;
+            reader.read(&from.file, *offset, &mut chunk[within.clone()])?;
         }
         chunk[end..].fill(0);
-        let digest = codec::digest(bytemuck::cast_slice(chunk), codec::key()?);
+        self.verify(codec::digest(bytemuck::cast_slice(chunk), codec::key()?))
+    }
+
+    /// Fails unless `digest`, of the chunk as it has just been read, is what the files should give.
+    pub fn verify(&self, digest: Digest) -> Result<()> {
         // A file is stamped before it is written, so a stamp that is still good vouches for this read.
         let culprit = match self.digest.get() {
             Some(known) if *known == digest => None,
@@ -48,6 +53,6 @@ impl Origin {
 
     /// The files that the pieces are in.
     pub fn files(&self) -> impl Iterator<Item = &Arc<File>> {
-        self.pieces.chunk_by(|a, b| Arc::ptr_eq(&a.file, &b.file)).map(|run| &run[0].file)
+        self.pieces.chunk_by(|a, b| Arc::ptr_eq(&a.from, &b.from)).map(|run| &run[0].from.file)
     }
 }

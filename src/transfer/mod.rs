@@ -10,14 +10,17 @@ mod image;
 mod lanes;
 pub(crate) mod load;
 mod options;
+mod pinned_files;
 mod progress;
 mod read;
 mod restore;
 mod save;
+mod schedule;
 mod shape;
 mod survey;
 
 use std::borrow::Borrow;
+use std::sync::Arc;
 
 pub(crate) use self::image::Image;
 pub(crate) use self::lanes::{Needs, Transfer, Transfers, prepare};
@@ -31,6 +34,8 @@ use crate::base::units::{Address, Bytes, Span, coalesce};
 use crate::codec::{Code, Encoding, MAX_TASKS, Task};
 use crate::driver::Lane;
 use crate::store::{Ram, Record};
+
+type Batch = [Arc<Record>];
 
 /// The most device memory that the two directions of a swap take for staging.
 pub(crate) const MOST_STAGING: Bytes = Bytes(2 * Shape::RING.staging().0 + survey::KEY_ROOM.0);

@@ -1,10 +1,12 @@
 //! Copying from a backup into its heap.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use super::pinned_files::{self, PinnedFiles};
+use super::schedule::scheduled;
+use super::survey::KEY_ROOM;
 use super::{
-    HostEnd, Needs, Options, Progress, Shape, Transfer, batches, crossings, kernel_lane,
+    Batch, HostEnd, Needs, Options, Progress, Shape, Transfer, crossings, kernel_lane,
     stored_bytes, tasks,
 };
 use crate::base::error::Result;
@@ -14,28 +16,28 @@ use crate::codec::Encoding;
 use crate::driver::{Device, Event, Lane, Work};
 use crate::store::{Ram, Record, Store};
 
-type Batch = [Arc<Record>];
-
 pub(crate) struct Restore {
     /// In the order in which they are expected to be used.
     records: Vec<Arc<Record>>,
     shape: Shape,
     is_packed: bool,
+    /// Some records could come straight from their files.
+    may_pin_files: bool,
 }
 
 impl Restore {
     pub fn new(device: &Device, store: &Store, records: Vec<Arc<Record>>) -> Self {
         let shape = Shape::to_read(store, &records, device);
         let is_packed = records.iter().any(|it| matches!(it.encoding, Encoding::Packed { .. }));
-        Self { records, shape, is_packed }
+        let may_pin_files =
+            records.iter().any(|it| pinned_files::suits(it)) && device.has_kernels();
+        Self { records, shape, is_packed, may_pin_files }
     }
 
     pub fn needs(&self, options: &Options) -> Needs {
-        let stages = self.is_packed && options.may_stage;
-        Needs {
-            lanes: self.shape.lanes,
-            staging: if stages { self.shape.staging() } else { Bytes::ZERO },
-        }
+        let staging = [(self.is_packed, self.shape.staging()), (self.may_pin_files, KEY_ROOM)];
+        let wanted = staging.into_iter().filter(|&(is_wanted, _)| is_wanted && options.may_stage);
+        Needs { lanes: self.shape.lanes, staging: wanted.map(|it| it.1).max().unwrap_or_default() }
     }
 
     /// Whether the host has a part in each copy from `store`.
@@ -59,78 +61,47 @@ impl Restore {
         progress: &Progress,
         mut map: impl FnMut(Span) -> Result<()> + Send,
     ) -> Result<Bytes> {
+        let room = transfer.staging().filter(|it| self.may_pin_files && it.len() >= KEY_ROOM);
+        let mut files = PinnedFiles::default();
+        let is_pinned = |it: &Arc<Record>| room.is_some() && files.pin(it, &transfer.device);
+        let (pinned, others): (Vec<_>, Vec<_>) = self.records.iter().cloned().partition(is_pinned);
+        if !others.is_empty() {
+            self.queue_from_store(&others, transfer, store, progress, &mut map)?;
+        }
+        if let Some(room) = room.filter(|_| !pinned.is_empty()) {
+            let lanes = transfer.reshape(self.shape)?.lanes;
+            let batches = scheduled(&pinned, Bytes::MAX, progress, map);
+            // SAFETY: as the caller promises, and the lanes wait for the last use of the staging.
+            unsafe { files.fetch(transfer, lanes, room.start, pinned.len(), batches, progress) }?;
+        }
+        Ok(stored_bytes(&self.records))
+    }
+
+    fn queue_from_store(
+        &self,
+        records: &Batch,
+        transfer: &mut Transfer,
+        store: &Store,
+        progress: &Progress,
+        map: impl FnMut(Span) -> Result<()> + Send,
+    ) -> Result<()> {
         let shape = transfer.reshape(self.shape)?;
         let slots: Vec<_> = transfer.slots(shape).collect();
         // With no staging, the kernel reads packed bytes from the host's slot, across the link.
-        let direct =
-            store.direct_for(&self.records).filter(|_| !self.is_packed || slots[0].is_some());
+        let direct = store.direct_for(records).filter(|_| !self.is_packed || slots[0].is_some());
         let slot_len = if direct.is_some() { shape.slot } else { shape.through_slots().slot };
-        let mut schedule = Schedule::new(batches(&self.records, slot_len).collect());
-        let batches = std::iter::from_fn(|| {
-            let batch = schedule.next(progress)?;
-            Some(batch.iter().try_for_each(|record| map(record.chunk)).map(|()| batch))
-        });
+        let batches = scheduled(records, slot_len, progress, map);
         let announce =
             |batch: &Batch, event| progress.arrive(batch.iter().map(|it| it.chunk), Some(&event));
         let lanes = &mut transfer.lanes[..shape.lanes];
         match direct {
             Some(ram) if !transfer.device.traits.is_host => {
-                fetch_ahead(lanes, &slots, ram, batches, announce)?;
+                fetch_ahead(lanes, &slots, ram, batches, announce)
             }
-            _ => {
-                parallel::drain(lanes.iter_mut().zip(slots), batches, |(lane, staging), batch| {
-                    fetch(lane, *staging, store, direct, batch)?;
-                    lane.stream.record().map(|event| announce(batch, event.into()))
-                })?;
-            }
-        }
-        Ok(stored_bytes(&self.records))
-    }
-}
-
-/// Hands batches out in order, except that a batch that a thread is waiting for goes first.
-struct Schedule<'a> {
-    batches: Vec<Option<&'a Batch>>,
-    /// The numbers of the batches to look at next. A number may be here more than once.
-    queue: VecDeque<usize>,
-    /// The number of each chunk's batch. It is filled when a thread first waits.
-    numbers: BTreeMap<Address, usize>,
-    awaited_seen: usize,
-    /// How many numbers at the front of the queue are being waited for.
-    urgent: usize,
-}
-
-impl<'a> Schedule<'a> {
-    fn new(batches: Vec<&'a Batch>) -> Self {
-        let queue = (0..batches.len()).collect();
-        let batches = batches.into_iter().map(Some).collect();
-        Self { batches, queue, numbers: BTreeMap::new(), awaited_seen: 0, urgent: 0 }
-    }
-
-    fn next(&mut self, progress: &Progress) -> Option<&'a Batch> {
-        for pages in progress.awaited_since(&mut self.awaited_seen) {
-            self.promote(pages);
-        }
-        loop {
-            self.urgent = self.urgent.saturating_sub(1);
-            if let Some(batch) = self.batches[self.queue.pop_front()?].take() {
-                return Some(batch);
-            }
-        }
-    }
-
-    fn promote(&mut self, pages: Span) {
-        if self.numbers.is_empty() {
-            for (number, batch) in self.batches.iter().enumerate() {
-                self.numbers
-                    .extend(batch.iter().copied().flatten().map(|it| (it.chunk.start, number)));
-            }
-        }
-        let mut numbers: Vec<_> = self.numbers.range(pages.range()).map(|(_, &it)| it).collect();
-        numbers.dedup();
-        for number in numbers {
-            self.queue.insert(self.urgent, number);
-            self.urgent += 1;
+            _ => parallel::drain(lanes.iter_mut().zip(slots), batches, |(lane, staging), batch| {
+                fetch(lane, *staging, store, direct, batch)?;
+                lane.stream.record().map(|event| announce(batch, event.into()))
+            }),
         }
     }
 }

@@ -11,7 +11,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::survey::KEY_ROOM;
-use super::{HostEnd, Needs, Options, Shape, Transfer, batches, crossings, stored_bytes, tasks};
+use super::{
+    Batch, HostEnd, Needs, Options, Shape, Transfer, batches, crossings, stored_bytes, tasks,
+};
 use crate::base::error::Result;
 use crate::base::span_set::SpanSet;
 use crate::base::system::parallel;
@@ -25,8 +27,6 @@ const AHEAD: usize = 32;
 
 const MOST_PARTS: usize = 16;
 const LEAST_PART: Bytes = Bytes::mib(16);
-
-type Batch = [Arc<Record>];
 
 /// How far a save has come.
 #[derive(Clone, Copy)]

@@ -5,9 +5,9 @@
 
 use super::Transfer;
 use crate::base::error::Result;
-use crate::base::units::{Address, Bytes, Span};
+use crate::base::units::{Bytes, Span};
 use crate::codec::{self, CHUNK, Finding, Question};
-use crate::driver::{Event, Pinned, Work};
+use crate::driver::{Event, OwnedStream, Pinned, Work};
 
 /// The staging that the fingerprint key takes.
 pub(super) const KEY_ROOM: Bytes = Bytes(2 * CHUNK.0);
@@ -18,6 +18,45 @@ const LEAST_PINNED: Bytes = Bytes::mib(1);
 pub(super) struct Survey {
     findings: Span,
     done: Event,
+}
+
+/// The part of a transfer's pinned buffer that no survey has taken yet.
+pub(super) struct SurveyRoom(Span);
+
+impl SurveyRoom {
+    /// Queues a survey of `chunks` on `stream`.
+    ///
+    /// # Safety
+    /// The chunks and the key stay mapped until the transfer ends. The transfer makes no other room
+    /// before this survey has finished.
+    pub(super) unsafe fn survey(
+        &mut self,
+        stream: &OwnedStream,
+        chunks: &[Span],
+        key: Option<Span>,
+        pack: bool,
+    ) -> Result<Survey> {
+        let findings = self.take::<Finding>(chunks.len());
+        let questions = self.take::<Question>(chunks.len());
+        for (index, chunk) in chunks.iter().enumerate() {
+            let (len, fingerprint) = (chunk.len().0 as u32, key.is_some().into());
+            let question =
+                Question { chunk: chunk.start.0 as u64, len, fingerprint, pack: pack.into() };
+            // SAFETY: this part of the buffer is ours, and no kernel has been told of it yet.
+            unsafe { questions.start.as_ptr::<Question>().add(index).write(question) };
+        }
+        let key = key.unwrap_or(Span::of(&[0_u32; 0]));
+        // SAFETY: the buffer lasts as long as the transfer, and the caller vouches for the rest.
+        unsafe { stream.submit(Work::Survey { questions, key, findings: findings.start }) }?;
+        Ok(Survey { findings, done: stream.record()? })
+    }
+
+    fn take<T>(&mut self, count: usize) -> Span {
+        let taken = Span::new(self.0.start, Bytes(count * size_of::<T>()));
+        assert!(taken.end <= self.0.end && taken.start.0.is_multiple_of(align_of::<T>()));
+        self.0.start = taken.end;
+        taken
+    }
 }
 
 impl Transfer {
@@ -31,34 +70,10 @@ impl Transfer {
         key: Option<Span>,
         pack: bool,
     ) -> Result<Vec<Survey>> {
-        let count: usize = parts.iter().map(|chunks| chunks.len()).sum();
-        let findings_len = Bytes(count * size_of::<Finding>());
-        let buffer = self.survey_buffer(findings_len + Bytes(count * size_of::<Question>()))?;
-        let (mut findings, questions) =
-            (Address::of(buffer.as_ptr()), &mut buffer[findings_len.0..]);
-        let mut questions: &mut [Question] =
-            bytemuck::cast_slice_mut(&mut questions[..count * size_of::<Question>()]);
-        for (question, chunk) in questions.iter_mut().zip(parts.iter().copied().flatten()) {
-            let (len, fingerprint) = (chunk.len().0 as u32, key.is_some().into());
-            *question =
-                Question { chunk: chunk.start.0 as u64, len, fingerprint, pack: pack.into() };
-        }
-        let questions: Vec<_> = parts
-            .iter()
-            .filter_map(|it| questions.split_off_mut(..it.len()))
-            .map(|it| Span::of(&raw const *it))
-            .collect();
-
-        let (stream, key) =
-            (&self.lanes[self.lanes.len() - 1].stream, key.unwrap_or(Span::of(&[0_u32; 0])));
-        let queue = |(questions, chunks): (Span, &&[Span])| {
-            let own = Span::new(findings, Bytes(chunks.len() * size_of::<Finding>()));
-            findings = own.end;
-            // SAFETY: the buffer and the key outlive the transfer; the caller vouches for the chunks.
-            unsafe { stream.submit(Work::Survey { questions, key, findings: own.start }) }?;
-            Ok(Survey { findings: own, done: stream.record()? })
-        };
-        questions.into_iter().zip(parts).map(queue).collect()
+        let mut room = self.survey_room(parts.iter().map(|chunks| chunks.len()).sum())?;
+        let stream = &self.lanes[self.lanes.len() - 1].stream;
+        // SAFETY: the key outlives the transfer, and the caller vouches for the chunks.
+        parts.iter().map(|chunks| unsafe { room.survey(stream, chunks, key, pack) }).collect()
     }
 
     /// Waits for one of this transfer's latest surveys.
@@ -86,12 +101,14 @@ impl Transfer {
         Ok(Some(Span::new(start, key.len())))
     }
 
-    fn survey_buffer(&mut self, len: Bytes) -> Result<&mut [u8]> {
+    /// Room for the surveys of this many chunks, in place of any earlier room.
+    pub(super) fn survey_room(&mut self, chunks: usize) -> Result<SurveyRoom> {
+        let len = Bytes(chunks * (size_of::<Finding>() + size_of::<Question>()));
         let known =
             self.survey_buffer.take().or_else(|| self.device.idle_survey_buffer.lock().take());
         let len = if self.device.traits.is_host { len } else { len.max(LEAST_PINNED) };
         let buffer = known.filter(|buffer| buffer.pages.span().len() >= len);
         let buffer = buffer.map_or_else(|| Pinned::new(len, &self.device.backend), Ok)?;
-        Ok(self.survey_buffer.insert(buffer).pages.as_mut_slice())
+        Ok(SurveyRoom(self.survey_buffer.insert(buffer).pages.span()))
     }
 }

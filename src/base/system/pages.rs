@@ -1,5 +1,6 @@
-//! Anonymous memory straight from the kernel.
+//! Memory straight from the kernel.
 
+use std::os::fd::AsFd;
 use std::ptr;
 
 use rustix::io::Errno;
@@ -44,6 +45,40 @@ pub(crate) fn prefer_huge_pages(span: Span) {
 
 pub(crate) fn page_size() -> Bytes {
     Bytes(rustix::param::page_size())
+}
+
+/// Whether the bytes of `file` are kept in RAM.
+pub(crate) fn is_on_tmpfs(file: impl AsFd) -> bool {
+    rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC)
+}
+
+/// A read-only mapping of a file, which a forked child does not inherit. The host must not read it,
+/// because that is a fault once the file has been cut short.
+pub(crate) struct FilePages(Span);
+
+impl FilePages {
+    pub fn new(file: impl AsFd, len: Bytes) -> Result<Self> {
+        let len = len.round_up(page_size());
+        // SAFETY: the kernel picks an unused address, and the advice changes no contents.
+        unsafe {
+            let start =
+                mm::mmap(ptr::null_mut(), len.0, ProtFlags::READ, MapFlags::SHARED, file, 0)
+                    .map_err(Error::system("mmap"))?;
+            let _ = mm::madvise(start, len.0, Advice::LinuxDontFork);
+            Ok(Self(Span::new(Address::of(start), len)))
+        }
+    }
+
+    pub fn span(&self) -> Span {
+        self.0
+    }
+}
+
+impl Drop for FilePages {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours.
+        unsafe { unmap(self.0) };
+    }
 }
 
 /// Zeroed, page-aligned RAM that a forked child does not inherit.

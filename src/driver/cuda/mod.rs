@@ -296,20 +296,27 @@ impl Backend for CudaBackend {
     }
 
     unsafe fn pin(&self, span: Span, may_be_read_only: bool) -> Result<()> {
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        let (start, len) = (span.start.as_ptr(), span.len().0);
         // SAFETY: as the caller promises.
-        let register = |flags| unsafe { call!(cuMemHostRegister_v2(start, len, flags)) };
+        let register = |flags| unsafe { register(span, flags) };
         // Linux lets a device write neither to a read-only mapping nor to a file's own pages.
-        let read_only = flags | sys::CU_MEMHOSTREGISTER_READ_ONLY;
         let fall_back = |error| {
-            if !may_be_read_only || register(read_only).is_err() {
+            if !may_be_read_only || register(sys::CU_MEMHOSTREGISTER_READ_ONLY).is_err() {
                 return Err(error);
             }
             tracing::warn!("{} are pinned for copies to the GPU only: {error}", span.len());
             Ok(())
         };
-        self.context.run(|| register(flags).or_else(fall_back))
+        self.context.run(|| register(0).or_else(fall_back))
+    }
+
+    unsafe fn pin_file(&self, span: Span) -> Result<()> {
+        // The driver locks nothing for such a device, which would then fault as the host does.
+        let shares = Attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
+        if attribute(self.device(), shares)? != 0 {
+            return Err(Error::InvalidArgument("the device uses the host's page tables".into()));
+        }
+        // SAFETY: as the caller promises.
+        self.context.run(|| unsafe { register(span, sys::CU_MEMHOSTREGISTER_READ_ONLY) })
     }
 
     fn unpin(&self, span: Span) {
@@ -344,6 +351,14 @@ impl RawEvent {
 
 fn raw(span: Span) -> (sys::CUdeviceptr, usize) {
     (span.start.0 as u64, span.len().0)
+}
+
+/// # Safety
+/// `span` stays mapped until it is unregistered.
+unsafe fn register(span: Span, flags: u32) -> Result<()> {
+    let flags = flags | sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+    // SAFETY: as the caller promises.
+    unsafe { call!(cuMemHostRegister_v2(span.start.as_ptr(), span.len().0, flags)) }
 }
 
 fn attribute(device: CUdevice, which: Attribute) -> Result<i32> {

@@ -9,18 +9,16 @@ use parking_lot::RwLock;
 
 use self::queued::Queued;
 use self::threaded::Threaded;
-use super::{Image, task, with_offsets};
+use super::{Batch, Image, task, with_offsets};
 use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes, Span, coalesce};
 use crate::codec::CHUNK;
 use crate::driver::{Device, Event, OwnedStream, Stream, Work};
-use crate::store::{Ram, Record};
+use crate::store::Ram;
 
 pub(crate) type Events = Vec<Arc<Event>>;
 
 type JobResult = OnceLock<std::result::Result<(), Arc<Error>>>;
-
-type Batch = [Arc<Record>];
 
 /// What to do with one part.
 #[derive(Clone, Copy, PartialEq, Eq)]
