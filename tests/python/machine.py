@@ -94,7 +94,8 @@ def require_hub():
     import huggingface_hub
 
     try:
-        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "config.json")
+        for name in "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct":
+            huggingface_hub.hf_hub_download(name, "config.json")
     except OSError as error:
         pytest.skip(f"needs models from the Hugging Face hub: {error}")
 
