@@ -1,6 +1,7 @@
 """Real architectures in less memory than their weights take."""
 
 import copy
+import ctypes
 import gc
 import io
 import threading
@@ -222,7 +223,9 @@ def test_resize_and_remove_keep_the_answer(compute):
 
 
 def test_on_the_cpu_the_budget_is_ram():
-    # Blocks this large go back to the system when they are freed.
+    # By default glibc keeps some of autocast's copies after they are freed.
+    m_mmap_threshold = -3
+    ctypes.CDLL(None).mallopt(m_mmap_threshold, MIB)
     model = torch.nn.Sequential(*(torch.nn.Linear(2048, 4096) for _ in range(8)))
     before = rss()
     tms.offload(model, 80 * MIB, device="cpu")
