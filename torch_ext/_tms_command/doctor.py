@@ -44,7 +44,8 @@ def _torch() -> Iterator[Finding]:
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         yield Finding("problem", f"cannot be imported: {error}", "pip install 'torch>=2.11'")
     else:
-        yield Finding("ok", f"{torch.__version__}, for CUDA {torch.version.cuda or 'none'}")
+        cuda = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        yield Finding("ok", f"{torch.__version__}, {cuda}")
 
 
 def _driver() -> Iterator[Finding]:
