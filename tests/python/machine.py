@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -98,6 +99,15 @@ def require_hub():
             huggingface_hub.hf_hub_download(name, "config.json")
     except OSError as error:
         pytest.skip(f"needs models from the Hugging Face hub: {error}")
+
+
+def until(condition, seconds=60):
+    """The first true result of `condition`, which must come in time."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    return result
 
 
 def rss():

@@ -12,7 +12,7 @@ import time
 
 import tms
 from _tms_command import main
-from machine import MIB
+from machine import MIB, until
 from tensors import noise, same, tagged
 
 SIZE = 8 * MIB
@@ -111,13 +111,6 @@ class Member:
         os.waitid(os.P_PID, self.pid, os.WSTOPPED)
         yield
         os.kill(self.pid, signal.SIGCONT)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def command(*arguments):

@@ -30,6 +30,14 @@ def same(tensor, expected):
         return torch.equal(tensor.cpu().view(torch.uint8), expected.cpu().view(torch.uint8))
 
 
+def equal(found, expected):
+    return found.keys() == expected.keys() and all(
+        (it.shape, it.dtype) == (found[name].shape, found[name].dtype)
+        and same(found[name].reshape(-1), it.reshape(-1))
+        for name, it in expected.items()
+    )
+
+
 def used(device):
     """What the system says, not what tms says."""
     if device == "cpu":

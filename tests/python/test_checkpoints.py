@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import tms
 from machine import MIB, ROOT, execute
-from tensors import noise, same, weights
+from tensors import equal, noise, same, weights
 
 SAMPLE = ROOT / "tests/data/packed-v1.safetensors"
 
@@ -24,14 +24,6 @@ float4_e2m1fn_x2"""
 
 def usual():
     return {"a": weights(5 * MIB), "b": noise(3 * MIB + 1), "c": weights(12, torch.float32)}
-
-
-def equal(found, expected):
-    return found.keys() == expected.keys() and all(
-        (it.shape, it.dtype) == (found[name].shape, found[name].dtype)
-        and same(found[name].reshape(-1), it.reshape(-1))
-        for name, it in expected.items()
-    )
 
 
 def held(tag):

@@ -4,7 +4,6 @@ import json
 import mmap
 import os
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -12,8 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 import tms
-from machine import MIB
-from tensors import noise, same, weights
+from machine import MIB, until
+from tensors import equal, noise, same, weights
 
 
 @pytest.fixture
@@ -33,10 +32,6 @@ def loaded(folder, **expected):
     for switch in tms.pause, tms.resume, tms.pause:
         switch("a")
     return tensors, expected
-
-
-def equal(found, expected):
-    return all(same(found[name], it) for name, it in expected.items())
 
 
 def bytes_read_by(function):
@@ -111,10 +106,7 @@ def test_a_deleted_file_lasts_as_long_as_its_tensors(folder):
     assert equal(tensors, expected)
     assert is_mapped(folder)
     del tensors
-    deadline = time.monotonic() + 30
-    while is_mapped(folder):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    until(lambda: not is_mapped(folder), seconds=30)
 
 
 def test_a_file_with_holes_is_not_pinned(folder):

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import tms
-from machine import MIB
-from members import FORK, SIZE, Member, Program, die_with_the_test, until, until_listed
+from machine import MIB, until
+from members import FORK, SIZE, Member, Program, die_with_the_test, until_listed
 from tensors import tagged
 
 PAGE = os.sysconf("SC_PAGE_SIZE")

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import tms
-from machine import HAS_GPU, MIB
-from members import SIZE, Member, command, die_with_the_test, until, until_listed
+from machine import HAS_GPU, MIB, until
+from members import SIZE, Member, command, die_with_the_test, until_listed
 
 
 @pytest.fixture

@@ -4,13 +4,12 @@ import asyncio
 import logging
 import random
 import threading
-import time
 
 import pytest
 import torch
 
 import tms
-from machine import MIB, rss
+from machine import MIB, rss, until
 from tensors import empty, noise, same, tagged
 
 SIZE = 4 * MIB
@@ -100,10 +99,7 @@ def test_a_failed_background_resume_is_logged_unasked(caplog):
     _kept = models("cuda", ["a"])
     torch.cuda.set_per_process_memory_fraction(0.0)
     tms.resume_async("a")
-    deadline = time.monotonic() + 60
-    while not (warnings := [it for it in caplog.records if it.levelno == logging.WARNING]):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    warnings = until(lambda: [it for it in caplog.records if it.levelno == logging.WARNING])
     assert 'resume "a"' in warnings[0].getMessage()
 
     async def main():
