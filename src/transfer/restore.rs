@@ -35,9 +35,11 @@ impl Restore {
     }
 
     pub fn needs(&self, options: &Options) -> Needs {
-        let staging = [(self.is_packed, self.shape.staging()), (self.may_pin_files, KEY_ROOM)];
-        let wanted = staging.into_iter().filter(|&(is_wanted, _)| is_wanted && options.may_stage);
-        Needs { lanes: self.shape.lanes, staging: wanted.map(|it| it.1).max().unwrap_or_default() }
+        let slots = if self.is_packed { self.shape.staging() } else { Bytes::ZERO };
+        let key = if self.may_pin_files { KEY_ROOM } else { Bytes::ZERO };
+        // The key takes the place of the slots once they are done with, so each heap copies it anew.
+        let staging = if options.may_stage { slots.max(key) } else { Bytes::ZERO };
+        Needs { lanes: self.shape.lanes, staging }
     }
 
     /// Whether the host has a part in each copy from `store`.
