@@ -1,4 +1,5 @@
-// The GPU twin of this folder's Rust, which documents the formats. One block handles one chunk.
+// The GPU twin of this folder's Rust, which documents the formats. Each chunk gets kThreads
+// threads.
 //
 // The core embeds kernels.ptx, which scripts/compile_kernels.py makes from this file.
 
@@ -11,6 +12,9 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 constexpr u32 kThreads = 512;
+// Strands are unpacked independently, so smaller blocks can spread one launch over a whole GPU.
+constexpr u32 kUnpackThreads = 128;
+constexpr u32 kWarp = 32;
 constexpr u32 kMaxTasks = 32;
 constexpr u32 kUnit = 32;
 constexpr u32 kEscape = 7;
@@ -47,6 +51,11 @@ struct Task {
 struct Tasks {
   Task at[kMaxTasks];
 };
+
+// Room for the longest unit. The spare vector keeps neighbouring rows in different banks.
+using Row = uint4[kUnit / 4 + 1];
+
+__device__ inline u64 join(u32 high, u32 low) { return static_cast<u64>(high) << 32 | low; }
 
 __device__ inline u32 low(u32 value, u32 bits) { return value & (~0U >> (32 - bits)); }
 
@@ -271,42 +280,75 @@ __device__ inline void pack(const Task& task, u32* counts) {
   }
 }
 
+// Decodes a unit as if its escapes were offsets like any other, a whole word at a time. Returns a
+// bit for each element that is an escape, with the first element's at the top.
 template <typename F>
-__device__ inline void unpack(const Task& task) {
+__device__ inline u32 decode_unit(const u32* fields, u32 base, u32* words) {
+  constexpr bool kIsPair = F::kPerWord == 2;
+  // Multiplying by this repeats a value for each element of a word.
+  constexpr u32 kEach = kIsPair ? 0x10001 : 1;
+  constexpr u32 kSigns = kEach << (F::kField - 1);
+  // Multiplying by this moves the bits of `kSigns` to the top of a word, in the elements' order.
+  constexpr u32 kGather = (kIsPair ? 1U << 17 | 1U : 1U) << ((kIsPair ? 15 : 32) - F::kField);
+  u32 escapes = 0;
+#pragma unroll
+  for (u32 n = 0; n < F::kUnitWords; ++n) {
+    const u32 at = n * F::kPerWord * F::kField;
+    const u32 bits = join(fields[at / 32 + 1], fields[at / 32]) >> at % 32;
+    const u32 word = kIsPair ? low(bits, 16) | bits >> F::kField << 16 : bits;
+    const u32 magnitudes = word & (kSigns - kEach);
+    const u32 signs = (word & kSigns) << (F::kWidth - F::kField);
+    words[n] = signs + magnitudes + (base << F::kMantissa) * kEach;
+    // Adding one to an offset carries into its sign only if the offset is kEscape.
+    const u32 carries = (magnitudes + (kEach << F::kMantissa)) & kSigns;
+    escapes = join(escapes, carries * kGather) >> (32 - F::kPerWord);
+  }
+  return escapes;
+}
+
+// A thread's unit is 64 or 128 bytes long, so stores straight from its registers would each fill
+// half a sector. The units of a warp pass through shared memory instead, where the escapes are
+// corrected too.
+template <typename F>
+__device__ inline void unpack(const Task& task, u32 strand, Row* rows) {
   constexpr u32 kVectors = F::kUnitWords / 4;
   const Packed<F> packed(task);
-  const u32 strand = threadIdx.x;
-  if (strand >= packed.units) {
-    return;
-  }
-  u32 cursor = packed.starts[strand];
-  for (u32 unit = strand; unit < packed.units; unit += kThreads) {
-    u32 fields[F::kField + 1] = {};
+  const u32 lane = strand % kWarp;
+  const u32 last = packed.units - 1;
+  u32 cursor = packed.starts[min(strand, last)];
+  u32 fields[F::kField + 1] = {};
+  const auto fetch = [&](u32 unit) {
 #pragma unroll
     for (u32 n = 0; n < F::kField; ++n) {
-      fields[n] = packed.fields[n * packed.units + unit];
+      fields[n] = packed.fields[n * packed.units + min(unit, last)];
     }
-    u32 words[F::kUnitWords] = {};
-#pragma unroll
-    for (u32 i = 0; i < kUnit; ++i) {
-      const u32 at = i * F::kField / 32;
-      const u64 pair = static_cast<u64>(fields[at + 1]) << 32 | fields[at];
-      const u32 field = low(static_cast<u32>(pair >> (i * F::kField % 32)), F::kField);
-      const u32 offset = low(field >> F::kMantissa, 3);
-      u32 exponent = task.code.base + offset;
-      if (offset == kEscape && cursor < packed.capacity) {
-        exponent = packed.escapes[cursor++];
-      }
-      const u32 sign = field >> (F::kField - 1);
-      const u32 element =
-          (sign << F::kExponent | exponent) << F::kMantissa | low(field, F::kMantissa);
-      words[i / F::kPerWord] |= element << (i % F::kPerWord * F::kWidth);
-    }
+  };
+  fetch(strand);
+  for (u32 first = strand - lane; first <= last; first += kThreads) {
+    u32 words[F::kUnitWords];
+    u32 escapes = decode_unit<F>(fields, task.code.base, words);
+    fetch(first + kThreads + lane);
 #pragma unroll
     for (u32 n = 0; n < kVectors; ++n) {
-      task.chunk[unit * kVectors + n] = {words[4 * n], words[4 * n + 1], words[4 * n + 2],
-                                         words[4 * n + 3]};
+      rows[lane][n] = {words[4 * n], words[4 * n + 1], words[4 * n + 2], words[4 * n + 3]};
     }
+#pragma unroll 1
+    while (escapes != 0 && cursor < packed.capacity) {
+      const u32 i = __clz(escapes);
+      escapes ^= 1U << 31 >> i;
+      const u32 error = packed.escapes[cursor++] - (task.code.base + kEscape);
+      reinterpret_cast<u32*>(rows[lane])[i / F::kPerWord] +=
+          error << (i % F::kPerWord * F::kWidth + F::kMantissa);
+    }
+    __syncwarp();
+#pragma unroll
+    for (u32 n = 0; n < kVectors; ++n) {
+      const u32 index = n * kWarp + lane;
+      if (first + index / kVectors <= last) {
+        task.chunk[first * kVectors + index] = rows[index / kVectors][index % kVectors];
+      }
+    }
+    __syncwarp();
   }
 }
 
@@ -316,11 +358,16 @@ extern "C" __global__ void __launch_bounds__(kThreads) tms_pack(const Tasks task
   with_format(task.code.format, [&](auto format) { pack<decltype(format)>(task, counts); });
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) tms_unpack(const Tasks tasks) {
-  const Task task = tasks.at[blockIdx.x];
-  with_format(task.code.format, [&](auto format) { unpack<decltype(format)>(task); });
+extern "C" __global__ void __launch_bounds__(kUnpackThreads) tms_unpack(const Tasks tasks) {
+  __shared__ Row rows[kUnpackThreads];
+  const u32 thread = blockIdx.x * kUnpackThreads + threadIdx.x;
+  const Task task = tasks.at[thread / kThreads];
+  const u32 strand = thread % kThreads;
+  with_format(task.code.format, [&](auto format) {
+    unpack<decltype(format)>(task, strand, rows + threadIdx.x / kWarp * kWarp);
+  });
   if (task.code.format == 0) {
-    for (u32 index = threadIdx.x; index < task.len / 16; index += kThreads) {
+    for (u32 index = strand; index < task.len / 16; index += kThreads) {
       task.chunk[index] = {task.pattern[0], task.pattern[1], task.pattern[2], task.pattern[3]};
     }
   }

@@ -309,10 +309,10 @@ Status cuModuleGetFunction(Kernel* kernel, Address /*module*/, const char* name)
 }
 
 Status cuLaunchKernel(Kernel kernel, unsigned blocks, unsigned /*y*/, unsigned /*z*/,
-                      unsigned /*threads*/, unsigned /*y*/, unsigned /*z*/, unsigned /*shared*/,
+                      unsigned threads, unsigned /*y*/, unsigned /*z*/, unsigned /*shared*/,
                       void* stream, void** arguments, void** /*extra*/) {
   return blocks == 0 ? kInvalidValue : in_context([&](const Access& /*machine*/) {
-    return stream_of(stream).push(kernel(blocks, arguments)), kOk;
+    return stream_of(stream).push(kernel({blocks, threads}, arguments)), kOk;
   });
 }
 

@@ -1,5 +1,5 @@
 /// Runs tms's real kernel source on the CPU. Each thread of a block is a fiber, and
-/// `__syncthreads` passes control on to the next.
+/// a barrier passes control on to the next.
 
 // A fortified `longjmp` refuses to jump to another stack.
 #undef _FORTIFY_SOURCE
@@ -37,6 +37,8 @@ void yield();
 #define __shared__ static
 #define __launch_bounds__(threads)
 #define __syncthreads yield
+#define __syncwarp yield
+#define __clz __builtin_clz
 #include "../../src/codec/kernels.cu"
 // NOLINTEND(bugprone-reserved-identifier, bugprone-suspicious-include)
 
@@ -81,10 +83,11 @@ void run_threads() {
   }
 }
 
-void run_block() {
-  std::for_each(fibers.begin(), fibers.end(), [](Fiber& fiber) { fiber.is_done = false; });
-  while (!std::all_of(fibers.begin(), fibers.end(), [](const Fiber& it) { return it.is_done; })) {
-    for (threadIdx.x = 0; threadIdx.x < kThreads; ++threadIdx.x) {
+void run_block(unsigned threads) {
+  auto* const end = fibers.begin() + threads;
+  std::for_each(fibers.begin(), end, [](Fiber& fiber) { fiber.is_done = false; });
+  while (!std::all_of(fibers.begin(), end, [](const Fiber& it) { return it.is_done; })) {
+    for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
       Fiber& fiber = fibers[threadIdx.x];
       if (!std::exchange(fiber.is_started, true)) {
         start(fiber);
@@ -95,25 +98,25 @@ void run_block() {
   }
 }
 
-fake::Work grid(unsigned blocks, fake::Work thread) {
-  return [blocks, thread = std::move(thread)] {
+fake::Work on_grid(fake::Grid grid, fake::Work thread) {
+  return [grid, thread = std::move(thread)] {
     body = &thread;
-    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-      run_block();
+    for (blockIdx.x = 0; blockIdx.x < grid.blocks; ++blockIdx.x) {
+      run_block(grid.threads);
     }
   };
 }
 
-fake::Work bind_survey(unsigned blocks, void** arguments) {
+fake::Work bind_survey(fake::Grid grid, void** arguments) {
   const auto* questions = *static_cast<const Question**>(arguments[0]);
   const auto* key = *static_cast<const uint4**>(arguments[1]);
   auto* findings = *static_cast<Finding**>(arguments[2]);
-  return grid(blocks, [=] { tms_survey(questions, key, findings); });
+  return on_grid(grid, [=] { tms_survey(questions, key, findings); });
 }
 
 template <void (*Kernel)(Tasks)>
-fake::Work bind_tasks(unsigned blocks, void** arguments) {
-  return grid(blocks, [tasks = *static_cast<const Tasks*>(arguments[0])] { Kernel(tasks); });
+fake::Work bind_tasks(fake::Grid grid, void** arguments) {
+  return on_grid(grid, [tasks = *static_cast<const Tasks*>(arguments[0])] { Kernel(tasks); });
 }
 
 }  // namespace

@@ -171,7 +171,11 @@ inline Address address(const void* pointer) { return reinterpret_cast<Address>(p
 int reopen(pid_t owner, int descriptor);
 
 /// Binds the arguments of one of tms's kernels. Null if there is no such kernel.
-using Kernel = Work (*)(unsigned blocks, void** arguments);
+struct Grid {
+  unsigned blocks;
+  unsigned threads;
+};
+using Kernel = Work (*)(Grid grid, void** arguments);
 Kernel find_kernel(const char* name);
 
 }  // namespace fake

@@ -12,10 +12,16 @@ use crate::base::units::{Address, Span};
 use crate::codec::{MAX_TASKS, Question, Task};
 
 const PTX: &str = concat!(include_str!("../../codec/kernels.ptx"), "\0");
-const THREADS: u32 = 512;
+
+/// These two are `kThreads` and `kUnpackThreads` in the kernels' source.
+const THREADS_PER_CHUNK: u32 = 512;
+const UNPACK_THREADS: u32 = 128;
 
 #[derive(Clone, Copy)]
-pub(super) struct Kernel(CUfunction);
+pub(super) struct Kernel {
+    function: CUfunction,
+    block: u32,
+}
 
 // SAFETY: a function may be launched from any thread in which its context is current.
 unsafe impl Send for Kernel {}
@@ -34,14 +40,14 @@ impl Kernels {
         // SAFETY: the image and the names end in NUL.
         unsafe {
             let module = output(|module| call!(cuModuleLoadData(module, PTX.as_ptr().cast())))?;
-            let kernel = |name: &CStr| {
+            let kernel = |name: &CStr, block| {
                 output(|kernel| call!(cuModuleGetFunction(kernel, module, name.as_ptr())))
-                    .map(Kernel)
+                    .map(|function| Kernel { function, block })
             };
             Ok(Self {
-                survey: kernel(c"tms_survey")?,
-                pack: kernel(c"tms_pack")?,
-                unpack: kernel(c"tms_unpack")?,
+                survey: kernel(c"tms_survey", THREADS_PER_CHUNK)?,
+                pack: kernel(c"tms_pack", THREADS_PER_CHUNK)?,
+                unpack: kernel(c"tms_unpack", UNPACK_THREADS)?,
             })
         }
     }
@@ -57,11 +63,11 @@ impl Kernel {
         key: Address,
         findings: Address,
     ) -> Result<()> {
-        let blocks = questions.len().0 / size_of::<Question>();
+        let chunks = questions.len().0 / size_of::<Question>();
         let mut values = [questions.start.0, key.0, findings.0];
         let mut arguments = values.each_mut().map(|value| ptr::from_mut(value).cast());
         // SAFETY: as the caller promises.
-        unsafe { self.launch(stream, blocks, &mut arguments) }
+        unsafe { self.launch(stream, chunks, &mut arguments) }
     }
 
     /// Passes the tasks by value, so that a launch needs no buffer to outlive it.
@@ -78,13 +84,15 @@ impl Kernel {
     unsafe fn launch(
         self,
         stream: CUstream,
-        blocks: usize,
+        chunks: usize,
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
-        let (x, arguments, extra) = (blocks as u32, arguments.as_mut_ptr(), ptr::null_mut());
+        let Self { function, block } = self;
+        let grid = chunks as u32 * THREADS_PER_CHUNK / block;
+        let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
         // SAFETY: the callers pass the arguments that the kernel declares.
         unsafe {
-            call!(cuLaunchKernel(self.0, x, 1, 1, THREADS, 1, 1, 0, stream, arguments, extra))
+            call!(cuLaunchKernel(function, grid, 1, 1, block, 1, 1, 0, stream, arguments, extra))
         }
     }
 }
