@@ -9,7 +9,7 @@ use super::state::BackupSlot;
 use super::{Heap, HeapState, Incoming, Locked};
 use crate::base::error::{Error, Result};
 use crate::base::span_set::SpanSet;
-use crate::base::units::{Address, Bytes, PAGE, Span, coalesce};
+use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::driver::{Device, Memory, NoCapture, Place, Stream};
 use crate::pages::{Extent, PageState, Stitches};
 use crate::store::Backup;
@@ -208,7 +208,7 @@ impl Checkout {
             NoCapture::default().synchronize([device.clone(), target.clone()])?;
             let engine = if device.traits.is_host { target } else { device };
             // SAFETY: the sources stay mapped during a checkout; the caller vouches for the rest.
-            unsafe { Transfer::copy(engine, &coalesce(in_memory)) }?;
+            unsafe { Transfer::copy(engine, &in_memory) }?;
         }
         if stored.is_empty() {
             return Ok(());

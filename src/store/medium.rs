@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::disk::Disk;
 use super::ram::{self, Ram};
-use super::{Read, Record, ScratchFiles, Seal};
+use super::{Part, Read, Record, ScratchFiles, Seal};
 use crate::base::error::Result;
 use crate::base::policy::{BackupKind, Policy};
 use crate::base::settings::Settings;
@@ -149,7 +149,7 @@ impl Store {
             record.encoding.decode(bytemuck::cast_slice(stored), bytemuck::cast_slice_mut(plain));
         };
         let plain = match parts[..] {
-            [(part, to)] if part == record.chunk && to.0.is_multiple_of(4) => {
+            [Part { from, to, .. }] if from == record.chunk && to.0.is_multiple_of(4) => {
                 unpack(destination(to, len));
                 return Ok(());
             }
@@ -159,8 +159,8 @@ impl Store {
                 plain
             }
         };
-        for &(part, to) in parts {
-            let from = &plain[(part.start - record.chunk.start).0..][..part.len().0];
+        for &Part { from, to, .. } in parts {
+            let from = &plain[(from.start - record.chunk.start).0..][..from.len().0];
             destination(to, from.len()).copy_from_slice(from);
         }
         Ok(())

@@ -22,7 +22,7 @@ pub(crate) use self::origin::{Origin, Piece};
 pub(crate) use self::origin_file::OriginFile;
 pub(crate) use self::ram::Ram;
 use self::record::Seal;
-pub(crate) use self::record::{Read, Record};
+pub(crate) use self::record::{Part, Read, Record};
 use self::view::Attached;
 pub use self::view::View;
 use crate::base::error::Result;
@@ -224,13 +224,13 @@ impl Backup {
     /// The reads that make up `copies`, in order, or `None` if the backup lacks any of the bytes.
     pub fn reads(&self, copies: &[(Span, Address)]) -> Option<Vec<Read<'_>>> {
         let mut reads = BTreeMap::new();
-        for &(span, to) in copies {
+        for (copy, &(span, to)) in copies.iter().enumerate() {
             let mut rest = span;
             while rest.non_empty().is_some() {
                 let (&start, record) = self.records.range(..=rest.start).next_back()?;
                 let part = record.chunk.intersect(rest).filter(|_| record.is_sealed())?;
                 let read = reads.entry(start).or_insert(Read { record, parts: SmallVec::new() });
-                read.parts.push((part, to + (part.start - span.start)));
+                read.parts.push(Part { from: part, to: to + (part.start - span.start), copy });
                 rest.start = part.end;
             }
         }

@@ -71,10 +71,18 @@ impl Record {
     }
 }
 
-/// A record, and the parts of its chunk that are wanted, each with its destination.
+/// A record, and the parts of its chunk that are wanted.
 pub(crate) struct Read<'a> {
     pub record: &'a Record,
-    pub parts: SmallVec<[(Span, Address); 1]>,
+    pub parts: SmallVec<[Part; 1]>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Part {
+    pub from: Span,
+    pub to: Address,
+    /// The number of the caller's copy that this is a part of.
+    pub copy: usize,
 }
 
 impl Borrow<Record> for Read<'_> {

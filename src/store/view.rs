@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::{Backup, Record, Store};
 use crate::base::error::Result;
 use crate::base::system::claims::Claim;
-use crate::base::system::pages::{Pages, page_size};
+use crate::base::system::pages::Pages;
 use crate::base::system::{background, parallel};
 use crate::base::units::{Address, Bytes, Span};
 use crate::codec::{CHUNK, Encoding};
@@ -24,8 +24,7 @@ pub struct View {
 impl View {
     pub(crate) fn new(device: &Arc<Device>, len: Bytes) -> Result<Arc<Self>> {
         let _claim = background::outwait(|| Claim::new(len))?;
-        // The spare page keeps two views from being taken for one range, which CUDA could not copy.
-        let mut memory = Pinned::not_yet(len + page_size())?;
+        let mut memory = Pinned::not_yet(len)?;
         if device.traits.is_host {
             memory.pages.touch();
         } else if let Err(error) = memory.pin(&device.backend) {

@@ -16,7 +16,7 @@ use crate::base::system::parallel;
 use crate::base::units::{Address, Bytes, Span, coalesce};
 use crate::codec::{CHUNK, MAX_TASKS};
 use crate::driver::{Device, DeviceId, Event, OwnedStream, Stream, Work};
-use crate::store::{Ram, Read, Store};
+use crate::store::{Part, Ram, Read, Store};
 
 /// The staging that one lane needs: its slot's bytes, as stored and as unpacked.
 const LANE_STAGING: Bytes = Bytes(2 * Shape::RING.slot.0);
@@ -77,7 +77,8 @@ impl ReaderCache {
 /// # Safety
 /// The destinations are host memory that nothing else is using.
 unsafe fn decode(store: &Store, reads: &[Read<'_>]) -> Result<()> {
-    for (from, to) in coalesce(reads.iter().flat_map(|read| read.parts.clone())) {
+    let parts = reads.iter().flat_map(|read| &read.parts);
+    for (from, to) in coalesce(parts.map(|part| (part.from, part.to))) {
         // New memory is faulted in much faster on huge pages.
         Span::new(to, from.len()).round_in(CHUNK).inspect(|&whole| pages::prefer_huge_pages(whole));
     }
@@ -239,13 +240,13 @@ unsafe fn unpack(
     batch: &[Read<'_>],
     area: Address,
 ) -> Result<Vec<(Span, Address)>> {
-    let (mut tasks, mut copies) = (Vec::new(), Vec::new());
+    let (mut tasks, mut parts) = (Vec::new(), Vec::new());
     let mut plain = area + stored_len(batch);
     for (read, (record, offset)) in batch.iter().zip(with_offsets(batch)) {
         let task = task(record, area + offset, plain);
         let chunk = if task.is_some() { plain } else { area + offset };
         let from = |part: Span| Span::new(chunk + (part.start - record.chunk.start), part.len());
-        copies.extend(read.parts.iter().map(|&(part, to)| (from(part), to)));
+        parts.extend(read.parts.iter().map(|&part| Part { from: from(part.from), ..part }));
         tasks.extend(task);
         plain = plain + record.chunk.len();
     }
@@ -253,5 +254,8 @@ unsafe fn unpack(
         // SAFETY: as the caller promises.
         unsafe { queue.submit(Work::Unpack(&tasks)) }?;
     }
-    Ok(coalesce(copies))
+    // Two destinations may be neighbours from different allocations, and CUDA refuses a copy that runs
+    // from one allocation into the next.
+    let copies = parts.chunk_by(|a, b| a.copy == b.copy);
+    Ok(copies.flat_map(|parts| coalesce(parts.iter().map(|part| (part.from, part.to)))).collect())
 }

@@ -102,7 +102,8 @@ Status Machine::reserve(Address* start, std::size_t len, std::size_t alignment) 
   if (whole == MAP_FAILED) {
     return kOutOfMemory;
   }
-  *start = (address(whole) + alignment - 1) / alignment * alignment;
+  // The highest place is next to the last reservation, as the driver's would be.
+  *start = (address(whole) + alignment) / alignment * alignment;
   const std::size_t before = *start - address(whole);
   munmap(whole, before);
   munmap(pointer(*start + len), alignment - before);
@@ -147,6 +148,7 @@ Address Machine::place(std::uint64_t handle, std::size_t len, int device) {
   reserve(&start, len, 0);
   map(start, len, handle);
   grant(start, len, device);
+  mappings[start].is_allocation = true;
   handles.erase(handle);
   return start;
 }
@@ -227,6 +229,15 @@ Stream& Machine::stream(void* handle, int device) {
 }
 
 Status Machine::copy(Address to, Address from, std::size_t len, Stream& stream) const {
+  const auto overruns = [&](Address at) {
+    const Mapping* mapping = mapping_at(at);
+    const auto* range = entry_at(pinned, at, same);
+    return mapping != nullptr ? mapping->is_allocation && mapping_at(at + len - 1) != mapping
+                              : range != nullptr && at + len > range->first + range->second;
+  };
+  if (len > 0 && (overruns(to) || overruns(from))) {
+    return kInvalidValue;
+  }
   const auto is_pageable = [&](Address at) { return mapping_at(at) == nullptr && !is_pinned(at); };
   if (is_pageable(to)) {
     if (const Status status = finish(stream); status != kOk) {

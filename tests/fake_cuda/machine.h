@@ -104,6 +104,8 @@ struct Mapping {
   std::shared_ptr<Memory> memory;
   std::size_t len = 0;
   std::set<int> readers;
+  /// It has come from `cudaMalloc`, so a copy must end within it.
+  bool is_allocation = false;
 };
 
 struct Machine {
@@ -170,11 +172,12 @@ inline Address address(const void* pointer) { return reinterpret_cast<Address>(p
 /// Opens anew the file that process `owner` has as `descriptor`.
 int reopen(pid_t owner, int descriptor);
 
-/// Binds the arguments of one of tms's kernels. Null if there is no such kernel.
 struct Grid {
   unsigned blocks;
   unsigned threads;
 };
+
+/// Binds the arguments of one of tms's kernels. Null if there is no such kernel.
 using Kernel = Work (*)(Grid grid, void** arguments);
 Kernel find_kernel(const char* name);
 

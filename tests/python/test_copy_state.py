@@ -1,6 +1,7 @@
 """Reading paused tensors into other tensors."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -26,6 +27,18 @@ def test_every_backup_is_read_onto_every_device(device, to, backup, retain):
     assert all(tms.read_backup(it, out=out) is out for it, out in zip(source, outs, strict=True))
     assert all(map(same, target + outs, data * 2))
     assert tms.is_paused("a")
+
+
+@each_backup
+def test_targets_may_be_neighbours_from_different_allocations(backup, retain):
+    """CUDA refuses a copy that runs from one allocation into the next."""
+    pool = sorted((empty(12 * MIB, "cuda") for _ in range(8)), key=torch.Tensor.data_ptr)
+    pair = next(it for it in pairwise(pool) if it[1].data_ptr() - it[0].data_ptr() == 12 * MIB)
+    target, data = [pair[0][-MIB:], pair[1][:MIB]], noise(2 * MIB)
+    source = tagged(data, "cuda", backup=backup, retain=retain).chunk(2)
+    tms.pause("a")
+    tms.copy_state(source, target)
+    assert all(map(same, target, data.chunk(2)))
 
 
 def random_view(rng, shape, dtype, device):

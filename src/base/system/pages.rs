@@ -12,17 +12,20 @@ use crate::base::units::{Address, Bytes, Span};
 const HUGE_PAGE: Bytes = Bytes::mib(2);
 
 /// Maps `len` bytes at a multiple of `alignment`, on huge pages where the kernel has them.
+///
+/// It leaves a gap on each side. Copies to or from two pinned mappings would otherwise be joined
+/// into one, which CUDA refuses.
 pub(crate) fn map_aligned(
     len: Bytes,
     alignment: Bytes,
     access: ProtFlags,
 ) -> rustix::io::Result<Span> {
-    let padded = len + alignment;
+    let padded = len + alignment + page_size();
     let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
     // SAFETY: the kernel picks an unused address.
     let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), padded.0, access, flags) }?;
     let whole = Span::new(Address::of(start), padded);
-    let span = Span::new(whole.start.round_up(alignment), len);
+    let span = Span::new((whole.start + page_size()).round_up(alignment), len);
     for padding in crate::base::span_set::gaps(whole, [span].into_iter()) {
         // SAFETY: the padding was mapped just above and is never handed out.
         unsafe { unmap(padding) };
