@@ -15,7 +15,7 @@ constexpr u32 kThreads = 512;
 // Strands are unpacked independently, so smaller blocks can spread one launch over a whole GPU.
 constexpr u32 kUnpackThreads = 128;
 constexpr u32 kWarp = 32;
-constexpr u32 kMaxTasks = 32;
+constexpr u32 kMaxTasks = 64;
 constexpr u32 kUnit = 32;
 constexpr u32 kEscape = 7;
 
@@ -54,8 +54,6 @@ struct Tasks {
 
 // Room for the longest unit. The spare vector keeps neighbouring rows in different banks.
 using Row = uint4[kUnit / 4 + 1];
-
-__device__ inline u64 join(u32 high, u32 low) { return static_cast<u64>(high) << 32 | low; }
 
 __device__ inline u32 low(u32 value, u32 bits) { return value & (~0U >> (32 - bits)); }
 
@@ -280,28 +278,19 @@ __device__ inline void pack(const Task& task, u32* counts) {
   }
 }
 
-// Decodes a unit as if its escapes were offsets like any other, a whole word at a time. Returns a
-// bit for each element that is an escape, with the first element's at the top.
+// Decodes a unit as if its escapes were offsets like any other, into `words` that are zero. Returns
+// a bit for each element that is an escape, with the first element's at the top.
 template <typename F>
 __device__ inline u32 decode_unit(const u32* fields, u32 base, u32* words) {
-  constexpr bool kIsPair = F::kPerWord == 2;
-  // Multiplying by this repeats a value for each element of a word.
-  constexpr u32 kEach = kIsPair ? 0x10001 : 1;
-  constexpr u32 kSigns = kEach << (F::kField - 1);
-  // Multiplying by this moves the bits of `kSigns` to the top of a word, in the elements' order.
-  constexpr u32 kGather = (kIsPair ? 1U << 17 | 1U : 1U) << ((kIsPair ? 15 : 32) - F::kField);
   u32 escapes = 0;
 #pragma unroll
-  for (u32 n = 0; n < F::kUnitWords; ++n) {
-    const u32 at = n * F::kPerWord * F::kField;
-    const u32 bits = join(fields[at / 32 + 1], fields[at / 32]) >> at % 32;
-    const u32 word = kIsPair ? low(bits, 16) | bits >> F::kField << 16 : bits;
-    const u32 magnitudes = word & (kSigns - kEach);
-    const u32 signs = (word & kSigns) << (F::kWidth - F::kField);
-    words[n] = signs + magnitudes + (base << F::kMantissa) * kEach;
-    // Adding one to an offset carries into its sign only if the offset is kEscape.
-    const u32 carries = (magnitudes + (kEach << F::kMantissa)) & kSigns;
-    escapes = join(escapes, carries * kGather) >> (32 - F::kPerWord);
+  for (u32 i = 0; i < kUnit; ++i) {
+    const u32 at = i * F::kField / 32;
+    const u32 field = (static_cast<u64>(fields[at + 1]) << 32 | fields[at]) >> (i * F::kField % 32);
+    const u32 sign = low(field >> (F::kField - 1), 1) << (F::kWidth - 1);
+    const u32 element = sign + low(field, F::kField - 1) + (base << F::kMantissa);
+    words[i / F::kPerWord] += element << (i % F::kPerWord * F::kWidth);
+    escapes |= low(field >> F::kMantissa, 3) == kEscape ? 1U << 31 >> i : 0;
   }
   return escapes;
 }
@@ -325,13 +314,15 @@ __device__ inline void unpack(const Task& task, u32 strand, Row* rows) {
   };
   fetch(strand);
   for (u32 first = strand - lane; first <= last; first += kThreads) {
-    u32 words[F::kUnitWords];
+    u32 words[F::kUnitWords] = {};
     u32 escapes = decode_unit<F>(fields, task.code.base, words);
+    // The next unit's loads are in flight during the rest of this turn.
     fetch(first + kThreads + lane);
 #pragma unroll
     for (u32 n = 0; n < kVectors; ++n) {
       rows[lane][n] = {words[4 * n], words[4 * n + 1], words[4 * n + 2], words[4 * n + 3]};
     }
+    // Each correction is added, which also undoes any carry out of the escape's exponent.
 #pragma unroll 1
     while (escapes != 0 && cursor < packed.capacity) {
       const u32 i = __clz(escapes);

@@ -17,7 +17,7 @@ use crate::base::units::Bytes;
 pub const CHUNK: Bytes = Bytes::mib(2);
 
 /// The most [`Task`]s that one kernel launch takes.
-pub const MAX_TASKS: usize = 32;
+pub const MAX_TASKS: usize = 64;
 
 /// Sixteen bytes that a chunk repeats.
 pub type Pattern = [u32; 4];

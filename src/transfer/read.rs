@@ -26,9 +26,6 @@ const PINNED_BATCH: Bytes = Bytes::mib(24);
 
 const LANES: usize = 12;
 
-/// A kernel runs for longer than its batch takes to cross the link, so several must overlap.
-const UNPACKING_LANES: usize = 3;
-
 /// Decodes `reads` to their destinations on `target`, in the order of `stream`.
 ///
 /// # Safety
@@ -122,11 +119,8 @@ impl Reader {
         let mut batches = batches(reads, PINNED_BATCH.min(self.staging.len() / 2));
         let queued = batches.try_for_each(|batch| {
             let area = self.take_staging(stored_len(batch) + plain_len(batch))?;
-            let unpacking = 1.min(self.transfer.lanes.len() - 1)..self.transfer.lanes.len();
-            let turns = unpacking.start..unpacking.end.min(1 + UNPACKING_LANES);
-            self.transfer.lanes[turns].rotate_left(1);
-            let (link, unpacker) =
-                (&self.transfer.lanes[0].stream, &self.transfer.lanes[unpacking.start].stream);
+            let lanes = &self.transfer.lanes;
+            let (link, unpacker) = (&lanes[0].stream, &lanes[lanes.len() - 1].stream);
             let places = with_offsets(batch).flat_map(|(record, offset)| {
                 let start = area.start + offset;
                 record.parts().map(move |(within, place)| (ram.locate(place), start + within))

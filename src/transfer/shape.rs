@@ -15,7 +15,7 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    /// A kernel takes 0.45 ms whatever the batch, which is about as long as one copy of this size.
+    /// Packing takes 0.45 ms whatever the batch, which is about as long as one copy of this size.
     /// With fewer slots the link sometimes waits for a kernel, and a resume takes 3% longer.
     const DIRECT: Self = Self { lanes: 4, slot: Bytes::mib(28) };
     /// Each lane's thread copies to or from pageable memory, at a few GB/s.

@@ -162,7 +162,8 @@ fn median_by_bytes(sorted: &[Bytes], total: Bytes) -> Bytes {
 /// Moves weights up from the tier `from` for as long as `room` lasts, and returns what is left of it.
 ///
 /// The weights that are used most go first. Among those that are used about equally, the chosen ones
-/// are spread evenly over the step, so that loading and computing overlap throughout.
+/// are spread evenly over the step, so that loading and computing overlap throughout. But the small
+/// ones are unpacked for good before the large, because each load also costs the host some calls.
 fn promote(
     weights: &[Weight],
     tiers: &mut [Tier],
@@ -172,7 +173,10 @@ fn promote(
 ) -> Bytes {
     let most = weights.iter().map(|it| it.uses + 1).max().unwrap_or(1);
     // Uses that differ by less than half get the same rank, since they are counted in mid-step.
-    let rank = |&index: &usize| (3 * most / (2 * (weights[index].uses + 1))).ilog2();
+    let rank = |&index: &usize| {
+        let Weight { plain, uses, .. } = weights[index];
+        ((3 * most / (2 * (uses + 1))).ilog2(), (from == Tier::Packed).then(|| plain.0.ilog2()))
+    };
     let price =
         |index: usize| weights[index].len_in(to(weights[index])) - weights[index].len_in(from);
     let mut candidates: Vec<_> = (0..weights.len()).filter(|&it| tiers[it] == from).collect();
@@ -235,6 +239,13 @@ mod tests {
     fn the_streamed_weights_are_spread_over_the_step() {
         let split = split(&llama(), Bytes(10 * GB));
         assert!(split.tiers[1..225].chunks(28).all(|layers| layers.contains(&Tier::Streamed)));
+    }
+
+    #[test]
+    fn only_large_weights_stay_packed_if_the_small_ones_fit() {
+        let (weights, split) = (llama(), split(&llama(), Bytes(135 * GB / 10)));
+        let mut packed = weights.iter().zip(split.tiers).filter(|(_, tier)| *tier == Tier::Packed);
+        assert!(packed.all(|(weight, _)| weight.plain > Bytes::mib(100)));
     }
 
     #[test]

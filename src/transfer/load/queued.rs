@@ -12,7 +12,7 @@ use crate::base::units::{Address, Bytes, Span, coalesce};
 use crate::driver::{Event, OwnedStream, Work};
 use crate::transfer::with_offsets;
 
-/// One launch fills a quarter of a large GPU.
+/// One launch alone reaches only about half of a large GPU's bandwidth.
 const UNPACKERS: usize = 4;
 
 const SLOTS: usize = 4;
