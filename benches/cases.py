@@ -167,7 +167,7 @@ CASES: dict[str, tuple[Callable[[str], None], list[str]]] = {
     "swap": (swap, RIVALS),
     "first-token": (first_token.measure, ["tms", "baseline"]),
     "offload": (offloading.measure, ["tms", "baseline", "accelerate"]),
-    "handover": (handover.through_the_link, RIVALS),
+    "handover": (handover.through_the_link, [*RIVALS, "stand-in"]),
     "handover-host": (handover.through_the_host, ["tms"]),
     "allocate": (allocate, ["tms"]),
     "scale": (scale, ["10000", "100000"]),

@@ -145,7 +145,7 @@ def first_token_rows(results: Results) -> Iterator[list[str]]:
 
 
 def stand_in_rows(results: Results) -> Iterator[list[str]]:
-    for row in ROWS:
+    for row in [*ROWS, Row("a copy from zero-copy views", "handover", ["retained"], 1)]:
         ours, theirs = (figure(results, row.case, it, *row.steps) for it in ("stand-in", "peer"))
         if ours and theirs and row.target:
             yield [row.label, show(ours), f"{theirs / ours:.2f}x", f"{row.target}x"]

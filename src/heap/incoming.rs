@@ -9,7 +9,7 @@ use super::{Checkout, Heap};
 use crate::base::error::Result;
 use crate::base::span_set::SpanSet;
 use crate::base::units::{Bytes, PAGE, Span};
-use crate::driver::NoCapture;
+use crate::driver::{Class, NoCapture};
 use crate::pages::{Extent, PageState, Supply, Tiling};
 use crate::transfer::load::WorkingSet;
 use crate::transfer::{Needs, Options, Progress, Restore, Transfers};
@@ -28,7 +28,29 @@ pub(crate) struct Incoming<'a> {
     poisoned: Vec<Span>,
 }
 
+impl Heap {
+    /// The first `len` bytes of the absent pages that can come back ahead of their resume.
+    pub fn preloadable(&self, mut len: Bytes) -> SpanSet {
+        if self.kind.is_mapped() || self.kind.class == Class::Offload || self.has_whole_blocks() {
+            return SpanSet::default();
+        }
+        let absent = self.lock().pages.select(Span::ALL, |it| it == PageState::Absent);
+        let take = |run: Span| {
+            let part = run.head(len.round_down(PAGE));
+            len -= part.len();
+            part.non_empty()
+        };
+        absent.iter().map_while(take).collect()
+    }
+}
+
 impl Checkout {
+    /// Restores up to `len` bytes of pages, and returns how many. Their blocks stay paused.
+    pub fn preload(&mut self, len: Bytes, options: &Options) -> Result<Bytes> {
+        let pages = self.heap.preloadable(len);
+        Incoming::new(self, &pages, options).load(options).map(|()| pages.len())
+    }
+
     /// Waits for the kernels that may be using a paused heap with a mapped backup.
     pub fn drain_mapped(&mut self, no_capture: &mut NoCapture) -> Result<()> {
         let (users, ()) = self.begin_drain(|_| ());

@@ -109,6 +109,12 @@ impl Backup {
         self.held
     }
 
+    /// The bytes that the store holds for the records within `pages`, or for none.
+    pub fn held_for(&self, pages: &SpanSet) -> Bytes {
+        let elsewhere = pages.gaps(Span::ALL).flat_map(|gap| self.records_in(gap));
+        self.held - elsewhere.flat_map(|record| &record.places).map(|place| place.len()).sum()
+    }
+
     /// Drops the records that start within `span` and are `chosen`. Their places become spare.
     pub fn remove(&mut self, span: Span, chosen: impl Fn(&Record) -> bool) -> Vec<Span> {
         let going = self.records_in(span).filter(|record| chosen(record));

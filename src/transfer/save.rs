@@ -58,7 +58,7 @@ impl Save {
     ) -> Result<Self> {
         let len = chunks.iter().map(|chunk| chunk.len()).sum();
         let (shape, packs) = (Shape::of(backup.store(), device, len), options.packs_on(device)?);
-        let is_warm = backup.held() >= len / 2 && !backup.is_oversized(&pages, len);
+        let is_warm = backup.held_for(&pages) >= len / 2 && !backup.is_oversized(&pages, len);
         let is_in_parts = is_warm && link_to(backup.store(), device).is_some();
         let slots = if packs { shape.staging() } else { Bytes::ZERO };
         let key = if device.traits.is_host { Bytes::ZERO } else { KEY_ROOM };

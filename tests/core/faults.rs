@@ -14,6 +14,7 @@ on_both_backends!(
     in_a_background_resume,
     in_a_wait_for_a_block,
     in_a_partial_pause,
+    in_a_preload,
     in_a_save_in_parts
 );
 
@@ -211,6 +212,21 @@ fn in_a_partial_pause(rig: &Rig) {
 }
 
 /// A later part fails after the extents of an earlier part have been released.
+fn in_a_preload(rig: &Rig) {
+    for policy in [HOST, RETAINED, DISK] {
+        let scene = |rig: &Rig| {
+            let blocks = fill(rig, "a", policy);
+            rig.core.pause(&["a"]).unwrap();
+            blocks
+        };
+        let step = |rig: &Rig| rig.core.preload("a", rig.device, PAGE * 2);
+        fail_each_call(rig, 1, scene, step, |rig, blocks, failed| {
+            check_whole(rig, "a", blocks);
+            assert!(failed || rig.stats("a").resident == PAGE * 2);
+        });
+    }
+}
+
 fn in_a_save_in_parts(rig: &Rig) {
     let scene = |rig: &Rig| {
         rig.probe.state().lacks_kernels = true;

@@ -31,6 +31,7 @@ enum Step {
     Resume(usize),
     Swap(usize),
     PausePart(usize, usize),
+    Preload(usize, usize),
     /// Starts to resume a tag, and to pause the other if it says so.
     Start(usize, bool),
     /// Uses a block of the tag that is in flight.
@@ -61,6 +62,7 @@ fn steps(count: usize) -> impl Strategy<Value = Vec<Step>> {
         3 => (0..2_usize).prop_map(Step::Resume),
         2 => (0..2_usize).prop_map(Step::Swap),
         2 => (0..2_usize, 1..30_000_000_usize).prop_map(|(tag, len)| Step::PausePart(tag, len)),
+        2 => (0..2_usize, 1..30_000_000_usize).prop_map(|(tag, len)| Step::Preload(tag, len)),
         3 => (0..2_usize, any::<bool>()).prop_map(|(tag, swaps)| Step::Start(tag, swaps)),
         4 => any::<usize>().prop_map(Step::UseEarly),
         1 => any::<usize>().prop_map(Step::Order),
@@ -168,6 +170,11 @@ impl<'a> Model<'a> {
                         rig.core.contents(entry.block.span()) != tms::Contents::Resident;
                 }
                 self.is_partial[tag] = true;
+            }
+            Step::Preload(tag, room) => {
+                let before = rig.stats(&self.tags[tag]).resident;
+                rig.core.preload(&self.tags[tag], rig.device, Bytes(room)).unwrap();
+                assert!(rig.stats(&self.tags[tag]).resident <= before + Bytes(room));
             }
             Step::Start(tag, swaps) => {
                 let other = [&*self.tags[1 - tag]];

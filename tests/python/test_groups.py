@@ -16,6 +16,7 @@ import torch
 import tms
 from machine import HAS_GPU, MIB, until
 from members import SIZE, Member, command, die_with_the_test, until_listed
+from tensors import noise, same
 
 
 @pytest.fixture
@@ -160,6 +161,38 @@ def test_another_members_failure_reaches_the_request(group, tmp_path):
     with pytest.raises(torch.OutOfMemoryError, match=f"process {first.pid}.*the disk backup"):
         second.use("b")
     first.use("a")
+
+
+def test_a_request_fills_the_free_room_while_it_waits_for_an_eviction(group, device):
+    first, second = (Member(group, 1.5, tag, device) for tag in "ab")
+    first.use("a")
+    until_listed(group, "a", bytes=SIZE, leases=0)
+    with first.stopped():
+        second.start("use", "b")
+        until_listed(group, "b", bytes=SIZE // 2, waiting=1)
+    second.finish()
+    assert (first.resident(), second.resident()) == ({}, {"b": 8})
+
+
+def use_four_blocks(program, tag):
+    """Returns how many evictions there have been."""
+    if tag not in program.tensors:
+        program.sources[tag] = noise(64 * MIB).chunk(4)
+        with tms.region(tag, backup="disk", device="cpu"):
+            program.tensors[tag] = [it.clone() for it in program.sources[tag]]
+    with program.residency.use(tag):
+        assert all(map(same, program.tensors[tag], program.sources[tag]))
+    return program.residency.stats()["evictions"]
+
+
+def test_a_tag_leaves_in_steps_and_a_failed_step_loses_nothing(group):
+    first, second = Member(group, 8, ""), Member(group, 8, "bcdefghi")
+    first.run(use_four_blocks, "a")
+    resource.prlimit(first.pid, resource.RLIMIT_FSIZE, (40 * MIB, resource.RLIM_INFINITY))
+    with pytest.raises(torch.OutOfMemoryError, match=f"process {first.pid}"):
+        second.run(use_all, list("bcdefghi"))
+    assert first.resident() == {"a": 64 - 40}
+    assert first.run(use_four_blocks, "a") == 1
 
 
 def use_in_ram(program, tag):

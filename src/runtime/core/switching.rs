@@ -9,6 +9,7 @@ use crate::base::error::{Error, MISUSE, Result, contain_panic};
 use crate::base::settings;
 use crate::base::system::parallel;
 use crate::base::units::{Bytes, Span};
+use crate::driver::DeviceId;
 use crate::heap::{Amount, Heap};
 use crate::runtime::tag::{Mistake, Tag};
 use crate::runtime::trace::Event;
@@ -85,6 +86,19 @@ impl Core {
         on_start: &dyn Fn(),
     ) -> Result<Report> {
         self.run_here(self.swap_request(pause, amount, resume)?, on_start)
+    }
+
+    /// Does part of the work of `tag`'s next resume, in at most `room` of `device`. The tag stays paused.
+    pub fn preload(&self, tag: &str, device: DeviceId, mut room: Bytes) -> Result<()> {
+        let (tags, options) = (self.find(&[tag])?, self.options()?);
+        let turn = self.turns.join([(tags[0].name.clone(), Intent::Other)]);
+        turn.wait();
+        for heap in heaps_of(&tags).filter(|heap| heap.device.id == device) {
+            let loaded = self.with_room(true, || heap.check_out().preload(room, &options));
+            room -=
+                loaded.map_err(|error| error.during(format!("resume a part of tag {tag:?}")))?;
+        }
+        Ok(())
     }
 
     /// Frees the RAM of `tag`'s backups, by moving to disk what is paused.

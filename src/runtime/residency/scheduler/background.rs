@@ -86,7 +86,7 @@ impl Scheduler<'_> {
     }
 
     /// Returns true so that the scheduler plans again, because the table may have changed meanwhile.
-    fn finish_background_work(&mut self, result: Result<()>) -> bool {
+    pub(super) fn finish_background_work(&mut self, result: Result<()>) -> bool {
         if let Some(error) = result.err().filter(|error| !is_a_race(error)) {
             tracing::warn!("{error}");
             self.failed_at = Some(Instant::now());

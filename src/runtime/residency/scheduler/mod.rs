@@ -2,6 +2,7 @@
 #![deny(unsafe_code)]
 
 mod background;
+mod handover;
 mod peers;
 
 use std::collections::BTreeSet;
@@ -95,8 +96,11 @@ impl Scheduler<'_> {
                 Ok(plan) if plan.obstacle > Obstacle::None || !plan.foreign.is_empty() => {
                     self.stand_in_line(since);
                     self.drain(number, demand, plan);
-                    is_draining = true;
-                    continue;
+                    // Two requests that both preloaded could evict each other's parts for ever.
+                    let is_first = !(std::mem::replace(&mut is_draining, true) || is_later);
+                    if !(is_first && self.preload(&tags)) {
+                        continue;
+                    }
                 }
                 Ok(plan) => {
                     self.stand_in_line(since);
@@ -238,7 +242,8 @@ impl Scheduler<'_> {
             tag.begin_eviction().ok_or_else(|| Error::RegionOpen(tag.name.to_string()))
         };
         let _evictions = leaving.iter().map(begin).collect::<Result<Vec<_>>>()?;
-        let mut admissions = Vec::new();
+        let paused = || leaving.iter().filter(|tag| tag.is_paused()).count();
+        let (were_paused, mut admissions) = (paused(), Vec::new());
         for tag in leaving {
             self.table.tags.update(&tag.name, |it| admissions.push(it.admitted_at.take()));
         }
@@ -255,10 +260,9 @@ impl Scheduler<'_> {
             core.make_room_and_resume(&pause, amount, &resume, &on_start).map(drop)
         });
         self.table.tags.set_arriving(&resume, false);
+        self.table.counts.evictions += paused().saturating_sub(were_paused);
         for (tag, admitted_at) in leaving.iter().zip(admissions) {
-            if tag.is_paused() {
-                self.table.counts.evictions += 1;
-            } else {
+            if !tag.is_paused() {
                 self.table.tags.update(&tag.name, |managed| managed.admitted_at = admitted_at);
                 // Next time another tag is tried first.
                 if !matches!(result, Err(Error::RoomTaken)) {

@@ -6,11 +6,8 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 
 use super::{SHORTEST_REST, Scheduler, is_a_race, is_in_use};
-use crate::base::units::Bytes;
-use crate::heap::Amount;
 use crate::runtime::group::{Record, Wanted};
 use crate::runtime::residency::backoff::STEP;
-use crate::runtime::residency::planner::Demand;
 use crate::runtime::residency::sharing::Sharing;
 
 impl Scheduler<'_> {
@@ -31,16 +28,14 @@ impl Scheduler<'_> {
         let Some(sharing) = &self.sharing else { return false };
         let eviction = sharing.group.wanted_here().find_map(|Wanted { tag, down_to, .. }| {
             let (managed, kept) = (self.table.tags.get(tag)?, (*down_to)?);
-            let amount = if kept > Bytes::ZERO { managed.resident.over(kept) } else { Amount::All };
             let is_due = managed.resident.largest() > kept
                 && managed.can_leave()
                 && !sharing.failures.contains_key(tag);
-            (is_due && !is_in_use(&managed.tag)).then(|| (managed.tag.clone(), amount))
+            (is_due && !is_in_use(&managed.tag)).then(|| (managed.tag.clone(), kept))
         });
-        let Some((tag, amount)) = eviction else { return false };
-        let refused_since = self.refused_since.take();
-        if let Err(error) =
-            self.switch(std::slice::from_ref(&tag), amount, Demand::default(), Bytes::ZERO)
+        let Some((tag, kept)) = eviction else { return false };
+        let (device, refused_since) = (sharing.device, self.refused_since.take());
+        if let Err(error) = self.evict_in_steps(&tag, device, kept)
             && !(is_a_race(&error) || self.outwaits(&error, refused_since))
             && let Some(sharing) = &mut self.sharing
         {

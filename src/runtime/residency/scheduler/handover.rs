@@ -1,0 +1,67 @@
+//! Passing room from one member of a group to another, with both copying at once.
+//!
+//! The member that gives way evicts in steps, and publishes its smaller share after each. The member
+//! that asked fills whatever room is free. Each step is a whole switch within a share that has been
+//! claimed, so neither member ever waits for the other in the middle of one.
+
+use std::sync::Arc;
+
+use super::Scheduler;
+use crate::base::error::Result;
+use crate::base::units::{Bytes, PAGE};
+use crate::driver::DeviceId;
+use crate::heap::Amount;
+use crate::runtime::residency::Name;
+use crate::runtime::residency::budget::Sizes;
+use crate::runtime::residency::planner::Demand;
+use crate::runtime::tag::Tag;
+
+/// A resume cuts a heap into 16 extents, so a step of a twentieth takes one of them.
+const MOST_STEPS: usize = 20;
+
+/// A step costs a GPU about 3 ms, and copying this much takes three times as long.
+const LEAST_GPU_STEP: Bytes = Bytes::mib(512);
+
+impl Scheduler<'_> {
+    /// Evicts `tag` until it has at most `kept` bytes on the group's `device`.
+    pub(super) fn evict_in_steps(
+        &mut self,
+        tag: &Arc<Tag>,
+        device: DeviceId,
+        kept: Bytes,
+    ) -> Result<()> {
+        let devices = self.table.terms.devices;
+        let resident = || Sizes::resident(tag, devices);
+        let least_step = if device == DeviceId::Cpu { PAGE } else { LEAST_GPU_STEP };
+        let mut level = resident().largest();
+        let step = (level / MOST_STEPS).max(least_step);
+        loop {
+            level = level.min(resident().largest()).saturating_sub(step).max(kept);
+            let amount = if level > Bytes::ZERO { resident().over(level) } else { Amount::All };
+            self.switch(std::slice::from_ref(tag), amount, Demand::default(), Bytes::ZERO)?;
+            if level == kept {
+                return Ok(());
+            }
+            self.table.tags.refresh();
+        }
+    }
+
+    /// While others are evicting for `names`, restores as much of one as the budget has room for.
+    pub(super) fn preload(&mut self, names: &[Name]) -> bool {
+        let Some(sharing) = &self.sharing else { return false };
+        if self.failed_at.is_some() || sharing.wanted.iter().all(|it| it.down_to.is_none()) {
+            return false;
+        }
+        let (device, share) = (sharing.device, self.table.tags.resident_total().largest());
+        let room = self.table.terms.budget.saturating_sub(share + sharing.group.taken());
+        let part = names.iter().find_map(|name| {
+            let heaps = self.table.tags.get(name)?.tag.heaps();
+            let here = heaps.iter().filter(|heap| heap.device.id == device);
+            let len = here.map(|heap| heap.preloadable(room).len()).sum::<Bytes>().min(room);
+            (len > Bytes::ZERO).then_some((name, len))
+        });
+        let Some((name, len)) = part else { return false };
+        let loaded = self.unlocked(share + len, |core| core.preload(name, device, len));
+        self.finish_background_work(loaded)
+    }
+}
