@@ -5,13 +5,13 @@ It needs `pip install safetensors runai-model-streamer fastsafetensors instantte
 
 import argparse
 import json
+import multiprocessing
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -93,8 +93,8 @@ def checksum(tensors: Tensors) -> list[int]:
     return shapes.checksum(tensors[name] for name in sorted(tensors))
 
 
-def run_here(tool: str, folder: Path, device: str) -> None:
-    """Prints the milliseconds of the load, and for tms those of each later resume."""
+def run_here(tool: str, folder: Path, device: str) -> list[float]:
+    """Returns the milliseconds of the load, and for tms those of each later resume."""
     load, times = LOADERS[tool](device), []
     expected = json.loads((folder / "checksum.json").read_text())
     torch.zeros(1, device=device).item()
@@ -118,7 +118,7 @@ def run_here(tool: str, folder: Path, device: str) -> None:
             with timed():
                 tms.resume("model")
         assert checksum(tensors) == expected
-    print(json.dumps(times))
+    return times
 
 
 def write(model: str, folder: Path, device: str) -> None:
@@ -148,11 +148,12 @@ def set_page_cache(folder: Path, *, is_warm: bool) -> None:
 
 def measure(tool: str, folder: Path, source: str, options: argparse.Namespace) -> list[list[float]]:
     folder /= "packed" if tool.endswith("packed") else "plain"
-    command = [sys.executable, __file__, "--device", options.device, "--run", tool, str(folder)]
     runs = []
     for _ in range(options.runs):
-        set_page_cache(folder, is_warm=source != "Disk, cold")
-        runs.append(json.loads(subprocess.check_output(command).splitlines()[-1]))
+        if source != "tmpfs":
+            set_page_cache(folder, is_warm=source == "Page cache")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+            runs.append(process.submit(run_here, tool, folder, options.device).result())
     return runs
 
 
@@ -164,10 +165,8 @@ def main() -> None:
     parser.add_argument("--disk", default="/var/tmp")
     parser.add_argument("--tmpfs", default="/dev/shm")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.run:
-        return run_here(options.run[0], Path(options.run[1]), options.device)
+    multiprocessing.set_forkserver_preload(["torch"])
 
     card = "CPU" if options.device == "cpu" else torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, {shapes.nbytes(options.model) / 1e9:.1f} GB, ms\n")
@@ -180,7 +179,11 @@ def main() -> None:
         shutil.copytree(disk, tmpfs, dirs_exist_ok=True)
         for source, folder in ("Disk, cold", disk), ("Page cache", disk), ("tmpfs", tmpfs):
             for tool in options.tools:
-                runs = measure(tool, Path(folder), source, options)
+                try:
+                    runs = measure(tool, Path(folder), source, options)
+                except Exception as error:
+                    print(f"| {source} | {tool} | {error!r} | |", flush=True)
+                    continue
                 later = [it for run in runs for it in run[2:] if source != "Disk, cold"]
                 load, resume = median(run[0] for run in runs), later and f"{median(later):,.0f}"
                 print(f"| {source} | {tool} | {load:,.0f} | {resume or ''} |", flush=True)

@@ -111,7 +111,8 @@ pub enum Error {
 
     #[error(
         "process {pid} has room that is needed, and has not responded for {seconds} s. \
-         It may be stopped or hung; continue it or end it"
+         It may be stopped or hung; continue it or end it. If it has ended, end the processes that \
+         it forked, which keep its GPU memory"
     )]
     Unresponsive { pid: u32, seconds: u64 },
 

@@ -48,6 +48,8 @@ impl Checkout {
     /// Restores up to `len` bytes of pages, and returns how many. Their blocks stay paused.
     pub fn preload(&mut self, len: Bytes, options: &Options) -> Result<Bytes> {
         let pages = self.heap.preloadable(len);
+        // The CPU has no other way to find out that it is full.
+        self.heap.device.require(pages.len())?;
         Incoming::new(self, &pages, options).load(options).map(|()| pages.len())
     }
 

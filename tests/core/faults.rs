@@ -211,7 +211,6 @@ fn in_a_partial_pause(rig: &Rig) {
     }
 }
 
-/// A later part fails after the extents of an earlier part have been released.
 fn in_a_preload(rig: &Rig) {
     for policy in [HOST, RETAINED, DISK] {
         let scene = |rig: &Rig| {
@@ -227,6 +226,7 @@ fn in_a_preload(rig: &Rig) {
     }
 }
 
+/// A later part fails after the extents of an earlier part have been released.
 fn in_a_save_in_parts(rig: &Rig) {
     let scene = |rig: &Rig| {
         rig.probe.state().lacks_kernels = true;

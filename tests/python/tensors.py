@@ -1,5 +1,7 @@
 """Test data that needs no kernel on its device."""
 
+import contextlib
+
 import torch
 
 import machine
@@ -48,3 +50,12 @@ def used(device):
 
 def free_bytes():
     return torch.cuda.mem_get_info()[0]
+
+
+def fill_the_card():
+    hoard = []
+    for size in 1024 * machine.MIB, 32 * machine.MIB, machine.MIB:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                hoard.append(empty(size, "cuda"))
+    return hoard

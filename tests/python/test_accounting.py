@@ -5,7 +5,7 @@ import torch
 
 import tms
 from machine import MIB, run
-from tensors import empty, free_bytes, noise, same, tagged
+from tensors import empty, fill_the_card, free_bytes, noise, same, tagged
 
 
 def scope(tag):
@@ -22,15 +22,6 @@ def test_sixty_then_seventy_percent_of_the_card(tags):
     assert torch.cuda.memory_stats()["num_ooms"] == 0
     torch.cuda.empty_cache()
     assert (torch.cuda.memory_reserved(), tms.stats()["resident_bytes"]) == (0, 0)
-
-
-def fill_the_card():
-    hoard = []
-    for size in 1024 * MIB, 32 * MIB, MIB:
-        with pytest.raises(torch.OutOfMemoryError):  # noqa: PT012
-            while True:
-                hoard.append(empty(size, "cuda"))
-    return hoard
 
 
 @pytest.mark.parametrize("backup", ["host", "disk"])

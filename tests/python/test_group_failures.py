@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tms
-from machine import MIB, until
+from machine import HAS_GPU, MIB, until
 from members import FORK, SIZE, Member, Program, die_with_the_test, until_listed
 from tensors import tagged
 
@@ -26,7 +26,7 @@ def leave_a_child(_program):
     return child
 
 
-def test_a_killed_members_share_returns_although_its_child_lives(device):
+def test_a_killed_members_share_returns_with_its_memory(device):
     group = str(uuid.uuid4())
     first, second = (Member(group, 1, tag, device) for tag in "ab")
     first.lease("a")
@@ -34,8 +34,13 @@ def test_a_killed_members_share_returns_although_its_child_lives(device):
     second.start("use", "b")
     assert not second.pipe.poll(0.3)
     os.kill(first.pid, signal.SIGKILL)
-    second.finish()
+    if device == "cuda" and HAS_GPU:
+        # NVIDIA's driver keeps a dead process's memory for as long as a child has its descriptors.
+        assert not second.pipe.poll(0.5)
+    else:
+        assert second.pipe.poll(10)
     os.kill(child, signal.SIGKILL)
+    second.finish()
 
 
 def test_a_stopped_member_costs_a_timeout_that_names_it():

@@ -11,7 +11,7 @@ import torch
 
 import tms
 from machine import MIB
-from tensors import noise, same, used, weights
+from tensors import empty, fill_the_card, noise, same, weights
 from wrappers import Quantised
 
 BUDGET = 12 * MIB
@@ -144,12 +144,14 @@ def test_a_custom_op_reads_weights_by_their_addresses():
 
 @pytest.mark.alone
 def test_the_budget_covers_the_set_up():
-    torch.cuda.init()
-    ballast = torch.empty(torch.cuda.mem_get_info()[0] - 20 * MIB, dtype=torch.uint8, device="cuda")
-    before = used("cuda")
+    # The driver takes memory of its own for the first kernels and streams.
+    offloaded("cuda", tag="first")
+    room = empty(BUDGET + 4 * MIB, "cuda")
+    ballast = fill_the_card()
+    del room
+    torch.cuda.empty_cache()
     sources, tensors, handle = offloaded("cuda")
     assert all_same(tensors, sources)
-    assert used("cuda") - before <= BUDGET
     with pytest.raises(torch.OutOfMemoryError):
         handle.remove()
     assert handle.stats()["device_bytes"] == BUDGET

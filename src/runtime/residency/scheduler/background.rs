@@ -49,7 +49,7 @@ impl Scheduler<'_> {
         let stale = self.table.tags.resident().take_while(|it| it.last_used().elapsed() >= timeout);
         let mut leaving: Vec<_> =
             stale.filter(|it| it.can_leave()).map(|it| it.tag.clone()).collect();
-        leaving.retain(|tag| !is_in_use(tag));
+        leaving.retain(|tag| !is_in_use(tag) && !self.is_waited_for(tag));
         let mut amount = Amount::All;
         if leaving.is_empty() {
             let mut plan = self.planner().make_room(Demand::default(), &Sizes::default());
@@ -74,15 +74,17 @@ impl Scheduler<'_> {
         if !self.table.terms.host_budget.is_some_and(is_over) || self.failed_at.is_some() {
             return false;
         }
-        let is_wanted = |tag: &Tag| {
-            tag.is_leased() || self.table.waiters.values().any(|it| it.tags.contains(&tag.name))
-        };
+        let is_wanted = |tag: &Tag| tag.is_leased() || self.is_waited_for(tag);
         let holders = || self.table.tags.spillable().map(|it| &it.tag);
         let coldest = holders().find(|tag| !is_wanted(tag)).or_else(|| holders().next());
         let Some(tag) = coldest.cloned() else { return false };
         let spilled = self.unlocked(Bytes::ZERO, |core| core.spill(&tag));
         self.table.counts.spills += usize::from(spilled.is_ok());
         self.finish_background_work(spilled)
+    }
+
+    fn is_waited_for(&self, tag: &Tag) -> bool {
+        self.table.waiters.values().any(|it| it.tags.contains(&tag.name))
     }
 
     /// Returns true so that the scheduler plans again, because the table may have changed meanwhile.

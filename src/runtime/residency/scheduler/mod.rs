@@ -242,8 +242,7 @@ impl Scheduler<'_> {
             tag.begin_eviction().ok_or_else(|| Error::RegionOpen(tag.name.to_string()))
         };
         let _evictions = leaving.iter().map(begin).collect::<Result<Vec<_>>>()?;
-        let paused = || leaving.iter().filter(|tag| tag.is_paused()).count();
-        let (were_paused, mut admissions) = (paused(), Vec::new());
+        let mut admissions = Vec::new();
         for tag in leaving {
             self.table.tags.update(&tag.name, |it| admissions.push(it.admitted_at.take()));
         }
@@ -260,9 +259,10 @@ impl Scheduler<'_> {
             core.make_room_and_resume(&pause, amount, &resume, &on_start).map(drop)
         });
         self.table.tags.set_arriving(&resume, false);
-        self.table.counts.evictions += paused().saturating_sub(were_paused);
         for (tag, admitted_at) in leaving.iter().zip(admissions) {
-            if !tag.is_paused() {
+            if tag.is_paused() {
+                self.table.counts.evictions += 1;
+            } else {
                 self.table.tags.update(&tag.name, |managed| managed.admitted_at = admitted_at);
                 // Next time another tag is tried first.
                 if !matches!(result, Err(Error::RoomTaken)) {
