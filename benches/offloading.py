@@ -7,8 +7,11 @@ from typing import Any
 import torch
 
 import baseline
-from first_token import PROMPTS, llama, prompt
+from first_token import llama, prompt
 from sampling import SAMPLES, publish, timed
+
+PASSES = {128: 9, 8192: 3}
+"""How many passes are timed. Short ones vary with the host's speed."""
 
 BUDGETS = 4.0, 7.0, 10.0, 12.0, 13.5
 """In GB."""
@@ -45,10 +48,12 @@ def with_accelerate(model: Any) -> Iterator[float]:
         remove_hook_from_module(model, recurse=True)
 
 
-def time_passes(model: Any, label: object, expected: dict[int, torch.Tensor]) -> None:
-    for tokens in PROMPTS:
+def time_passes(
+    model: Any, label: object, passes: dict[int, int], expected: dict[int, torch.Tensor]
+) -> None:
+    for tokens, count in passes.items():
         # The first two passes teach an offload the order of use.
-        for turn in range(5):
+        for turn in range(2 + count):
             with timed(f"{tokens} tokens at {label}" if turn >= 2 else "warm-up"):
                 logits = model(prompt(tokens), logits_to_keep=1, use_cache=False).logits
         if not torch.equal(logits, expected.setdefault(tokens, logits)):
@@ -75,11 +80,14 @@ def time_decoding(model: Any, label: object, *, with_graph: bool) -> None:
 @torch.no_grad()
 def measure(tool: str) -> None:
     model, expected = llama(), dict[int, torch.Tensor]()
-    time_passes(model, "resident", expected)
+    # Each of accelerate's passes takes seconds, whatever its length.
+    passes = {128: 2} if tool == "accelerate" else PASSES
+    time_passes(model, "resident", passes, expected)
     time_decoding(model, "resident", with_graph=True)
     budgets = {"tms": with_tms, "baseline": with_baseline, "accelerate": with_accelerate}[tool]
     for budget in budgets(model):
         SAMPLES[f"bytes held at {budget}"].append(torch.cuda.memory_allocated())
-        time_passes(model, budget, expected)
-        time_decoding(model, budget, with_graph=tool == "tms")
+        time_passes(model, budget, passes, expected)
+        if tool != "accelerate":
+            time_decoding(model, budget, with_graph=tool == "tms")
         publish()

@@ -123,14 +123,23 @@ fn a_steady_step_is_foreseen_and_makes_no_memory_call(rig: &Rig) {
 fn a_load_waits_for_the_ops_on_every_stream(rig: &Rig) {
     let model = Model::new(rig, usual(), Bytes::mib(12));
     let (streams, mut copies) = ([rig.new_stream(), rig.new_stream()], Vec::new());
-    for (turn, weight) in (0..16).chain(0..16).flat_map(|it| [it, it]).enumerate() {
-        let (stream, expected) = (streams[turn % 2], model.weights[weight].clone());
+    let (mut rng, mut held) = (Rng::with_seed(14), Vec::new());
+    for (turn, weight) in (0..64).flat_map(|it| [it % 16; 2]).enumerate() {
+        if turn == 64 {
+            model.offload.resize(Bytes::mib(20)).unwrap();
+            assert!(rig.device == DeviceId::Cpu || model.stat("packed_bytes") > 0);
+        }
+        let (stream, expected) = (streams[rng.usize(..2)], model.weights[weight].clone());
         let len = Bytes(expected.len());
         let start = rig.allocate("copies", DISCARD, len).unwrap();
         let from = Span::new(model.offload.acquire(&[weight], stream).unwrap()[0], len);
         // SAFETY: the weight has been acquired, and the copy is the test's own.
         unsafe { rig.probe.inner.submit(stream, Work::Copy(from, start)) }.unwrap();
-        model.offload.release(1, stream).unwrap();
+        held.push(stream);
+        // A weight's second op runs either after its first or inside it.
+        if turn % 2 == 1 || rng.bool() {
+            held.drain(..).rev().for_each(|stream| model.offload.release(1, stream).unwrap());
+        }
         copies.push(Block { start, expected });
     }
     rig.probe.inner.synchronize().unwrap();

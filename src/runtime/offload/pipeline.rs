@@ -1,5 +1,8 @@
 //! One split at work: loading weights into the ring ahead of the ops that use them.
 //!
+//! Outside a graph, a packed weight only reserves its slot ahead of time, and is unpacked on the stream of
+//! its op. The events that a stream of its own would need cost the host more than the overlap gains.
+//!
 //! In a CUDA graph, a load depends only on the last op that used its slot, so it runs as early as it
 //! can without any forecast. A graph starts from an empty ring, because it may be replayed after
 //! anything. The host cannot see replays. So while a graph exists, an op outside the graph trusts
@@ -17,7 +20,7 @@ use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Device, Event, Stream};
 use crate::transfer::Image;
-use crate::transfer::load::{Events, Load, Loader, Path, WorkingSet};
+use crate::transfer::load::{Events, Load, Loader, Path, Ticket, WorkingSet};
 
 /// What the loads have done.
 #[derive(Clone, Copy, Default)]
@@ -144,17 +147,12 @@ impl Pipeline {
                     .into(),
             ));
         }
-        let address = |&weight: &usize| match self.ring.slot_of(weight) {
-            Some(slot) => {
-                slot.loaded.hold(&self.set.image.device, stream).map(|()| slot.span.start)
-            }
-            None => Ok(self.addresses[weight]),
-        };
-        wanted
-            .iter()
-            .map(address)
-            .collect::<Result<_>>()
-            .inspect_err(|_| self.epoch = Epoch::Unknown)
+        let addresses = wanted.iter().map(|&weight| self.make_usable(weight, stream));
+        addresses.collect::<Result<_>>().inspect_err(|_| {
+            // No event follows what has been queued on the stream.
+            let _ = self.device().backend.finish(stream);
+            self.epoch = Epoch::Unknown;
+        })
     }
 
     /// Lets the slots of `weights` be used again once the work on `stream` so far has finished.
@@ -192,6 +190,21 @@ impl Pipeline {
         }
     }
 
+    /// Holds later work on `stream` until `weight`, which is not missing, is at the address returned.
+    fn make_usable(&mut self, weight: usize, stream: Stream) -> Result<Address> {
+        let (kept_at, device) = (self.addresses[weight], &self.set.image.device);
+        let Some(slot) = self.ring.slot_of(weight) else { return Ok(kept_at) };
+        if let Some(loaded) = &slot.loaded {
+            loaded.hold(device, stream)?;
+        } else {
+            Ticket::behind(std::mem::take(&mut slot.idle)).hold(device, stream)?;
+            // SAFETY: as in `load`.
+            let loaded = unsafe { self.set.unpack_on(stream, weight, kept_at, slot.span.start) };
+            slot.loaded = Some(loaded?);
+        }
+        Ok(slot.span.start)
+    }
+
     /// Returns false if the ring has no room for a weight.
     fn load_missing(
         &mut self,
@@ -214,12 +227,21 @@ impl Pipeline {
 
     fn load(&mut self, part: usize, span: Span, traffic: &mut Traffic) -> Result<()> {
         let is_packed = self.split.tiers[part] == Tier::Packed;
-        let path = if is_packed { Path::Unpack(self.addresses[part]) } else { Path::Stream };
-        let (load, after) = (Load { part, path, to: span.start }, self.ring.idle_after(span));
-        // SAFETY: the span is the ring's, and the events follow all other work on it. A pause and the
-        // end of a pipeline both wait for the device and invalidate the set before they unmap it.
-        let started = unsafe { self.loader.start(load, after) };
-        self.ring.insert(part, span, started.inspect_err(|_| self.epoch = Epoch::Unknown)?);
+        let is_eager = !matches!(self.epoch, Epoch::Capture(_));
+        if is_packed && is_eager && matches!(self.loader, Loader::Queued(_)) {
+            self.ring.insert(part, span, None);
+        } else {
+            let path = if is_packed { Path::Unpack(self.addresses[part]) } else { Path::Stream };
+            let (load, after) = (Load { part, path, to: span.start }, self.ring.idle_after(span));
+            // SAFETY: the span is the ring's, and the events follow all other work on it. A pause and
+            // the end of a pipeline both wait for the device and invalidate the set before they unmap it.
+            let started = unsafe { self.loader.start(load, after) };
+            self.ring.insert(
+                part,
+                span,
+                Some(started.inspect_err(|_| self.epoch = Epoch::Unknown)?),
+            );
+        }
         traffic.loads += 1;
         traffic.copied += if is_packed { Bytes::ZERO } else { self.set.image.parts[part].stored };
         Ok(())

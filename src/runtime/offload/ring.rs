@@ -17,15 +17,18 @@ use crate::transfer::load::{Events, Ticket};
 pub(super) struct Slot {
     pub span: Span,
     weight: Option<usize>,
-    pub loaded: Ticket,
+    /// It is `None` while the slot is only reserved for its weight.
+    pub loaded: Option<Ticket>,
     /// The events after which no work uses the slot.
-    idle: Events,
+    pub idle: Events,
 }
 
 impl Slot {
     /// Keeps the slot from being written until `event`, which follows the slot's load, has passed.
     pub fn use_until(&mut self, event: &Arc<Event>) {
-        let is_load = |it: &Arc<Event>| self.loaded.events.iter().any(|own| Arc::ptr_eq(own, it));
+        let Some(loaded) = &mut self.loaded else { return };
+        loaded.precede(event);
+        let is_load = |it: &Arc<Event>| loaded.events.iter().any(|own| Arc::ptr_eq(own, it));
         self.idle.retain(|it| it.stream != event.stream && !is_load(it));
         self.idle.push(event.clone());
     }
@@ -81,22 +84,22 @@ impl Ring {
         events
     }
 
-    /// Puts `weight` at `span`, whose load has waited for [`Self::idle_after`].
-    pub fn insert(&mut self, weight: usize, span: Span, loaded: Ticket) {
+    /// Puts `weight` at `span`. Its load, if it has begun, has waited for [`Self::idle_after`].
+    pub fn insert(&mut self, weight: usize, span: Span, loaded: Option<Ticket>) {
+        let idle = loaded.as_ref().map_or_else(|| self.idle_after(span), |it| it.events.clone());
         let starts: Vec<_> = self.under(span).map(|slot| slot.span.start).collect();
         for old in starts.iter().filter_map(|it| self.slots.remove(it)).collect::<Vec<_>>() {
             old.weight.map(|weight| self.starts.remove(&weight));
             self.add_empty(Span::between(old.span.start, span.start), old.idle.clone());
             self.add_empty(Span::between(span.end, old.span.end), old.idle);
         }
-        let idle = loaded.events.clone();
         self.slots.insert(span.start, Slot { span, weight: Some(weight), loaded, idle });
         self.starts.insert(weight, span.start);
         self.head = span.end;
     }
 
     fn add_empty(&mut self, span: Span, idle: Events) {
-        let slot = |span| Slot { span, weight: None, loaded: Ticket::default(), idle };
+        let slot = |span| Slot { span, weight: None, loaded: None, idle };
         self.slots.extend(span.non_empty().map(|span| (span.start, slot(span))));
     }
 

@@ -13,7 +13,7 @@ use super::{Batch, Image, task, with_offsets};
 use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes, Span, coalesce};
 use crate::codec::CHUNK;
-use crate::driver::{Device, Event, OwnedStream, Stream, Work};
+use crate::driver::{Device, Event, Stream, Work};
 use crate::store::Ram;
 
 pub(crate) type Events = Vec<Arc<Event>>;
@@ -74,6 +74,25 @@ impl WorkingSet {
         Ok(self.lasting.iter().map(|load| self.image.parts[load.part].stored).sum())
     }
 
+    /// Queues on `stream` itself the decoding of a part that is cached at `from`.
+    ///
+    /// # Safety
+    /// The working set is mapped, and all other work on the destination lies before `stream`'s end.
+    pub unsafe fn unpack_on(
+        &self,
+        stream: Stream,
+        part: usize,
+        from: Address,
+        to: Address,
+    ) -> Result<Ticket> {
+        let (device, part) = (&self.image.device, &self.image.parts[part]);
+        for (batch, offset) in batches(&part.records, Bytes::MAX) {
+            // SAFETY: as the caller promises.
+            unsafe { decode(device, stream, batch, from + offset, part.home, to) }?;
+        }
+        Ok(Ticket { within: Some(stream), ..Ticket::default() })
+    }
+
     fn pinned_store(&self) -> Option<&Ram> {
         self.image.backup.store().direct().filter(|_| !self.image.device.traits.is_host)
     }
@@ -90,13 +109,28 @@ impl WorkingSet {
 pub(crate) struct Ticket {
     pub events: Events,
     job: Option<Arc<JobResult>>,
+    /// The stream that the load is on, if no event follows the load yet.
+    within: Option<Stream>,
 }
 
 impl Ticket {
+    pub fn behind(events: Events) -> Self {
+        Self { events, ..Self::default() }
+    }
+
     /// Holds later work on `stream` until the load has finished.
     pub fn hold(&self, device: &Device, stream: Stream) -> Result<()> {
         self.job.iter().try_for_each(|job| job.wait().clone()).map_err(Error::Shared)?;
-        self.events.iter().try_for_each(|event| event.hold(&*device.backend, stream))
+        if let Some(other) = self.within.filter(|&it| it != stream) {
+            Event::new(&device.backend, other)?.hold(&*device.backend, stream)?;
+        }
+        let mut elsewhere = self.events.iter().filter(|event| event.stream != stream);
+        elsewhere.try_for_each(|event| event.hold(&*device.backend, stream))
+    }
+
+    /// Takes note of an event that is later than the load.
+    pub fn precede(&mut self, event: &Arc<Event>) {
+        self.events.extend(self.within.take_if(|it| *it == event.stream).map(|_| event.clone()));
     }
 }
 
@@ -167,7 +201,8 @@ fn footprint(batch: &Batch) -> Bytes {
 /// # Safety
 /// Both places are left alone until the work has finished.
 unsafe fn decode(
-    stream: &OwnedStream,
+    device: &Device,
+    stream: Stream,
     batch: &Batch,
     stored: Address,
     home: Span,
@@ -184,5 +219,5 @@ unsafe fn decode(
     let unpack = (!tasks.is_empty()).then_some(Work::Unpack(&tasks));
     let copies = coalesce(copies).into_iter().map(|(from, to)| Work::Copy(from, to));
     // SAFETY: as the caller promises.
-    copies.chain(unpack).try_for_each(|work| unsafe { stream.submit(work) })
+    copies.chain(unpack).try_for_each(|work| unsafe { device.backend.submit(stream, work) })
 }

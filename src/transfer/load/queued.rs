@@ -63,7 +63,7 @@ impl Queued {
                 after.iter().try_for_each(|event| unpacker.wait_for(event))?;
             }
             // SAFETY: as the caller promises.
-            unsafe { decode(unpacker, batch, stored, part.home, load.to) }?;
+            unsafe { decode(&image.device, unpacker.id(), batch, stored, part.home, load.to) }?;
             let decoded = Arc::new(unpacker.record()?);
             events.retain(|earlier| earlier.stream != decoded.stream);
             events.push(decoded.clone());
@@ -73,7 +73,7 @@ impl Queued {
                 self.slots.rotate_left(1);
             }
         }
-        Ok(Ticket { events, job: None })
+        Ok(Ticket::behind(events))
     }
 
     /// Queues the copies of a batch's stored bytes over the link, and returns the event behind them.

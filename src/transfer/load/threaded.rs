@@ -31,7 +31,7 @@ impl Threaded {
     /// As for [`super::Loader::start`].
     pub(super) unsafe fn start(&self, load: Load, after: Events) -> Result<Ticket> {
         let (result, asked_in) = (Arc::new(OnceLock::new()), *self.set.generation.read());
-        let ticket = Ticket { events: Events::new(), job: Some(result.clone()) };
+        let ticket = Ticket { job: Some(result.clone()), ..Ticket::default() };
         let job = move |set: &WorkingSet| {
             let attempt = || {
                 let generation = set.generation.read();
@@ -95,7 +95,7 @@ pub(super) unsafe fn run(set: &WorkingSet, Load { part, path, to }: Load) -> Res
             return Ok(());
         }
         // SAFETY: as above.
-        unsafe { decode(&lane.stream, batch, stored, part.home, to) }
+        unsafe { decode(&image.device, lane.stream.id(), batch, stored, part.home, to) }
     })?;
     transfer.finish()
 }
