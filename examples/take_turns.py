@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", choices=programs)
     parser.add_argument("--group", default="take-turns")
-    parser.add_argument("--turns", type=int, default=20, help="stop after this many evictions")
+    parser.add_argument("--turns", type=int, default=100, help="how many answers to give")
     options = parser.parse_args()
 
     model, answer = programs[options.program]()
@@ -40,8 +40,9 @@ def main() -> None:
     tms.pause(options.program)
 
     with tms.Residency(400e6, device=DEVICE, shared=options.group) as residency:
-        while (evictions := residency.stats()["evictions"]) < options.turns:
+        for _ in range(options.turns):
             with residency.use(options.program):
+                evictions = residency.stats()["evictions"]
                 print(f"{answer()!r}, after {evictions} evictions", flush=True)
             time.sleep(0.3)
 

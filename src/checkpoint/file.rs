@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use rustix::fs::{Advice, fadvise};
+
 use super::header::Header;
 use super::packed::{self, BLOCK, Table};
 use crate::base::error::{Error, Result};
@@ -37,6 +39,8 @@ impl File {
         let descriptor = open_regular(path)?;
         let stamp = stamp(&descriptor).map_err(Error::file(path))?;
         let header = Header::read(&descriptor, stamp.0, path)?;
+        // This doubles the kernel's readahead, and a file system may ignore it.
+        let _ = fadvise(&descriptor, 0, None, Advice::Sequential);
         let data = Data::Plain(header.data_start());
         let mut file = Self { path: path.into(), descriptor, stamp, data };
         if !packed::is_container(&header) {

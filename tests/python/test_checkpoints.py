@@ -316,7 +316,7 @@ def test_packing_a_folder_overwrites_nothing(tmp_path):
     pack(tmp_path / "own", tmp_path / "own")
     assert [it.name for it in (tmp_path / "own").iterdir()] == ["model.safetensors.packed"]
     assert equal(tms.load(tmp_path / "own", "a", device="cpu"), expected)
-    tms.save(expected, tmp_path / "own")
+    tms.save(expected, tmp_path / "own/model.safetensors")
     with pytest.raises(ValueError, match="has a packed file of the same name"):
         tms.load(tmp_path / "own", "b", device="cpu")
 
@@ -352,3 +352,11 @@ def test_a_progress_bar_is_shown_only_when_asked_for(file):
     assert sys.stderr.getvalue() == ""
     tms.load(file, "b", device="cpu", progress=True)
     assert "Loading b: 100%" in sys.stderr.getvalue()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_save_leaves_no_folder_that_cannot_be_loaded(packed, tmp_path):
+    tms.save(expected := usual(), tmp_path, packed=packed)
+    with pytest.raises(ValueError, match="a folder with both forms"):
+        tms.save(usual(), tmp_path, packed=not packed)
+    assert equal(tms.load(tmp_path, "a", device="cpu"), expected)

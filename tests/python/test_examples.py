@@ -53,7 +53,9 @@ def test_two_programs_with_hub_models_take_turns():
     group, script = str(uuid.uuid4()), ROOT / "examples/take_turns.py"
     options = {"env": environment(cuda=HAS_GPU), "stdout": subprocess.PIPE, "text": True}
     programs = [
-        subprocess.Popen([sys.executable, script, name, "--group", group], **options)
+        subprocess.Popen(
+            [sys.executable, script, name, "--group", group, "--turns", "9999"], **options
+        )
         for name in ("writer", "critic")
     ]
     try:

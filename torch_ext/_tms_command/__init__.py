@@ -50,4 +50,4 @@ def main() -> None:
     try:
         getattr(importlib.import_module(f".{options.module}", __name__), options.name)(options)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
-        sys.exit(str(error))
+        sys.exit(f"tms: {str(error).removeprefix('tms: ')}")

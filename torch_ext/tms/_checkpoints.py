@@ -130,7 +130,13 @@ def save(tensors: Tensors, path: PathLike, *, packed: bool = False) -> None:
     if os.fspath(path).endswith("/"):
         file.mkdir(parents=True, exist_ok=True)
     if file.is_dir():
-        file /= "model.safetensors.packed" if packed else "model.safetensors"
+        plain, small = file / "model.safetensors", file / "model.safetensors.packed"
+        file, other = (small, plain) if packed else (plain, small)
+        if other.exists():
+            raise ValueError(
+                f"tms: {other} exists, and a folder with both forms cannot be loaded. "
+                "Delete that file, or save to another folder"
+            )
     file.parent.stat()  # A missing folder is a FileNotFoundError.
     ops.save(named, os.fsencode(file), bool(packed))
 
