@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import traceback
+import uuid
 
 import pytest
 
@@ -37,6 +38,12 @@ def device(request):
 def compute(request):
     """A device, for tests that run kernels."""
     return request.param
+
+
+@pytest.fixture
+def group():
+    """A new group's name, which would be a bad path."""
+    return f"../ü {uuid.uuid4()}\n"
 
 
 def _outcome(test, arguments):

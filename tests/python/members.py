@@ -1,5 +1,6 @@
 """Processes that share a budget, and that a test drives one call at a time."""
 
+import asyncio
 import contextlib
 import ctypes
 import io
@@ -111,6 +112,14 @@ class Member:
         os.waitid(os.P_PID, self.pid, os.WSTOPPED)
         yield
         os.kill(self.pid, signal.SIGCONT)
+
+
+def use_all(program, tags):
+    async def use():
+        async with program.residency.use_async(tags, timeout=60):
+            pass
+
+    asyncio.run(use())
 
 
 def command(*arguments):

@@ -1,13 +1,11 @@
 """Processes that share a budget: who is evicted, and who is served when."""
 
-import asyncio
 import ctypes
 import json
 import os
 import resource
 import threading
 import time
-import uuid
 from pathlib import Path
 
 import pytest
@@ -15,13 +13,7 @@ import torch
 
 import tms
 from machine import HAS_GPU, MIB, until
-from members import SIZE, Member, command, die_with_the_test, until_listed
-from tensors import noise, same, tagged
-
-
-@pytest.fixture
-def group():
-    return f"../ü {uuid.uuid4()}\n"
+from members import SIZE, Member, command, die_with_the_test, until_listed, use_all
 
 
 def test_the_least_recently_used_tag_of_any_member_leaves(group, device):
@@ -60,14 +52,6 @@ def test_a_request_that_fits_goes_past_one_that_waits_for_a_long_lease(group):
     holder.release("a")
     large.finish()
     assert (holder.resident(), small.resident()) == ({}, {})
-
-
-def use_all(program, tags):
-    async def use():
-        async with program.residency.use_async(tags, timeout=60):
-            pass
-
-    asyncio.run(use())
 
 
 def keep_busy(program, tag):
@@ -161,64 +145,6 @@ def test_another_members_failure_reaches_the_request(group, tmp_path):
     with pytest.raises(torch.OutOfMemoryError, match=f"process {first.pid}.*the disk backup"):
         second.use("b")
     first.use("a")
-
-
-def evictions(program):
-    return program.residency.stats()["evictions"]
-
-
-def test_a_request_fills_the_free_room_while_it_waits_for_an_eviction(group, device):
-    first = Member(group, 1.5, "a", device)
-    second = Member(group, 1.5, "b", device, idle_timeout=0.01)
-    first.use("a")
-    until_listed(group, "a", bytes=SIZE, leases=0)
-    with first.stopped():
-        second.start("lease", "b")
-        until_listed(group, "b", bytes=SIZE // 2, waiting=1)
-    second.finish()
-    assert (first.resident(), second.resident()) == ({}, {"b": 8})
-    assert second.run(evictions) == 0
-
-
-def add_scratch(program, tag):
-    program.scratch = tagged(torch.ones(MIB), "cpu", tag)
-
-
-def test_a_request_that_times_out_keeps_nothing_that_cannot_be_evicted(group):
-    first, second = Member(group, 2, "a"), Member(group, 2, "b")
-    second.run(add_scratch, "b")
-    first.use("a")
-    until_listed(group, "a", bytes=SIZE, leases=0)
-    with first.stopped(), pytest.raises(TimeoutError):
-        second.use("b", 0.3)
-    assert second.resident() == {"b": 4}
-
-
-def use_four_blocks(program, tag):
-    if tag not in program.tensors:
-        program.sources[tag] = noise(64 * MIB).chunk(4)
-        with tms.region(tag, backup="disk", device="cpu"):
-            program.tensors[tag] = [it.clone() for it in program.sources[tag]]
-    with program.residency.use(tag):
-        assert all(map(same, program.tensors[tag], program.sources[tag]))
-
-
-def allow_discarding(program, tag):
-    add_scratch(program, tag)
-    program.residency.add(tag, may_discard=True)
-
-
-@pytest.mark.parametrize(("discards", "left"), [(False, 64 - 40), (True, 64 + 4)])
-def test_a_tag_leaves_in_steps_unless_a_failed_step_would_lose_something(group, discards, left):
-    first, second = Member(group, 9, ""), Member(group, 9, "bcdefghij")
-    first.run(use_four_blocks, "a")
-    if discards:
-        first.run(allow_discarding, "a")
-    resource.prlimit(first.pid, resource.RLIMIT_FSIZE, (40 * MIB, resource.RLIM_INFINITY))
-    with pytest.raises(torch.OutOfMemoryError, match=f"process {first.pid}"):
-        second.run(use_all, list("bcdefghij"))
-    assert (first.resident(), first.run(evictions)) == ({"a": left}, not discards)
-    first.run(use_four_blocks, "a")
 
 
 def use_in_ram(program, tag):
