@@ -106,10 +106,14 @@ class Member:
         self.process.kill()
         self.process.join()
 
-    @contextlib.contextmanager
-    def stopped(self):
+    def stop(self):
+        """A process's threads run on for a while after the signal has been sent."""
         os.kill(self.pid, signal.SIGSTOP)
         os.waitid(os.P_PID, self.pid, os.WSTOPPED)
+
+    @contextlib.contextmanager
+    def stopped(self):
+        self.stop()
         yield
         os.kill(self.pid, signal.SIGCONT)
 

@@ -75,7 +75,7 @@ def test_a_stopped_member_loses_its_place_in_the_queue(is_prefetch):
     with holder.stopped():
         earlier.start("use", "b")
         until_listed(group, "b", waiting=1)
-        os.kill(earlier.pid, signal.SIGSTOP)
+        earlier.stop()
     later.run(prefetch_and_wait if is_prefetch else Program.use, "c")
     os.kill(earlier.pid, signal.SIGCONT)
     earlier.finish()
