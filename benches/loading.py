@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -171,6 +172,7 @@ def main() -> None:
     card = "CPU" if options.device == "cpu" else torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, {shapes.nbytes(options.model) / 1e9:.1f} GB, ms\n")
     print("| From | Tool | Load | A resume, from the second on |\n| --- | --- | ---: | ---: |")
+    failures = []
     with (
         tempfile.TemporaryDirectory(dir=options.disk) as disk,
         tempfile.TemporaryDirectory(dir=options.tmpfs) as tmpfs,
@@ -183,10 +185,13 @@ def main() -> None:
                     runs = measure(tool, Path(folder), source, options)
                 except Exception as error:
                     print(f"| {source} | {tool} | {error!r} | |", flush=True)
+                    failures.append(f"{tool} ({source})")
                     continue
                 later = [it for run in runs for it in run[2:] if source != "Disk, cold"]
                 load, resume = median(run[0] for run in runs), later and f"{median(later):,.0f}"
                 print(f"| {source} | {tool} | {load:,.0f} | {resume or ''} |", flush=True)
+    if failures:
+        sys.exit(f"These failed: {', '.join(failures)}")
 
 
 if __name__ == "__main__":

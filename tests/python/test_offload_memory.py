@@ -11,7 +11,7 @@ import torch
 
 import tms
 from machine import MIB
-from tensors import empty, fill_the_card, noise, same, weights
+from tensors import empty, fill_the_card, noise, same, used, weights
 from wrappers import Quantised
 
 BUDGET = 12 * MIB
@@ -150,8 +150,10 @@ def test_the_budget_covers_the_set_up():
     ballast = fill_the_card()
     del room
     torch.cuda.empty_cache()
+    before = used("cuda")
     sources, tensors, handle = offloaded("cuda")
     assert all_same(tensors, sources)
+    assert used("cuda") - before <= BUDGET
     with pytest.raises(torch.OutOfMemoryError):
         handle.remove()
     assert handle.stats()["device_bytes"] == BUDGET
