@@ -4,7 +4,6 @@ import os
 import random
 import signal
 import time
-import uuid
 from pathlib import Path
 
 import pytest
@@ -26,8 +25,7 @@ def leave_a_child(_program):
     return child
 
 
-def test_a_killed_members_share_returns_with_its_memory(device):
-    group = str(uuid.uuid4())
+def test_a_killed_members_share_returns_with_its_memory(group, device):
     first, second = (Member(group, 1, tag, device) for tag in "ab")
     first.lease("a")
     child = first.run(leave_a_child)
@@ -43,8 +41,7 @@ def test_a_killed_members_share_returns_with_its_memory(device):
     second.finish()
 
 
-def test_a_stopped_member_costs_a_timeout_that_names_it():
-    group = str(uuid.uuid4())
+def test_a_stopped_member_costs_a_timeout_that_names_it(group):
     first, second = Member(group, 2, "a"), Member(group, 2, "bc")
     first.use("a")
     until_listed(group, "a", bytes=SIZE, leases=0)
@@ -67,8 +64,7 @@ def prefetch_and_wait(program, tag):
 
 
 @pytest.mark.parametrize("is_prefetch", [False, True])
-def test_a_stopped_member_loses_its_place_in_the_queue(is_prefetch):
-    group = str(uuid.uuid4())
+def test_a_stopped_member_loses_its_place_in_the_queue(group, is_prefetch):
     holder, earlier, later = (Member(group, 1, tag) for tag in "abc")
     holder.use("a")
     until_listed(group, "a", bytes=SIZE, leases=0)
@@ -118,8 +114,8 @@ class Worker:
         return PAGE * sum(flags >> 7 for flags in entries[7::8])
 
 
-def test_eight_members_that_are_killed_at_random_never_pass_the_budget():
-    rng, group, budget = random.Random(17), str(uuid.uuid4()), 14 * MIB
+def test_eight_members_that_are_killed_at_random_never_pass_the_budget(group):
+    rng, budget = random.Random(17), 14 * MIB
     workers, peak = [Worker(group, budget, seed) for seed in range(8)], 0
     for seed in range(8, 48):
         for _ in range(8):
