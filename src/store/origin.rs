@@ -21,21 +21,27 @@ pub(crate) struct Piece {
 #[derive(Default)]
 pub(crate) struct Origin {
     pub pieces: Vec<Piece>,
-    /// The fingerprint of the chunk as it was first read. It is taken on the host, before any op can
-    /// write to the chunk, so a pause that finds the same fingerprint need not save the chunk.
+    /// The fingerprint of the chunk as it was first read. It is taken before any op can write to the
+    /// chunk, so a pause that finds the same fingerprint need not save the chunk.
     pub digest: OnceLock<Digest>,
 }
 
 impl Origin {
     /// Fails if a file no longer has the bytes that it had.
     pub fn read(&self, reader: &mut Reader, chunk: &mut [u8]) -> Result<()> {
+        self.read_unverified(reader, chunk)?;
+        self.verify(codec::digest(bytemuck::cast_slice(chunk), codec::key()?))
+    }
+
+    /// The bytes must not be used until their fingerprint has passed [`Self::verify`].
+    pub fn read_unverified(&self, reader: &mut Reader, chunk: &mut [u8]) -> Result<()> {
         let mut end = 0;
         for Piece { from, offset, within } in &self.pieces {
             chunk[std::mem::replace(&mut end, within.end)..within.start].fill(0);
             reader.read(&from.file, *offset, &mut chunk[within.clone()])?;
         }
         chunk[end..].fill(0);
-        self.verify(codec::digest(bytemuck::cast_slice(chunk), codec::key()?))
+        Ok(())
     }
 
     /// Fails unless `digest`, of the chunk as it has just been read, is what the files should give.

@@ -6,6 +6,7 @@
 //! other, and the other lanes keep the link busy meanwhile. If the device can reach the store, one
 //! lane has all the copies and the others have the kernels.
 
+mod from_files;
 mod image;
 mod lanes;
 pub(crate) mod load;

@@ -1,30 +1,22 @@
-//! Restoring chunks straight from the pages of checkpoints on tmpfs, at the speed of the link.
-//!
-//! The host never sees these bytes. So the device fingerprints each chunk after its copy, and a chunk
-//! is announced only once the host has compared that fingerprint with the one from its first read.
+//! Copying chunks straight from the pages of checkpoints on tmpfs, at the speed of the link.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::survey::Survey;
-use super::{Batch, Progress, Transfer};
+use super::Batch;
 use crate::base::error::{Error, Result};
 use crate::base::span_set::gaps;
 use crate::base::units::{Address, Bytes, Span, coalesce};
-use crate::codec;
 use crate::driver::{Device, OwnedStream, Work};
 use crate::store::{Origin, OriginFile, Piece, Record};
 
 /// Each piece may take a call to the driver, and more of them would take longer than the chunk's copy.
 const MOST_PIECES: usize = 8;
 
-/// How many batches are queued, so that the link is busy while the host waits for the oldest.
-const IN_FLIGHT: usize = 4;
-
-/// Whether `record` could come this way, if its files can be pinned.
-pub(super) fn suits(record: &Record) -> bool {
+/// Whether `record` could come this way. Pinning a file takes about as long as reading it, so a chunk
+/// must have been read before.
+fn suits(record: &Record) -> bool {
     record.origin.as_deref().is_some_and(|Origin { pieces, digest }| {
         digest.get().is_some()
             && pieces.len() <= MOST_PIECES
@@ -45,49 +37,11 @@ impl PinnedFiles {
         suits(record) && pieces(record).all(is_pinned)
     }
 
-    /// Restores `count` records on the first `lanes` lanes, and waits for them.
+    /// Queues the copies of a batch whose records have all been [pinned](Self::pin).
     ///
     /// # Safety
-    /// A batch's chunks are mapped once it is handed out. They stay mapped, and nothing else writes to
-    /// them before they are announced. There is room for the key at `key_at`.
-    pub unsafe fn fetch<'a>(
-        &self,
-        transfer: &mut Transfer,
-        lanes: usize,
-        key_at: Address,
-        count: usize,
-        batches: impl Iterator<Item = Result<&'a Batch>>,
-        progress: &Progress,
-    ) -> Result<()> {
-        let (mut room, key) = (transfer.survey_room(count)?, Span::of(codec::key()?));
-        let (link, checker) = (&transfer.lanes[0].stream, &transfer.lanes[lanes - 1].stream);
-        // SAFETY: the key is static, and the caller vouches for its place.
-        unsafe { link.submit(Work::Copy(key, key_at)) }?;
-        let key = Some(Span::new(key_at, key.len()));
-        let announce = |(batch, survey): (&Batch, Survey)| {
-            let origins = batch.iter().flat_map(|record| &record.origin);
-            let mut found = origins.zip(transfer.findings(&survey)?);
-            found.try_for_each(|(origin, finding)| origin.verify(finding.digest))?;
-            progress.arrive(batch.iter().map(|record| record.chunk), None);
-            Ok(())
-        };
-        let mut queued = VecDeque::new();
-        for batch in batches {
-            let batch = batch?;
-            // SAFETY: as the caller promises.
-            unsafe { self.copy(link, batch) }?;
-            checker.wait_for(&link.record()?)?;
-            let chunks: Vec<_> = batch.iter().map(|record| record.chunk).collect();
-            // SAFETY: as the caller promises, and we wait for each survey.
-            queued.push_back((batch, unsafe { room.survey(checker, &chunks, key, false) }?));
-            queued.drain(..queued.len().saturating_sub(IN_FLIGHT - 1)).try_for_each(announce)?;
-        }
-        queued.into_iter().try_for_each(announce)
-    }
-
-    /// # Safety
-    /// As for [`Self::fetch`].
-    unsafe fn copy(&self, link: &OwnedStream, batch: &Batch) -> Result<()> {
+    /// The chunks are mapped until the copies have finished, and nothing else writes to them.
+    pub unsafe fn copy(&self, link: &OwnedStream, batch: &Batch) -> Result<()> {
         let (mut copies, mut padding) = (Vec::new(), Vec::new());
         for record in batch {
             let place = |Piece { within, .. }: &Piece| {

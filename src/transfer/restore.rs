@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use super::pinned_files::{self, PinnedFiles};
 use super::schedule::scheduled;
 use super::survey::KEY_ROOM;
 use super::{
-    Batch, HostEnd, Needs, Options, Progress, Shape, Transfer, crossings, kernel_lane,
+    Batch, HostEnd, Needs, Options, Progress, Shape, Transfer, crossings, from_files, kernel_lane,
     stored_bytes, tasks,
 };
 use crate::base::error::Result;
@@ -21,22 +20,23 @@ pub(crate) struct Restore {
     records: Vec<Arc<Record>>,
     shape: Shape,
     is_packed: bool,
-    /// Some records could come straight from their files.
-    may_pin_files: bool,
+    /// Some records are in checkpoints, and a GPU can fingerprint them.
+    surveys_files: bool,
 }
 
 impl Restore {
     pub fn new(device: &Device, store: &Store, records: Vec<Arc<Record>>) -> Self {
         let shape = Shape::to_read(store, &records, device);
         let is_packed = records.iter().any(|it| matches!(it.encoding, Encoding::Packed { .. }));
-        let may_pin_files =
-            records.iter().any(|it| pinned_files::suits(it)) && device.has_kernels();
-        Self { records, shape, is_packed, may_pin_files }
+        let surveys_files = !device.traits.is_host
+            && records.iter().any(|record| record.origin.is_some())
+            && device.has_kernels();
+        Self { records, shape, is_packed, surveys_files }
     }
 
     pub fn needs(&self, options: &Options) -> Needs {
         let slots = if self.is_packed { self.shape.staging() } else { Bytes::ZERO };
-        let key = if self.may_pin_files { KEY_ROOM } else { Bytes::ZERO };
+        let key = if self.surveys_files { KEY_ROOM } else { Bytes::ZERO };
         // The key takes the place of the slots once they are done with, so each heap copies it anew.
         let staging = if options.may_stage { slots.max(key) } else { Bytes::ZERO };
         Needs { lanes: self.shape.lanes, staging }
@@ -63,18 +63,19 @@ impl Restore {
         progress: &Progress,
         mut map: impl FnMut(Span) -> Result<()> + Send,
     ) -> Result<Bytes> {
-        let room = transfer.staging().filter(|it| self.may_pin_files && it.len() >= KEY_ROOM);
-        let mut files = PinnedFiles::default();
-        let is_pinned = |it: &Arc<Record>| room.is_some() && files.pin(it, &transfer.device);
-        let (pinned, others): (Vec<_>, Vec<_>) = self.records.iter().cloned().partition(is_pinned);
+        let room = transfer.staging().filter(|it| self.surveys_files && it.len() >= KEY_ROOM);
+        // With no room for the key, the store reads the files and the host fingerprints them.
+        let is_surveyed = |record: &Arc<Record>| room.is_some() && record.origin.is_some();
+        let (surveyed, others): (Vec<_>, Vec<_>) =
+            self.records.iter().cloned().partition(is_surveyed);
         if !others.is_empty() {
             self.queue_from_store(&others, transfer, store, progress, &mut map)?;
         }
-        if let Some(room) = room.filter(|_| !pinned.is_empty()) {
-            let lanes = transfer.reshape(self.shape)?.lanes;
-            let batches = scheduled(&pinned, Bytes::MAX, progress, map);
-            // SAFETY: as the caller promises, and the lanes wait for the last use of the staging.
-            unsafe { files.fetch(transfer, lanes, room.start, pinned.len(), batches, progress) }?;
+        if let Some(room) = room {
+            // SAFETY: as the caller promises.
+            unsafe {
+                from_files::restore(surveyed, transfer, self.shape, room.start, progress, map)
+            }?;
         }
         Ok(stored_bytes(&self.records))
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::survey::KEY_ROOM;
+use super::survey::{KEY_ROOM, Survey};
 use super::{
     Batch, HostEnd, Needs, Options, Shape, Transfer, batches, crossings, stored_bytes, tasks,
 };
@@ -91,13 +91,13 @@ impl Save {
             };
             let packs =
                 self.packs && self.needs.staging > Bytes::ZERO && transfer.staging().is_some();
-            // SAFETY: as the caller promises.
+            // SAFETY: as the caller promises, and the surveys end with this call.
             surveys = unsafe { transfer.survey(&chunks, key, packs) }?;
         }
 
         let (mut link, mut copied) = (Link::new(transfer, shape), Bytes::ZERO);
         for (index, &(span, chunks)) in parts.iter().enumerate() {
-            let findings = surveys.get(index).map(|it| transfer.findings(it)).transpose()?;
+            let findings = surveys.get(index).map(Survey::findings).transpose()?;
             let fresh = records(backup, chunks, findings, key.is_some());
             let (unsaved, _claim) = (self.plan(backup, span, fresh)?, backup.take_claim());
             copied += stored_bytes(&unsaved);

@@ -20,6 +20,16 @@ pub(super) struct Survey {
     done: Event,
 }
 
+impl Survey {
+    /// Waits for the survey.
+    pub(super) fn findings(&self) -> Result<&[Finding]> {
+        self.done.finish()?;
+        let count = self.findings.len().0 / size_of::<Finding>();
+        // SAFETY: the room outlasts the survey, and the kernel has finished writing to this part of it.
+        Ok(unsafe { std::slice::from_raw_parts(self.findings.start.as_ptr(), count) })
+    }
+}
+
 /// The part of a transfer's pinned buffer that no survey has taken yet.
 pub(super) struct SurveyRoom(Span);
 
@@ -27,8 +37,8 @@ impl SurveyRoom {
     /// Queues a survey of `chunks` on `stream`.
     ///
     /// # Safety
-    /// The chunks and the key stay mapped until the transfer ends. The transfer makes no other room
-    /// before this survey has finished.
+    /// The chunks and the key stay mapped until the transfer ends. The transfer neither ends nor
+    /// makes other room while the survey is in use.
     pub(super) unsafe fn survey(
         &mut self,
         stream: &OwnedStream,
@@ -63,7 +73,7 @@ impl Transfer {
     /// Queues a survey of each of `parts` on the last lane.
     ///
     /// # Safety
-    /// The chunks stay mapped until the transfer ends.
+    /// As for [`SurveyRoom::survey`].
     pub(super) unsafe fn survey(
         &mut self,
         parts: &[&[Span]],
@@ -72,17 +82,8 @@ impl Transfer {
     ) -> Result<Vec<Survey>> {
         let mut room = self.survey_room(parts.iter().map(|chunks| chunks.len()).sum())?;
         let stream = &self.lanes[self.lanes.len() - 1].stream;
-        // SAFETY: the key outlives the transfer, and the caller vouches for the chunks.
+        // SAFETY: as the caller promises.
         parts.iter().map(|chunks| unsafe { room.survey(stream, chunks, key, pack) }).collect()
-    }
-
-    /// Waits for one of this transfer's latest surveys.
-    #[expect(clippy::unused_self, reason = "the findings borrow the transfer's buffer")]
-    pub(super) fn findings(&self, Survey { findings, done }: &Survey) -> Result<&[Finding]> {
-        done.finish()?;
-        let count = findings.len().0 / size_of::<Finding>();
-        // SAFETY: the buffer is ours, and the kernel has finished writing to this part of it.
-        Ok(unsafe { std::slice::from_raw_parts(findings.start.as_ptr(), count) })
     }
 
     /// Where the survey kernel can read the fingerprint key, or `None` if there is no room for it.

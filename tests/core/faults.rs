@@ -3,12 +3,14 @@
 use tms::driver::PAGE;
 use tms::{Bytes, Policy};
 
+use crate::loading::Checkpoint;
 use crate::rig::{Block, Contents, DISCARD, DISK, HOST, MAPPED, RETAINED, Rig};
 
 on_both_backends!(
     in_allocate,
     in_pause,
     in_resume,
+    in_a_resume_from_a_checkpoint,
     in_swap,
     in_a_swap_that_cannot_be_undone,
     in_a_background_resume,
@@ -105,6 +107,16 @@ fn in_pause(rig: &Rig) {
     }
 }
 
+fn resume(rig: &Rig) -> tms::Result<()> {
+    rig.core.resume(&[]).map(drop)
+}
+
+fn check_resume(rig: &Rig, blocks: &[Block], failed: bool) {
+    assert_eq!(rig.core.is_paused("a").unwrap(), failed);
+    assert_eq!(rig.stats("a").resident == Bytes::ZERO, failed);
+    check_whole(rig, "a", blocks);
+}
+
 fn in_resume(rig: &Rig) {
     for policy in POLICIES {
         let scene = |rig: &Rig| {
@@ -113,17 +125,24 @@ fn in_resume(rig: &Rig) {
             rig.core.pause(&[]).unwrap();
             blocks
         };
-        fail_each_call(
-            rig,
-            1,
-            scene,
-            |rig| rig.core.resume(&[]).map(drop),
-            |rig, blocks, failed| {
-                assert_eq!(rig.core.is_paused("a").unwrap(), failed);
-                assert_eq!(rig.stats("a").resident == Bytes::ZERO, failed);
-                check_whole(rig, "a", blocks);
-            },
-        );
+        fail_each_call(rig, 1, scene, resume, check_resume);
+    }
+}
+
+fn in_a_resume_from_a_checkpoint(rig: &Rig) {
+    let checkpoint = Checkpoint::new();
+    for is_first in [true, false] {
+        let scene = |rig: &Rig| {
+            let mut blocks = checkpoint.place(rig, "a");
+            if !is_first {
+                rig.core.resume(&[]).unwrap();
+                blocks[1].expected.fill(7);
+                rig.write(&blocks[1]);
+                rig.core.pause(&[]).unwrap();
+            }
+            blocks
+        };
+        fail_each_call(rig, 1, scene, resume, check_resume);
     }
 }
 

@@ -20,6 +20,7 @@ mod fairness;
 mod faults;
 mod history;
 mod in_flight;
+mod loading;
 mod model;
 mod offloading;
 mod partial;

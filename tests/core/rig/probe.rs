@@ -271,6 +271,12 @@ impl Backend for Probe {
         unsafe { self.inner.pin(span, may_be_read_only) }.map(|()| self.state().held.pins += 1)
     }
 
+    unsafe fn pin_file(&self, span: Span) -> Result<()> {
+        self.attempt("pin_file")?;
+        // SAFETY: passed on.
+        unsafe { self.inner.pin_file(span) }.map(|()| self.state().held.pins += 1)
+    }
+
     fn unpin(&self, span: Span) {
         self.state().held.pins -= 1;
         self.inner.unpin(span);

@@ -1,0 +1,111 @@
+//! Tags whose backup is a checkpoint.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::thread;
+
+use tempfile::TempDir;
+use tms::checkpoint::{Dtype, Tensor, Writer};
+use tms::driver::{PAGE, Stream};
+use tms::{Bytes, Error};
+
+use crate::residency::SHORT;
+use crate::rig::{Block, CUDA, Contents, Rig};
+
+/// A file of tensors whose ends fall inside chunks. It is on tmpfs, so that a GPU can pin it.
+pub struct Checkpoint {
+    folder: TempDir,
+    contents: [Vec<u8>; 3],
+}
+
+impl Checkpoint {
+    pub fn new() -> Self {
+        let lens = [PAGE.0 + 3, 900, PAGE.0 * 2 - 5000];
+        let contents = lens.map(|len| Contents::Noise.generate(len, len as u64));
+        let this = Self { folder: TempDir::new_in("/dev/shm").unwrap(), contents };
+        let mut end = 0;
+        let tensors = lens.map(|len| {
+            let offset = end;
+            end += len as u64;
+            let (name, shape) = (len.to_string(), vec![len]);
+            Tensor { name, dtype: Dtype::U8, shape, offset, len: Bytes(len) }
+        });
+        let mut writer = Writer::create(&this.path(), &tensors, false).unwrap();
+        writer.write(&this.contents.concat()).unwrap();
+        writer.finish().unwrap();
+        this
+    }
+
+    fn path(&self) -> PathBuf {
+        self.folder.path().join("model.safetensors")
+    }
+
+    /// The tag is paused, and no chunk has been read.
+    pub fn place(&self, rig: &Rig, tag: &str) -> Vec<Block> {
+        let placed = rig.core.place_checkpoint(&self.path(), tag, rig.device, Stream::default());
+        rig.core.pause(&[tag]).unwrap();
+        let starts = placed.unwrap().into_iter().map(|(_, start)| start.unwrap());
+        let pairs = starts.zip(self.contents.clone());
+        pairs.map(|(start, expected)| Block { start, expected }).collect()
+    }
+
+    /// Changes the last bytes, and leaves the size and the time as they were.
+    fn tamper(&self) {
+        let file = fs::File::options().write(true).open(self.path()).unwrap();
+        let before = file.metadata().unwrap();
+        file.write_all_at(b"tampered", before.len() - 8).unwrap();
+        file.set_modified(before.modified().unwrap()).unwrap();
+    }
+}
+
+#[test]
+fn cuda_announces_a_chunk_only_once_it_has_its_fingerprint() {
+    let (rig, checkpoint) = (Rig::new(CUDA), Checkpoint::new());
+    let mut blocks = checkpoint.place(&rig, "a");
+    // The first resume reads the file, and the second copies from its pinned pages.
+    for written in [0, 2] {
+        let stalled = rig.probe.stall("finish_before", 0);
+        let pending = rig.core.resume_async(&["a"]).unwrap();
+        stalled.wait_until_reached();
+        let (block, target) = (&mut blocks[written], Some((rig.device, Stream::default())));
+        thread::scope(|scope| {
+            let waiter = scope.spawn(|| {
+                rig.core.wait_for(&pending, Some(&[block.span()]), target).unwrap();
+                block.expected[0] ^= 1;
+                rig.write(block);
+            });
+            thread::sleep(SHORT);
+            assert!(!waiter.is_finished());
+            drop(stalled);
+        });
+        pending.wait().unwrap();
+        assert_eq!(rig.core.pause(&["a"]).unwrap().copied, PAGE);
+    }
+    rig.core.resume(&["a"]).unwrap();
+    rig.check(&blocks);
+}
+
+#[test]
+fn cuda_with_no_room_for_the_key_leaves_fingerprints_to_the_host() {
+    let (tight, ample) = (PAGE * 3, Bytes::gib(1));
+    for rooms in [[tight, ample], [ample, tight]] {
+        let (rig, checkpoint) = (Rig::new(CUDA), Checkpoint::new());
+        let blocks = checkpoint.place(&rig, "a");
+        for room in rooms {
+            rig.leave_room(room);
+            rig.core.resume(&["a"]).unwrap();
+            assert_eq!(rig.probe.state().peak > tight, room == ample);
+            rig.check(&blocks);
+            rig.leave_room(ample);
+            assert_eq!(rig.core.pause(&["a"]).unwrap().copied, Bytes::ZERO);
+        }
+        checkpoint.tamper();
+        for room in rooms {
+            rig.leave_room(room);
+            let error = rig.core.resume(&["a"]).unwrap_err();
+            assert!(matches!(error.cause(), Error::CheckpointChanged(_)), "{error}");
+            assert_eq!(rig.used(), Bytes::ZERO);
+        }
+    }
+}
