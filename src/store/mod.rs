@@ -104,6 +104,10 @@ impl Backup {
         self.records.range(span.range()).map(|(_, record)| record)
     }
 
+    fn records_outside(&self, pages: &SpanSet) -> impl Iterator<Item = &Arc<Record>> {
+        pages.gaps(Span::ALL).flat_map(|gap| self.records_in(gap))
+    }
+
     /// The bytes that the store holds, whether or not records use them.
     pub fn held(&self) -> Bytes {
         self.held
@@ -111,8 +115,8 @@ impl Backup {
 
     /// The bytes that the store holds for the records within `pages`, or for none.
     pub fn held_for(&self, pages: &SpanSet) -> Bytes {
-        let elsewhere = pages.gaps(Span::ALL).flat_map(|gap| self.records_in(gap));
-        self.held - elsewhere.flat_map(|record| &record.places).map(|place| place.len()).sum()
+        let places = self.records_outside(pages).flat_map(|record| &record.places);
+        self.held - places.map(|place| place.len()).sum()
     }
 
     /// Drops the records that start within `span` and are `chosen`. Their places become spare.
@@ -136,8 +140,8 @@ impl Backup {
     /// Whether the store holds more than it would need for `len` raw bytes in `pages`, and for the
     /// records that it has elsewhere.
     pub fn is_oversized(&self, pages: &SpanSet, len: Bytes) -> bool {
-        let elsewhere = pages.gaps(Span::ALL).flat_map(|gap| self.records_in(gap));
-        self.held > (len + elsewhere.map(|record| record.chunk.len()).sum()) * 51 / 50
+        let elsewhere = self.records_outside(pages).map(|record| record.chunk.len()).sum();
+        self.held > (len + elsewhere) * 51 / 50
     }
 
     /// Gives spare places back if the store [is oversized](Self::is_oversized). That may drop the

@@ -34,7 +34,7 @@ impl Core {
             let tensors: Vec<_> = all.iter().filter(|(_, it)| it.len > Bytes::ZERO).collect();
             let mut starts = Vec::new();
             if !tensors.is_empty() {
-                let _turn = self.take_turn(&route);
+                let _turn = self.take_turn(&route.tag);
                 let kind = Kind { policy: route.policy, class: Class::Large };
                 let heap = route.tag.open_heap(device, kind, &self.heaps);
                 let heap =

@@ -8,7 +8,6 @@ use crate::base::system::pages::Pages;
 use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::driver::{Class, Device, DeviceId, Stream};
 use crate::heap::{Contents, Heap, Kind, Offloaded};
-use crate::runtime::turns::{Intent, Turn};
 use crate::transfer::{Image, Transfer};
 
 /// The memory of one weight that is to be offloaded. It may be paused.
@@ -20,13 +19,6 @@ pub struct Source {
 }
 
 impl Core {
-    /// Waits for the switches of a route's tag, and holds later ones back.
-    pub(crate) fn take_turn(&self, route: &Route) -> Turn {
-        let turn = self.turns.join([(route.tag.name.clone(), Intent::Other)]);
-        turn.wait();
-        turn
-    }
-
     /// Gives the route's tag a heap with an image of `sources`, using at most `room` of the device.
     ///
     /// # Safety
@@ -38,7 +30,7 @@ impl Core {
         sources: &[Source],
         room: Bytes,
     ) -> Result<(Arc<Heap>, Arc<Image>)> {
-        let _turn = self.take_turn(route);
+        let _turn = self.take_turn(&route.tag);
         if route.tag.heaps().iter().any(|heap| heap.lock().offloaded.is_some()) {
             return Err(Error::InvalidArgument("the tag has an offload already".into()));
         }

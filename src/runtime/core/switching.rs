@@ -91,8 +91,7 @@ impl Core {
     /// Does part of the work of `tag`'s next resume, in at most `room` of `device`. The tag stays paused.
     pub fn preload(&self, tag: &str, device: DeviceId, mut room: Bytes) -> Result<()> {
         let (tags, options) = (self.find(&[tag])?, self.options()?);
-        let turn = self.turns.join([(tags[0].name.clone(), Intent::Other)]);
-        turn.wait();
+        let _turn = self.take_turn(&tags[0]);
         for heap in heaps_of(&tags).filter(|heap| heap.device.id == device) {
             let loaded = self.with_room(true, || heap.check_out().preload(room, &options));
             room -=
@@ -103,11 +102,16 @@ impl Core {
 
     /// Frees the RAM of `tag`'s backups, by moving to disk what is paused.
     pub(crate) fn spill(&self, tag: &Tag) -> Result<()> {
-        let (options, turn) =
-            (self.options()?, self.turns.join([(tag.name.clone(), Intent::Other)]));
-        turn.wait();
+        let (options, _turn) = (self.options()?, self.take_turn(tag));
         let spilled = tag.heaps().iter().try_for_each(|heap| heap.check_out().spill(&options));
         spilled.map_err(|error| error.during(format!("move tag {:?} to disk", tag.name)))
+    }
+
+    /// Waits for the switches of `tag`, and holds later ones back.
+    pub(crate) fn take_turn(&self, tag: &Tag) -> Turn {
+        let turn = self.turns.join([(tag.name.clone(), Intent::Other)]);
+        turn.wait();
+        turn
     }
 
     pub(super) fn options(&self) -> Result<Options> {

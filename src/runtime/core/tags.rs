@@ -9,7 +9,6 @@ use crate::base::settings::Packing;
 use crate::base::units::Bytes;
 use crate::driver::{DeviceId, Devices};
 use crate::runtime::tag::{Mistake, Tag};
-use crate::runtime::turns::Intent;
 
 impl Core {
     /// A route into `tag`, which is known from now on.
@@ -83,8 +82,7 @@ impl Core {
     /// Forgets a tag that has no tensors, and gives back all that it holds.
     pub fn remove(&self, name: &str) -> Result<()> {
         let tag = self.find(&[name])?.remove(0);
-        let turn = self.turns.join([(tag.name.clone(), Intent::Other)]);
-        turn.wait();
+        let _turn = self.take_turn(&tag);
         self.ipc.catch_up();
         tag.remove().map_err(|error| error.during(format!("remove tag {name:?}")))?;
         let mut tags = self.tags.write();

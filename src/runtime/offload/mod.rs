@@ -156,7 +156,7 @@ impl Offload {
 
     /// Gives the working set back, until the next use.
     pub fn unload(&self) -> Result<()> {
-        let (state, _turn) = (&mut *self.state.lock(), self.core.take_turn(&self.route));
+        let (state, _turn) = (&mut *self.state.lock(), self.core.take_turn(&self.route.tag));
         let unloaded = self.quiesce(state).and_then(|()| self.free_block(state));
         unloaded.map_err(|error| self.failed(error, "give back the memory"))
     }
@@ -255,7 +255,7 @@ impl Offload {
 
     fn rebuild(&self, state: &mut State, budget: Bytes, least_ring: Bytes) -> Result<()> {
         let split = self.split(state, budget, least_ring)?;
-        let _turn = self.core.take_turn(&self.route);
+        let _turn = self.core.take_turn(&self.route.tag);
         let had_pipeline = state.pipeline.is_some();
         self.quiesce(state)?;
         match self.build(state, split) {

@@ -49,6 +49,7 @@ impl Scheduler<'_> {
             }
             let amount = if level > Bytes::ZERO { resident().over(level) } else { Amount::All };
             let evicted = self.switch(slice::from_ref(tag), amount, Demand::default(), Bytes::ZERO);
+            // All the steps count as one eviction.
             self.table.counts.evictions = self.table.counts.evictions.min(evictions + 1);
             if evicted.is_err() || level == kept {
                 return evicted;
