@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tms
+from _tms_command import checkpoints
 from machine import MIB, ROOT, execute
 from tensors import equal, noise, same, weights
 
@@ -301,12 +302,26 @@ for sys.argv[1:] in ["pack", "{snapshot}", "packed"], ["unpack", "packed", "plai
     assert equal(tms.load("packed", "a", device="cpu"), expected)
 
 
+def pack(source, target):
+    checkpoints.pack(argparse.Namespace(source=source, target=str(target)))
+
+
+def test_a_folder_that_fails_to_pack_leaves_no_file_and_can_be_packed_again(tmp_path):
+    snapshot, target = cached(tmp_path / "hub", expected := usual()), tmp_path / "packed"
+    (snapshot / "docs").mkdir()
+    (snapshot / "docs/card.md").write_text("A model")
+    whole = (last := tmp_path / "hub/blobs/c").read_bytes()
+    last.write_bytes(whole[:-1])
+    with pytest.raises(ValueError, match=r'00003\.safetensors" is cut short'):
+        pack(snapshot, target)
+    assert [it for it in target.rglob("*") if it.is_file()] == []
+    last.write_bytes(whole)
+    pack(snapshot, target)
+    assert (target / "docs/card.md").read_text() == "A model"
+    assert equal(tms.load(target, "a", device="cpu"), expected)
+
+
 def test_packing_a_folder_overwrites_nothing(tmp_path):
-    from _tms_command import checkpoints
-
-    def pack(source, target):
-        checkpoints.pack(argparse.Namespace(source=source, target=str(target)))
-
     snapshot = cached(tmp_path / "hub", expected := usual())
     with pytest.raises(ValueError, match="has links"):
         pack(snapshot, snapshot)

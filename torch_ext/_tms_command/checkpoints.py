@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 from tms._library import ops
@@ -26,7 +27,6 @@ def _target(typed: str) -> Path:
 
 
 def _convert(source: Path, target: Path, *, packed: bool) -> None:
-    """A folder's other files are copied as they are, so that the result is a whole model."""
     if not source.is_dir():
         named = _renamed(target / source.name, packed) if target.is_dir() else target
         return _convert_file(source, named, packed)
@@ -34,21 +34,34 @@ def _convert(source: Path, target: Path, *, packed: bool) -> None:
     if (revision := source / "refs/main").is_file():
         source = source / "snapshots" / revision.read_text().strip()
     files = sorted(it for it in source.rglob("*") if not it.is_dir() and ".git" not in it.parts)
-    if not any(map(_is_checkpoint, files)):
+    checkpoints = list(filter(_is_checkpoint, files))
+    if not checkpoints:
         raise ValueError(f"tms: {source} has no safetensors file")
-    if is_in_place and any(it.is_symlink() for it in filter(_is_checkpoint, files)):
+    if not is_in_place:
+        _convert_into(target, {it: it.relative_to(source) for it in files}, packed)
+    elif any(it.is_symlink() for it in checkpoints):
         raise ValueError(f"tms: {source} has links, as the hub's cache does; name another target")
-    if not is_in_place and target.is_dir() and any(target.iterdir()):
-        raise ValueError(f"tms: {target} is not empty, and its files could be overwritten")
-    for file in files:
-        copy = file if is_in_place else target / file.relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        if _is_checkpoint(file):
-            _convert_file(file, converted := _renamed(copy, packed), packed)
-            if is_in_place and converted != file:
+    else:
+        for file in checkpoints:
+            _convert_file(file, converted := _renamed(file, packed), packed)
+            if converted != file:
                 file.unlink()
-        elif not is_in_place:
-            shutil.copyfile(file, copy)
+
+
+def _convert_into(folder: Path, names: dict[Path, Path], packed: bool) -> None:
+    """Other files are copied as they are. The folder gets a whole model, or else no file at all."""
+    if any(it.is_symlink() or not it.is_dir() for it in folder.rglob("*")):
+        raise ValueError(f"tms: {folder} is not empty, and its files could be overwritten")
+    with ExitStack() as undo:
+        for file, name in names.items():
+            copy = _renamed(folder / name, packed) if _is_checkpoint(file) else folder / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            undo.callback(copy.unlink, missing_ok=True)
+            if _is_checkpoint(file):
+                _convert_file(file, copy, packed)
+            else:
+                shutil.copyfile(file, copy)
+        undo.pop_all()
 
 
 def _renamed(file: Path, packed: bool) -> Path:
