@@ -314,7 +314,7 @@ def test_a_folder_that_fails_to_pack_leaves_no_file_and_can_be_packed_again(tmp_
     last.write_bytes(whole[:-1])
     with pytest.raises(ValueError, match=r'00003\.safetensors" is cut short'):
         pack(snapshot, target)
-    assert [it for it in target.rglob("*") if it.is_file()] == []
+    assert not target.exists()
     last.write_bytes(whole)
     pack(snapshot, target)
     assert (target / "docs/card.md").read_text() == "A model"
@@ -327,6 +327,9 @@ def test_packing_a_folder_overwrites_nothing(tmp_path):
         pack(snapshot, snapshot)
     with pytest.raises(ValueError, match="is not empty"):
         pack(snapshot, tmp_path)
+    (tmp_path / "taken/inner").mkdir(parents=True)
+    with pytest.raises(ValueError, match="is not empty"):
+        pack(snapshot, tmp_path / "taken")
     tms.save(expected, f"{tmp_path}/own/")
     pack(tmp_path / "own", tmp_path / "own")
     assert [it.name for it in (tmp_path / "own").iterdir()] == ["model.safetensors.packed"]

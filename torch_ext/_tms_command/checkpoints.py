@@ -49,13 +49,16 @@ def _convert(source: Path, target: Path, *, packed: bool) -> None:
 
 
 def _convert_into(folder: Path, names: dict[Path, Path], packed: bool) -> None:
-    """Other files are copied as they are. The folder gets a whole model, or else no file at all."""
-    if any(it.is_symlink() or not it.is_dir() for it in folder.rglob("*")):
+    """Other files are copied as they are. The folder gets a whole model, or stays as it was."""
+    if folder.is_dir() and any(folder.iterdir()):
         raise ValueError(f"tms: {folder} is not empty, and its files could be overwritten")
     with ExitStack() as undo:
         for file, name in names.items():
             copy = _renamed(folder / name, packed) if _is_checkpoint(file) else folder / name
-            copy.parent.mkdir(parents=True, exist_ok=True)
+            for parent in reversed(copy.parents):
+                if not parent.is_dir():
+                    parent.mkdir()
+                    undo.callback(parent.rmdir)
             undo.callback(copy.unlink, missing_ok=True)
             if _is_checkpoint(file):
                 _convert_file(file, copy, packed)
