@@ -6,12 +6,10 @@
 //! other, and the other lanes keep the link busy meanwhile. If the device can reach the store, one
 //! lane has all the copies and the others have the kernels.
 
-mod from_files;
 mod image;
 mod lanes;
 pub(crate) mod load;
 mod options;
-mod pinned_files;
 mod progress;
 mod read;
 mod restore;

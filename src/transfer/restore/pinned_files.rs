@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::Batch;
 use crate::base::error::{Error, Result};
 use crate::base::span_set::gaps;
 use crate::base::units::{Address, Bytes, Span, coalesce};
 use crate::driver::{Device, OwnedStream, Work};
 use crate::store::{Origin, OriginFile, Piece, Record};
+use crate::transfer::Batch;
 
 /// Each piece may take a call to the driver, and more of them would take longer than the chunk's copy.
 const MOST_PIECES: usize = 8;

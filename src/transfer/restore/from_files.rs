@@ -8,10 +8,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::copy_in;
 use super::pinned_files::PinnedFiles;
-use super::schedule::scheduled;
-use super::survey::{Survey, SurveyRoom};
-use super::{Batch, HostEnd, Progress, Shape, Transfer, crossings, with_offsets};
 use crate::base::error::Result;
 use crate::base::system::parallel;
 use crate::base::units::{Address, Bytes, Span};
@@ -19,6 +17,9 @@ use crate::checkpoint::Reader;
 use crate::codec;
 use crate::driver::{Lane, OwnedStream, Work};
 use crate::store::Record;
+use crate::transfer::schedule::scheduled;
+use crate::transfer::survey::{Survey, SurveyRoom};
+use crate::transfer::{Batch, HostEnd, Progress, Shape, Transfer, with_offsets};
 
 /// How many batches of pinned files are queued, so that the link is busy while the host waits for the oldest.
 const IN_FLIGHT: usize = 4;
@@ -86,11 +87,8 @@ unsafe fn read_through_slot(lane: &mut Lane, batch: &Batch) -> Result<()> {
         let chunk = &mut slot[offset.0..][..record.chunk.len().0];
         record.origin.iter().try_for_each(|it| it.read_unverified(&mut reader, chunk))?;
     }
-    let copies = crossings(batch, None, HostEnd::Slot(Address::of(slot.as_mut_ptr())));
-    copies.into_iter().try_for_each(|(to, from)| {
-        // SAFETY: as the caller promises, and the slot is this lane's.
-        unsafe { lane.stream.submit(Work::Copy(Span::new(from, to.len()), to.start)) }
-    })
+    let slot = Address::of(slot.as_mut_ptr());
+    copy_in(lane, None, HostEnd::Slot(slot), batch)
 }
 
 struct Verifier<'a> {

@@ -1,11 +1,14 @@
 //! Copying from a backup into its heap.
 
+mod from_files;
+mod pinned_files;
+
 use std::sync::Arc;
 
 use super::schedule::scheduled;
 use super::survey::KEY_ROOM;
 use super::{
-    Batch, HostEnd, Needs, Options, Progress, Shape, Transfer, crossings, from_files, kernel_lane,
+    Batch, HostEnd, Needs, Options, Progress, Shape, Transfer, crossings, kernel_lane,
     stored_bytes, tasks,
 };
 use crate::base::error::Result;
