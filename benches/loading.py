@@ -179,6 +179,9 @@ def main() -> None:
     ):
         write(options.model, Path(disk), options.device)
         shutil.copytree(disk, tmpfs, dirs_exist_ok=True)
+        # The kernel marks a page as active in its first two reads, which would slow the first tool.
+        for copy in 2 * list(Path(tmpfs).iterdir()):
+            set_page_cache(copy, is_warm=True)
         for source, folder in ("Disk, cold", disk), ("Page cache", disk), ("tmpfs", tmpfs):
             for tool in options.tools:
                 try:

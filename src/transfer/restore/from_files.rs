@@ -24,6 +24,11 @@ use crate::transfer::{Batch, HostEnd, Progress, Shape, Transfer, with_offsets};
 /// How many batches of pinned files are queued, so that the link is busy while the host waits for the oldest.
 const IN_FLIGHT: usize = 4;
 
+const HALF_SLOT: Bytes = Bytes(Lane::SLOT.0 / 2);
+
+/// Batches whose copies and surveys have been queued, oldest first.
+type Unannounced<'a> = VecDeque<(&'a Batch, Survey)>;
+
 /// Restores `records`, which are all in checkpoints, and waits for them.
 ///
 /// # Safety
@@ -49,19 +54,14 @@ pub(super) unsafe fn restore(
     let mut files = PinnedFiles::default();
     let (pinned, unpinned): (Vec<_>, Vec<_>) =
         records.into_iter().partition(|record| files.pin(record, &transfer.device));
-    let batches = scheduled(&unpinned, shape.through_slots().slot, progress, &mut map);
-    parallel::drain(lanes.iter_mut().take(unpinned.len()), batches, |lane, batch| {
-        // SAFETY: as the caller promises.
-        let survey = unsafe {
-            read_through_slot(lane, batch)?;
-            verifier.survey(&lane.stream, batch)?
-        };
-        verifier.announce(batch, &survey)
-    })?;
+    let mut readers: Vec<_> = lanes.iter_mut().take(unpinned.len()).map(SlotReader::new).collect();
+    let batches = scheduled(&unpinned, HALF_SLOT, progress, &mut map);
+    // SAFETY: as the caller promises.
+    parallel::drain(&mut readers, batches, |reader, it| unsafe { reader.read(it, &verifier) })?;
+    readers.into_iter().try_for_each(|mut it| verifier.announce_all_but(0, &mut it.queued))?;
 
     let (link, surveyor) = (&lanes[0].stream, &lanes[shape.lanes - 1].stream);
-    let announce = |(batch, survey)| verifier.announce(batch, &survey);
-    let mut queued = VecDeque::new();
+    let mut queued = Unannounced::new();
     for batch in scheduled(&pinned, Bytes::MAX, progress, map) {
         let batch = batch?;
         // SAFETY: as the caller promises.
@@ -70,25 +70,47 @@ pub(super) unsafe fn restore(
             surveyor.wait_for(&link.record()?)?;
             queued.push_back((batch, verifier.survey(surveyor, batch)?));
         }
-        queued.drain(..queued.len().saturating_sub(IN_FLIGHT - 1)).try_for_each(announce)?;
+        verifier.announce_all_but(IN_FLIGHT - 1, &mut queued)?;
     }
-    queued.into_iter().try_for_each(announce)
+    verifier.announce_all_but(0, &mut queued)
 }
 
-/// Reads a batch into the lane's pinned slot, and queues its copies from there.
-///
-/// # Safety
-/// The batch's chunks are mapped until the copies have finished, and nothing else writes to them.
-unsafe fn read_through_slot(lane: &mut Lane, batch: &Batch) -> Result<()> {
-    // The batch before this one has to leave the slot.
-    lane.stream.finish()?;
-    let (slot, mut reader) = (lane.slot()?, Reader::default());
-    for (record, offset) in with_offsets(batch) {
-        let chunk = &mut slot[offset.0..][..record.chunk.len().0];
-        record.origin.iter().try_for_each(|it| it.read_unverified(&mut reader, chunk))?;
+/// Reads into one half of a lane's pinned slot while the GPU copies and fingerprints the other half.
+struct SlotReader<'a> {
+    lane: &'a mut Lane,
+    files: Reader,
+    /// Where the half for the next batch starts.
+    start: Bytes,
+    queued: Unannounced<'a>,
+}
+
+impl<'a> SlotReader<'a> {
+    fn new(lane: &'a mut Lane) -> Self {
+        Self { lane, files: Reader::default(), start: Bytes::ZERO, queued: Unannounced::new() }
     }
-    let slot = Address::of(slot.as_mut_ptr());
-    copy_in(lane, None, HostEnd::Slot(slot), batch)
+
+    /// Reads `batch` and queues its copies and its survey. Then it announces the batch before it, which
+    /// frees the other half.
+    ///
+    /// # Safety
+    /// The batch's chunks are mapped until the transfer ends, and nothing else writes to them yet.
+    unsafe fn read(&mut self, batch: &'a Batch, verifier: &Verifier<'_>) -> Result<()> {
+        if self.queued.is_empty() {
+            // Other records of this transfer may still be in the slot.
+            self.lane.stream.finish()?;
+        }
+        let half = &mut self.lane.slot()?[self.start.0..];
+        for (record, offset) in with_offsets(batch) {
+            let chunk = &mut half[offset.0..][..record.chunk.len().0];
+            record.origin.iter().try_for_each(|it| it.read_unverified(&mut self.files, chunk))?;
+        }
+        let half = Address::of(half.as_mut_ptr());
+        copy_in(self.lane, None, HostEnd::Slot(half), batch)?;
+        // SAFETY: as the caller promises.
+        self.queued.push_back((batch, unsafe { verifier.survey(&self.lane.stream, batch) }?));
+        self.start = HALF_SLOT - self.start;
+        verifier.announce_all_but(1, &mut self.queued)
+    }
 }
 
 struct Verifier<'a> {
@@ -107,11 +129,13 @@ impl Verifier<'_> {
         unsafe { self.room.lock().survey(stream, &chunks, Some(self.key), false) }
     }
 
-    /// Waits for the survey of `batch`, and announces the batch if it has the bytes that it should.
-    fn announce(&self, batch: &Batch, survey: &Survey) -> Result<()> {
-        let origins = batch.iter().flat_map(|record| &record.origin);
-        origins.zip(survey.findings()?).try_for_each(|(origin, it)| origin.verify(it.digest))?;
-        self.progress.arrive(batch.iter().map(|record| record.chunk), None);
+    /// Waits for all surveys but the `newest`, and announces each batch that has the bytes that it should.
+    fn announce_all_but(&self, newest: usize, queued: &mut Unannounced<'_>) -> Result<()> {
+        for (batch, survey) in queued.drain(..queued.len().saturating_sub(newest)) {
+            let mut found = batch.iter().flat_map(|record| &record.origin).zip(survey.findings()?);
+            found.try_for_each(|(origin, finding)| origin.verify(finding.digest))?;
+            self.progress.arrive(batch.iter().map(|record| record.chunk), None);
+        }
         Ok(())
     }
 }
