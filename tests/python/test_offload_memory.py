@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tms
-from machine import MIB
+from machine import HAS_GPU, MIB
 from tensors import empty, fill_the_card, noise, same, used, weights
 from wrappers import Quantised
 
@@ -153,7 +153,8 @@ def test_the_budget_covers_the_set_up():
     before = used("cuda")
     sources, tensors, handle = offloaded("cuda")
     assert all_same(tensors, sources)
-    assert used("cuda") - before <= BUDGET
+    # NVIDIA's driver takes 0.5 MiB for each of an offload's five streams, in pages of 2 MiB.
+    assert used("cuda") - before <= BUDGET + (4 * MIB if HAS_GPU else 0)
     with pytest.raises(torch.OutOfMemoryError):
         handle.remove()
     assert handle.stats()["device_bytes"] == BUDGET

@@ -20,6 +20,9 @@ from tensors import noise, same, used, weights
 if not (VLLM := importlib.util.find_spec("vllm")):
     pytest.skip("needs `pip install --no-deps vllm==0.35.0`", allow_module_level=True)
 
+# vLLM's worker fails a sleep during which the card's free memory falls, whoever has taken it.
+pytestmark = pytest.mark.alone
+
 FLAGS = {
     "enable_sleep_mode": True,
     "sleep_mode_backend": "tms",
@@ -100,7 +103,6 @@ def paused():
     return {tag.removeprefix("vllm.") for tag in tms.tags() if tms.is_paused(tag)}
 
 
-@pytest.mark.alone
 def test_level_1_gives_the_memory_back_and_keeps_the_weights():
     engine = Engine()
     address, before = engine.cache.data_ptr(), used("cuda")
