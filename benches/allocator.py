@@ -7,6 +7,7 @@ import argparse
 import multiprocessing
 import os
 import random
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -102,6 +103,7 @@ class Run:
 
 
 def measure(workload: str, allocator: str, cap: float | None, traces: Path | None) -> Run | None:
+    print(f"{workload}: {allocator}", file=sys.stderr)
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
