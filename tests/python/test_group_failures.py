@@ -26,7 +26,9 @@ def leave_a_child(_program):
 
 
 def test_a_killed_members_share_returns_with_its_memory(group, device):
-    first, second = (Member(group, 1, tag, device) for tag in "ab")
+    # A member that sees a GPU initialises its driver, which would keep the member's RAM too.
+    visible = "-1" if device == "cpu" else None
+    first, second = (Member(group, 1, tag, device, visible=visible) for tag in "ab")
     first.lease("a")
     child = first.run(leave_a_child)
     second.start("use", "b")
