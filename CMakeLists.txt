@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(tms VERSION 0.1.0 LANGUAGES CXX)
+project(tms VERSION 0.2.0 LANGUAGES CXX)
 
 include(CMakePackageConfigHelpers)
 include(cmake/tmsTorch.cmake)
@@ -42,10 +42,16 @@ function(compile_as_libtms target)
     VISIBILITY_INLINES_HIDDEN ON
     CXX_SCAN_FOR_MODULES OFF
     UNITY_BUILD ${TMS_UNITY}
-    UNITY_BUILD_BATCH_SIZE 16)
+    UNITY_BUILD_BATCH_SIZE 18)
 endfunction()
 
 add_library(tms SHARED
+  cpp/src/access/arguments.cpp
+  cpp/src/access/graphs.cpp
+  cpp/src/access/methods.cpp
+  cpp/src/access/observer.cpp
+  cpp/src/access/seal.cpp
+  cpp/src/access/storages.cpp
   cpp/src/adopt.cpp
   cpp/src/c_api.cpp
   cpp/src/callbacks.cpp
@@ -53,13 +59,13 @@ add_library(tms SHARED
   cpp/src/checkpoint/save.cpp
   cpp/src/copy.cpp
   cpp/src/cpu_allocator.cpp
-  cpp/src/dispatch.cpp
-  cpp/src/guard.cpp
   cpp/src/inspection.cpp
   cpp/src/offload/begin.cpp
   cpp/src/offload/handle.cpp
-  cpp/src/offload/lending.cpp
+  cpp/src/offload/loans.cpp
   cpp/src/offload/weight.cpp
+  cpp/src/ops/access.cpp
+  cpp/src/ops/adoption.cpp
   cpp/src/ops/checkpoint.cpp
   cpp/src/ops/control.cpp
   cpp/src/ops/engines.cpp

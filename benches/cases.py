@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 
 import torch
@@ -95,7 +95,7 @@ def allocate(name: str) -> None:
     """Before tms is loaded and after, in one process, since processes differ by more than 3%.
 
     The clock speed drifts by more than that too. So each batch is timed against one on the meta
-    device, which has no allocator of ours.
+    device, which has no allocator of ours, outside the region.
     """
 
     def batch(device: torch.device) -> float:
@@ -104,15 +104,18 @@ def allocate(name: str) -> None:
             torch.empty(256, device=device)
         return time.perf_counter() - start
 
-    def measure(label: str) -> None:
+    def measure(
+        label: str, scope: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
         for _ in range(400):
-            SAMPLES[label].append(batch(torch.device("cuda")) / batch(torch.device("meta")))
+            with scope():
+                seconds = batch(torch.device("cuda"))
+            SAMPLES[label].append(seconds / batch(torch.device("meta")))
 
     measure("torch")
     import tms
 
-    with tms.region():
-        measure("inside")
+    measure("inside", tms.region)
     measure("outside")
 
 
@@ -122,7 +125,7 @@ def scale(count: str) -> None:
 
     def run(count: int) -> None:
         resident = rss()
-        with timed("all"), tms.region(backup="host", retain=True):
+        with timed("all"), tms.region():
             tensors = [torch.empty(1024, device="cuda").normal_() for _ in range(count)]
             del tensors[::3]
             tms.pause()

@@ -69,7 +69,7 @@ def with_baseline() -> None:
 def with_tms() -> None:
     import tms
 
-    with tms.region("model", backup="host", retain=True):
+    with tms.region("model"):
         model = llama()
     time_first_tokens(model, "in turn", tms.pause, tms.resume)
     for _ in range(5):
@@ -113,7 +113,7 @@ def time_ticks() -> None:
     switcher.start()
     while switcher.is_alive():
         start = time.perf_counter()
-        with tms.region("model", backup="host", retain=True):
+        with tms.region("model"):
             torch.empty(1 << 16, device="cuda")
         tms.summary()
         time.sleep(0.001)

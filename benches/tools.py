@@ -64,6 +64,8 @@ class Tms(Tool):
         self.tms = tms
 
     def region(self, tag: str, backup: Backup, retain: bool) -> AbstractContextManager[object]:
+        if (backup, retain) == ("host", True):
+            return self.tms.region(tag)  # This is what the defaults come to.
         return self.tms.region(tag, backup=backup, retain=retain)
 
     def pause(self, tag: str) -> None:

@@ -13,7 +13,6 @@ from transformers.utils import logging
 import tms
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BACKUP: tms.Backup = "host" if DEVICE == "cuda" else "disk"
 
 
 @dataclass
@@ -60,11 +59,11 @@ class Server:
     def _load(self, tag: str, repository: str) -> Version:
         tokenizer = AutoTokenizer.from_pretrained(repository)
         # The tag counts toward the budget as it grows, and is not evicted while its region is open.
-        with tms.region(tag, backup=BACKUP, retain=True, threads=True):
+        with tms.region(tag, threads=True):
             self.residency.add(tag)
             model = AutoModelForCausalLM.from_pretrained(repository, device_map=DEVICE)
             # On the CPU, the loader leaves the weights in a mapping of the file.
-            tms.adopt(model, tag, backup=BACKUP, retain=True)
+            tms.adopt(model, tag)
         return Version(tag, tokenizer, model)
 
 

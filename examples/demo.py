@@ -26,23 +26,26 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     name = parser.parse_args().model
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    backup: tms.Backup = "host" if device == "cuda" else "disk"
 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name)
-    tms.adopt(model.to(device), "weights", backup=backup)
+    tms.adopt(model.to(device), "weights")
 
     def generate() -> str:
         prompt = tokenizer("The three primary colours are", return_tensors="pt").to(device)
         tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False)
         return str(tokenizer.decode(tokens[0]))
 
-    print(f"{name} on {device}, with a {backup} backup")
+    print(f"{name} on {device}")
     print(f"before:  {(before := generate())!r}")
     resident = used_mib(device)
     report = tms.pause("weights")
     print(f"paused   {report.bytes / 2**20:.0f} MiB in {1000 * report.seconds:.0f} ms;", end=" ")
     print(f"memory in use went from {resident:.0f} to {used_mib(device):.0f} MiB")
+    try:
+        generate()
+    except RuntimeError as error:
+        print(f"touched: {error}")
     print(f"resumed  in {1000 * tms.resume('weights').seconds:.0f} ms")
     print(f"after:   {(after := generate())!r}")
     if after != before:

@@ -13,7 +13,6 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import tms
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BACKUP: tms.Backup = "host" if DEVICE == "cuda" else "disk"
 WIDTH, LAYERS = 2048 if DEVICE == "cuda" else 256, 2
 VOCABULARY, BATCH, LENGTH = 8, 64, 12
 WEIGHT_BYTES = LAYERS * 10 * 4 * WIDTH**2
@@ -69,7 +68,7 @@ class Generator:
     """The generator needs no backup, because it gets new weights each time that it wakes."""
 
     def __init__(self) -> None:
-        with tms.region("generator"):
+        with tms.region("generator", backup=None):
             self.llama = new_llama().requires_grad_(False)
             self.tokens = torch.zeros(BATCH, LENGTH, dtype=torch.int64, device=DEVICE)
             # As an inference engine does, it sets all the memory that it can aside for a cache.
@@ -100,7 +99,7 @@ def main() -> None:
     generator = Generator()
     tms.pause("generator")
     # A region would miss the gradients, which autograd allocates on threads of its own.
-    tms.capture_all("trainer", backup=BACKUP, retain=True)
+    tms.capture_all("trainer")
     trainer = Trainer()
     for number in range(1, rounds + 1):
         expected = probe(trainer.llama)

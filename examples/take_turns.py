@@ -36,7 +36,7 @@ def main() -> None:
     options = parser.parse_args()
 
     model, answer = programs[options.program]()
-    tms.adopt(model, options.program, backup="disk" if DEVICE == "cpu" else "host", retain=True)
+    tms.adopt(model, options.program)
     tms.pause(options.program)
 
     with tms.Residency(400e6, device=DEVICE, shared=options.group) as residency:

@@ -34,15 +34,18 @@ pub use crate::base::error::{Error, Result};
 pub use crate::base::policy::{BackupKind, Policy};
 pub use crate::base::settings::{Packing, Settings};
 pub use crate::base::stats::{Activity, Stats, Usage};
+pub use crate::base::system::headroom::HostRam;
 pub use crate::base::units::{Address, Bytes, Span};
 pub use crate::base::watch::Completion;
 pub use crate::driver::{Class, Gauge, Ledger, Meter};
 pub use crate::heap::{Contents, Segment};
-pub use crate::runtime::core::{Core, Freed, Route};
+pub use crate::runtime::core::{Closed, Core, Freed, Hold, Listener, Route};
 pub use crate::runtime::ipc::{Export, Import};
 pub use crate::runtime::offload::{Offload, OffloadStats, OffloadTerms, Source};
 pub use crate::runtime::replay::{Replay, replay};
-pub use crate::runtime::residency::{Lease, Occupancy, Owner, Readiness, Residency, Terms};
+pub use crate::runtime::residency::{
+    Lease, Occupancy, Owner, PassLease, Readiness, Residency, Terms,
+};
 pub use crate::runtime::trace::{Ending, timeline};
 pub use crate::store::View;
 pub use crate::switch::{Pending, Report};

@@ -4,9 +4,13 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
+#include <malloc.h>
 
 #include <algorithm>
+#include <set>
 
+#include "access/hold.h"
+#include "access/storages.h"
 #include "cuda/support.h"
 #include "scopes.h"
 #include "storage.h"
@@ -44,15 +48,6 @@ void require_apart(std::vector<c10::StorageImpl*> storages) {
                     "tms: cannot adopt two storages that overlap; adopt a clone of one");
 }
 
-/// Why moving `storage` would break something, or null.
-const char* obstacle(c10::StorageImpl& storage) {
-  if (!core::paused_tag_of(start_of(storage), storage.nbytes()).empty()) {
-    return "it is paused; resume it first";
-  }
-  return Weight::of(storage) != nullptr ? "it is offloaded; remove the offload first"
-                                        : why_tied_to_address(storage);
-}
-
 void require_in_heap(const void* data) {
   TORCH_CHECK(
       core::is_claimed(address(data)) && !core::is_in_segment(address(data)),
@@ -65,39 +60,22 @@ void wait_for(c10::Device device) {
   }
 }
 
-/// Chooses the policy of each storage that `adopt` is given.
-class PolicyChoice {
- public:
-  PolicyChoice(std::string_view tag, std::optional<Backup> backup, std::optional<Retain> retain)
-      : tag_(tag), backup_(backup), retain_(retain), of_tag_(core::backup_of_tag(text(tag))) {}
-
-  /// Null for a storage that is in the tag and stays as it is.
-  [[nodiscard]] std::optional<core::Policy> change(c10::StorageImpl& storage) const {
-    const std::size_t start = start_of(storage);
-    const bool is_in_tag = storage.nbytes() > 0 && core::tag_of(start) == rust::String(tag_);
-    const core::Policy own = core::backup_at(start);
-    const core::Policy usual = is_in_tag || of_tag_.backup == core::Backup::None ? own : of_tag_;
-    const core::Backup backup = backup_ ? static_cast<core::Backup>(*backup_) : usual.backup;
-    const bool retain = retain_ ? *retain_ == Retain::Yes : usual.retain && backup == usual.backup;
-    const core::Policy chosen{backup, retain};
-    const bool stays = is_in_tag && ((!backup_ && !retain_) || is_on_route(start, chosen));
-    return stays ? std::nullopt : std::optional(chosen);
+/// The policy that `storage` is to move to, or null if it is in the tag and stays as it is.
+std::optional<core::Policy> change_of(c10::StorageImpl& storage, std::string_view tag,
+                                      std::optional<Backup> backup, std::optional<Retain> retain) {
+  const std::size_t start = start_of(storage);
+  const bool is_in_tag =
+      storage.nbytes() > 0 && core::tag_of(start) == rust::String(std::string(tag));
+  if (is_in_tag && !backup && !retain) {
+    return std::nullopt;
   }
+  const core::Policy policy = policy_for(tag, backup, retain, start);
+  const bool stays = is_in_tag && core::is_on_route(start, *make_route(tag, policy));
+  return stays ? std::nullopt : std::optional(policy);
+}
 
-  [[nodiscard]] bool is_on_route(std::size_t start, core::Policy policy) const {
-    const auto backup = static_cast<Backup>(policy.backup);
-    return core::is_on_route(start, *make_route(tag_, backup, Retain{policy.retain}));
-  }
-
- private:
-  std::string tag_;
-  std::optional<Backup> backup_;
-  std::optional<Retain> retain_;
-  core::Policy of_tag_;
-};
-
-/// Moves `storage` to where this thread's region puts new tensors.
-void move(c10::StorageImpl& storage) {
+/// Moves `storage` to where this thread's region puts new tensors, and returns its old memory.
+c10::DataPtr move(c10::StorageImpl& storage) {
   const c10::DeviceGuard on_device(storage.device());
   c10::Allocator& allocator = allocator_for(storage.device_type());
   c10::DataPtr moved = allocator.allocate(storage.nbytes());
@@ -105,7 +83,9 @@ void move(c10::StorageImpl& storage) {
   wait_for(storage.device());
   allocator.copy_data(moved.get(), storage.data(), storage.nbytes());
   wait_for(storage.device());
-  storage.set_data_ptr_noswap(std::move(moved));
+  c10::DataPtr old = storage.set_data_ptr(std::move(moved));
+  access::note_storage(storage);
+  return old;
 }
 
 }  // namespace
@@ -120,12 +100,18 @@ const char* why_tied_to_address(c10::StorageImpl& storage) {
   if (storage.received_cuda() || mapping_of(storage) == Mapping::Shared) {
     return "it is shared with a file or another process; adopt a clone";
   }
-  // Tensor.numpy() leaves this mark on memory that torch owns.
-  if (storage.device().is_cpu() && storage.allocator() != nullptr && !storage.resizable()) {
-    return "a NumPy array points at its memory; adopt a clone";
-  }
-  return nullptr;
+  return has_numpy_view(storage) ? "a NumPy array points at its memory; adopt a clone" : nullptr;
 }
+
+const char* why_not_adoptable(c10::StorageImpl& storage) {
+  if (!core::paused_tag_of(start_of(storage), storage.nbytes()).empty()) {
+    return "it is paused; resume it first";
+  }
+  return is_offloaded(storage) ? "it is offloaded; remove the offload first"
+                               : why_tied_to_address(storage);
+}
+
+void trim_malloc() { malloc_trim(0); }
 
 at::Tensor view_of(const c10::Storage& storage, caffe2::TypeMeta dtype) {
   const c10::DispatchKeySet keys(
@@ -134,8 +120,7 @@ at::Tensor view_of(const c10::Storage& storage, caffe2::TypeMeta dtype) {
 }
 
 c10::Device one_device(std::optional<c10::Device> device) {
-  const c10::Device chosen =
-      device.value_or(c10::Device(cuda::is_available() ? c10::kCUDA : c10::kCPU));
+  const c10::Device chosen = or_default(device);
   covered(chosen);
   if (chosen.is_cpu()) {
     return c10::kCPU;
@@ -147,42 +132,49 @@ c10::Device one_device(std::optional<c10::Device> device) {
 }
 
 at::Tensor empty_in_tag(std::string_view tag, c10::Device device, std::size_t len) {
-  const core::Policy policy = core::backup_of_tag(text(tag));
-  const Region region(tag, static_cast<Backup>(policy.backup), Retain{policy.retain}, device);
+  const Region region(tag, std::nullopt, std::nullopt, device);
   at::Tensor tensor = at::empty({count(len)}, at::device(device).dtype(at::kByte));
   require_in_heap(tensor.const_data_ptr());
   return tensor;
 }
 
 void adopt(c10::ArrayRef<at::Tensor> tensors, std::string_view tag, std::optional<Backup> backup,
-           std::optional<Retain> retain) {
-  // This makes the tag known, and keeps residencies from evicting it half way.
-  const Region whole_call(tag, Backup::None, Retain::No, c10::kCPU);
-  const PolicyChoice choice(tag, backup, retain);
+           std::optional<Retain> retain,
+           const std::function<void(c10::StorageImpl&, c10::DataPtr)>& on_moved) {
+  const auto hold = access::hold(tensors, {std::string(tag)});
   const std::vector<c10::StorageImpl*> storages = storages_of(tensors, "adopt");
   require_apart(storages);
+  // A move may change the tag's policy, so all are chosen first.
+  std::vector<std::pair<c10::StorageImpl*, std::optional<core::Policy>>> changes;
+  std::set<c10::StorageImpl*> seen;
   for (c10::StorageImpl* storage : storages) {
-    const char* reason =
-        storage->nbytes() > 0 && choice.change(*storage) ? obstacle(*storage) : nullptr;
-    TORCH_CHECK_VALUE(reason == nullptr, "tms: cannot adopt a tensor of ", storage->nbytes(),
-                      " bytes: ", reason);
+    if (seen.insert(storage).second) {
+      const auto policy =
+          changes.emplace_back(storage, change_of(*storage, tag, backup, retain)).second;
+      const char* reason = storage->nbytes() > 0 && policy ? why_not_adoptable(*storage) : nullptr;
+      TORCH_CHECK_VALUE(reason == nullptr, "tms: cannot adopt a tensor of ", storage->nbytes(),
+                        " bytes: ", reason);
+    }
   }
-  bool left_cuda_cache = false;
-  for (c10::StorageImpl* storage : storages) {
-    const std::optional<core::Policy> policy = choice.change(*storage);
+  std::set<c10::DeviceType> vacated;
+  for (const auto& [storage, policy] : changes) {
     if (policy && storage->nbytes() > 0) {
-      const auto kind = static_cast<Backup>(policy->backup);
-      const Region region(tag, kind, Retain{policy->retain}, storage->device());
-      move(*storage);
-      left_cuda_cache |= storage->device().is_cuda();
+      const PolicyRegion region(tag, *policy, storage->device());
+      on_moved(*storage, move(*storage));
+      vacated.insert(storage->device_type());
     }
     if (storage->resizable()) {
       resize_in_tag(*storage, tag, policy.value_or(core::backup_at(start_of(*storage))));
     }
   }
-  if (left_cuda_cache) {
-    cuda::empty_torch_cache();
+  for (const c10::DeviceType type : vacated) {
+    type == c10::kCUDA ? cuda::empty_torch_cache() : trim_malloc();
   }
+}
+
+void adopt(c10::ArrayRef<at::Tensor> tensors, std::string_view tag, std::optional<Backup> backup,
+           std::optional<Retain> retain) {
+  adopt(tensors, tag, backup, retain, [](c10::StorageImpl& /*storage*/, c10::DataPtr /*old*/) {});
 }
 
 void adopt(c10::ArrayRef<at::Tensor> tensors, std::string_view tag, Backup backup, Retain retain) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <tms/tms.h>
 
 #include <string_view>
 
@@ -9,6 +10,18 @@ namespace tms {
 
 /// What would break if `storage` moved, or null.
 const char* why_tied_to_address(c10::StorageImpl& storage);
+
+/// Why `adopt` would refuse to move `storage`, or null.
+const char* why_not_adoptable(c10::StorageImpl& storage);
+
+/// The public `adopt`, which gives each storage that it has moved to `on_moved`, with its old
+/// memory.
+void adopt(c10::ArrayRef<at::Tensor> tensors, std::string_view tag, std::optional<Backup> backup,
+           std::optional<Retain> retain,
+           const std::function<void(c10::StorageImpl&, c10::DataPtr)>& on_moved);
+
+/// Gives the system the memory that CPU tensors have left in malloc's heap.
+void trim_malloc();
 
 /// An empty tensor over `storage`. Making it touches no memory, so the storage may be paused.
 at::Tensor view_of(const c10::Storage& storage, caffe2::TypeMeta dtype);

@@ -63,10 +63,6 @@ const char* tms_last_error(int* is_out_of_memory) {
 void tms_set_out_of_memory_callback(int (*callback)(const char*, size_t, int, size_t)) {
   static auto* const current = new tms::Subscription;
   static std::mutex mutex;
-  const auto ask = [callback](const tms::Shortage& shortage) {
-    const int device = shortage.device.is_cpu() ? -1 : shortage.device.index();
-    return callback(shortage.tag.data(), shortage.tag.size(), device, shortage.bytes) != 0;
-  };
   const std::scoped_lock lock(mutex);
-  *current = callback != nullptr ? tms::on_out_of_memory(ask) : tms::Subscription();
+  *current = tms::subscribe(callback);
 }

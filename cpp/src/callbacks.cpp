@@ -7,6 +7,7 @@
 #include <list>
 #include <mutex>
 
+#include "access/storages.h"
 #include "cpu_allocator.h"
 #include "cuda/support.h"
 
@@ -92,6 +93,16 @@ Subscription observe(std::function<void(const MemoryEvent&)> observer) {
   return Observers::get().add(std::move(observer));
 }
 
+Subscription subscribe(RawRescuer callback) {
+  if (callback == nullptr) {
+    return {};
+  }
+  return on_out_of_memory([callback](const Shortage& shortage) {
+    return callback(shortage.tag.data(), shortage.tag.size(), index_of(shortage.device),
+                    shortage.bytes) != 0;
+  });
+}
+
 bool should_retry(const Shortage& shortage, int attempt) {
   return attempt < kMostAttempts &&
          Rescuers::get().any([&](const auto& rescuer) { return rescuer(shortage); });
@@ -109,6 +120,11 @@ core::Block take_block(std::int16_t device, const void* stream, std::size_t len,
     return should_retry({std::string(tag), device_at(device), len}, attempt);
   };
   const core::Block block = retrying([&] { return checked(allocate); }, make_room);
+  if (block.start != 0) {
+    using access::Requester;
+    access::expect_storage(block.start, len,
+                           route != nullptr ? Requester::OtherLibrary : Requester::Torch);
+  }
   if (block.start != 0 && !Observers::get().is_empty()) {
     announce({MemoryEvent::Kind::Allocate, std::string(core::tag_of(block.start)),
               device_at(device), pointer(block.start), block.len});
@@ -129,6 +145,7 @@ c10::DataPtr own_block(c10::Device device, std::size_t start, std::size_t len) {
 }
 
 core::Freed give_block(void* data) noexcept {
+  access::forget_storages(address(data));
   if (Observers::get().is_empty()) {
     return core::free(address(data));
   }

@@ -18,6 +18,12 @@ inline bool may_be_in_a_region() {
   return core::are_any_regions_open() && (python::refresh_regions_in_allocator(), true);
 }
 
+/// An out-of-memory callback in the form of `tms_set_out_of_memory_callback`.
+using RawRescuer = int (*)(const char* tag, std::size_t tag_size, int device, std::size_t size);
+
+/// The result is empty for null.
+Subscription subscribe(RawRescuer callback);
+
 /// Whether a callback has made room and asks for the attempt after this one.
 bool should_retry(const Shortage& shortage, int attempt);
 

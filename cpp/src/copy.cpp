@@ -176,17 +176,17 @@ std::string obstacle(const Copy& copy) {
     return c10::str("the source has no backup, so pausing tag \"", tag_of(source).value_or(""),
                     "\" discarded it");
   }
-  if (Weight::of(*storage_of(target)) != nullptr) {
+  if (is_offloaded(*storage_of(target))) {
     return "the target is offloaded, and so is read-only; remove the offload first";
   }
-  if (const std::string tag(paused_tag_of(extent_of(target))); !tag.empty()) {
+  if (const std::string tag(paused_tag_of(whole_of(*storage_of(target)))); !tag.empty()) {
     return c10::str("the target's tag \"", tag, "\" is paused; resume it first");
   }
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   if (at::has_internal_overlap(without_repeats(copy).target) == at::MemOverlap::Yes) {
     return "the target is expanded, and so cannot hold different values";
   }
-  if (Weight::of(*storage_of(source)) != nullptr) {
+  if (is_offloaded(*storage_of(source)) || is_in_backup(source)) {
     return "";
   }
   const at::MemOverlapStatus overlap = at::get_overlap_status(source, target);
@@ -207,7 +207,7 @@ void run(const std::vector<Copy>& copies) {
       whole.target.unsafeGetTensorImpl()->bump_version();
     }
     const Copy copy = without_repeats(whole);
-    if (contents_of(copy.source) == core::Contents::Stored) {
+    if (is_in_backup(copy.source)) {
       stored[index_of(copy.target.device())].push_back(copy);
     } else {
       copy.target.copy_(copy.source);

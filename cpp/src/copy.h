@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "access/seal.h"
 #include "storage.h"
 
 namespace tms {
@@ -17,6 +18,14 @@ struct Copy {
 inline core::Contents contents_of(const at::Tensor& tensor) {
   const Extent extent = extent_of(tensor);
   return core::contents(extent.start, extent.len);
+}
+
+/// Whether the tensor has to be read through the core. A view whose own bytes are resident has to,
+/// if its storage is sealed.
+inline bool is_in_backup(const at::Tensor& tensor) {
+  c10::StorageImpl* storage = storage_of(tensor);
+  return contents_of(tensor) == core::Contents::Stored ||
+         (storage != nullptr && access::is_sealed(*storage));
 }
 
 /// Why the tensor's bytes cannot be copied, as the end of a sentence about it, or null.

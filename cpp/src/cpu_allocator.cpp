@@ -2,6 +2,7 @@
 
 #include <c10/core/CPUAllocator.h>
 
+#include "access/observer.h"
 #include "callbacks.h"
 
 namespace tms {
@@ -19,6 +20,7 @@ void report(void* data, std::int64_t change) {
 class CpuAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(std::size_t len) override {
+    access::throw_if_refused();
     const bool is_ours = len > 0 && may_be_in_a_region();
     const core::Block block = is_ours ? take_block(kCpu, nullptr, len) : core::Block{};
     void* data = pointer(block.start);

@@ -22,7 +22,7 @@ struct Residency::State {
   bool is_shared;
 };
 
-struct WeightSet;
+class WeightSet;
 
 /// It keeps nothing alive, so that deleting a model ends its offload.
 struct OffloadState {

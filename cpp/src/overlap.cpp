@@ -1,10 +1,9 @@
 #include "overlap.h"
 
-#include <atomic>
 #include <set>
 
+#include "access/observer.h"
 #include "cuda/support.h"
-#include "dispatch.h"
 #include "scopes.h"
 #include "storage.h"
 
@@ -13,31 +12,16 @@ namespace {
 
 /// One open `Overlap`.
 struct Pass {
+  std::optional<rust::Box<core::PassLease>> lease;
   Pending pending;
-  std::vector<core::Span> order;
-  std::set<Extent> seen;
+  std::vector<core::Span> order = {};
+  std::set<std::size_t> seen = {};
   bool has_thrown = false;
+  access::InputDemand demand = {};
 };
 
 /// Innermost last.
 thread_local std::vector<Pass> passes;
-
-/// The passes of all threads. Torch's worker threads run ops for a pass that is not their own.
-std::atomic<int> open_passes{0};
-
-/// Holds `stream`, or else the tensor's current stream, until any resume has brought `memory`.
-void hold(const at::Tensor& tensor, Extent memory, std::optional<c10::Stream> stream) {
-  if (tensor.is_cuda() && !stream) {
-    stream = cuda::current_stream(tensor.device().index());
-  }
-  // A stream that is being captured cannot wait for work outside its graph, so the caller waits.
-  const bool is_queued = tensor.is_cuda() && stream && stream->device_type() == c10::kCUDA &&
-                         !cuda::is_capturing(*stream);
-  checked([&] {
-    core::wait_for_span({memory.start, memory.len}, is_queued ? stream->device_index() : kCpu,
-                        is_queued ? cuda::handle_of(*stream) : 0);
-  });
-}
 
 void hold_current_streams(const Pending& pending) {
   const std::vector<std::int16_t> devices = cuda::started_devices();
@@ -49,19 +33,6 @@ void hold_current_streams(const Pending& pending) {
   }
 }
 
-/// Runs `wait`, and remembers if it throws, so that a failure is reported once.
-template <typename Wait>
-void reporting_once(const Wait& wait) {
-  try {
-    wait();
-  } catch (const c10::Error&) {
-    for (Pass& pass : passes) {
-      pass.has_thrown = true;
-    }
-    throw;
-  }
-}
-
 }  // namespace
 
 void Pending::wait_for(c10::ArrayRef<at::Tensor> tensors, std::optional<c10::Stream> stream) const {
@@ -70,12 +41,15 @@ void Pending::wait_for(c10::ArrayRef<at::Tensor> tensors, std::optional<c10::Str
       // The memory of a sparse tensor is not known.
       stream ? wait(*stream) : hold_current_streams(*this);
     }
-    const Extent memory = memory_of(tensor);
-    if (!core::is_claimed(memory.start)) {
+    c10::StorageImpl* storage = storage_of(tensor);
+    if (storage == nullptr || !core::is_claimed(raw_address(*storage))) {
       continue;
     }
-    hold(tensor, memory, stream);
-    if (const std::string tag = paused_tag_of(memory); !tag.empty()) {
+    access::before_use(*storage, stream);
+    if (is_offloaded(*storage)) {
+      wait();
+    }
+    if (const std::string tag = paused_tag_of(memory_of(tensor)); !tag.empty()) {
       // If this resume has failed, its failure is the cause.
       wait();
       TORCH_CHECK_VALUE(false, "tms: cannot wait for a tensor of tag \"", tag,
@@ -94,40 +68,35 @@ void set_order(c10::ArrayRef<at::Tensor> tensors) {
 }
 
 void enter_overlap(const Tags& tags) {
-  passes.push_back({wake(tags), {}, {}});
-  ++open_passes;
-  dispatch::start_watching();
+  rust::Box<core::PassLease> lease = overlap::request_lease(tags);
+  checked([&] { lease->wait(Seconds::max().count()); });
+  overlap::enter(tags, std::move(lease));
 }
 
 void exit_overlap() {
   TORCH_CHECK(!passes.empty(), "tms: cannot exit an overlap: this thread has not entered one");
   const Pass pass = std::move(passes.back());
   passes.pop_back();
-  --open_passes;
-  dispatch::stop_watching();
   core::set_order({pass.order.data(), pass.order.size()});
   if (!pass.has_thrown) {
     hold_current_streams(pass.pending);
   }
 }
 
-void overlap::before_use(const at::Tensor& tensor) {
-  const Extent memory = memory_of(tensor);
-  if (open_passes == 0 || !core::is_claimed(memory.start)) {
-    return;
-  }
+rust::Box<core::PassLease> overlap::request_lease(const Tags& tags) {
+  return checked([&] { return core::request_pass(Names(tags.names()).slice()); });
+}
+
+void overlap::enter(const Tags& tags, std::optional<rust::Box<core::PassLease>> lease) {
+  passes.push_back({std::move(lease), wake(tags)});
+}
+
+void overlap::note_use(c10::StorageImpl& storage) {
   for (Pass& pass : passes) {
-    if (pass.seen.insert(memory).second) {
-      pass.order.push_back({memory.start, memory.len});
+    if (const std::size_t start = start_of(storage); pass.seen.insert(start).second) {
+      pass.order.push_back({start, storage.nbytes()});
     }
   }
-  reporting_once([&] {
-    hold(tensor, memory, std::nullopt);
-    if (!paused_tag_of(memory).empty()) {
-      // If a resume has failed, its failure is the cause.
-      before_any_use();
-    }
-  });
 }
 
 void overlap::before_any_use() {
@@ -136,6 +105,12 @@ void overlap::before_any_use() {
       hold_current_streams(pass.pending);
     }
   });
+}
+
+void overlap::note_failure() {
+  for (Pass& pass : passes) {
+    pass.has_thrown = true;
+  }
 }
 
 }  // namespace tms

@@ -66,6 +66,9 @@ class Pin::Hold : Scoped {
 Pin pin(const at::Tensor& tensor) {
   TORCH_CHECK_VALUE(tensor.defined() && tensor.is_cpu() && tensor.has_storage(),
                     "tms: only a dense CPU tensor can be pinned");
+  TORCH_CHECK_VALUE(
+      !tag_of(tensor),
+      "tms: cannot pin a tensor: it is in a tag, whose pause would take its pages away");
   cuda::start();
   unpin_when_possible({});
   Pin pin;

@@ -6,6 +6,7 @@
 #include <set>
 #include <tuple>
 
+#include "access/hold.h"
 #include "copy.h"
 
 namespace tms {
@@ -134,6 +135,7 @@ void require_paused(const at::Tensor& tensor) {
 }  // namespace
 
 void copy_state(const NamedTensors& source, const NamedTensors& target) {
+  const auto hold = access::hold_named(source, target);
   const Matching matching(source, target);
   const c10::ArrayRef<std::string> problems = matching.problems;
   const std::size_t listed = std::min(problems.size(), kMostProblemsListed);
@@ -146,6 +148,7 @@ void copy_state(const NamedTensors& source, const NamedTensors& target) {
 }
 
 void read_backup(const at::Tensor& tensor, const at::Tensor& out) {
+  const auto hold = access::hold({tensor, out});
   require_paused(tensor);
   const std::string problem = obstacle({tensor, out});
   TORCH_CHECK_VALUE(problem.empty(), "tms: cannot read the backup into `out`: ", problem);
@@ -153,6 +156,7 @@ void read_backup(const at::Tensor& tensor, const at::Tensor& out) {
 }
 
 at::Tensor read_backup(const at::Tensor& tensor) {
+  const auto hold = access::hold(tensor);
   require_paused(tensor);
   const Outside outside;
   const Extent extent = extent_of(tensor);

@@ -1,5 +1,6 @@
 #include <torch/csrc/profiler/stubs/base.h>
 
+#include "adopt.h"
 #include "callbacks.h"
 #include "cuda/support.h"
 #include "internals.h"
@@ -97,6 +98,7 @@ bool Pending::done() const {
 }
 
 Report Pending::wait() const {
+  const NvtxRange range("tms.wait", {});
   return state_ ? from(checked([&] { return state_->resume->wait(); })) : Report{};
 }
 
@@ -111,6 +113,7 @@ void Pending::wait(c10::Stream stream) const {
 void empty_cache() {
   cuda::before_switch();
   checked(core::trim_all);
+  trim_malloc();
 }
 
 void remove(std::string_view tag) {

@@ -7,10 +7,12 @@
 #include <mutex>
 #include <tuple>
 
+#include "scopes.h"
+
 namespace tms {
 namespace {
 
-using Destination = std::tuple<std::string, Backup, Retain, c10::DeviceType>;
+using Destination = std::tuple<std::string, core::Backup, core::Retain, c10::DeviceType>;
 
 /// Guards everything in this file.
 std::mutex mutex;
@@ -23,7 +25,7 @@ class TagAllocator final : public c10::Allocator {
     std::unique_lock lock(mutex);
     const auto [tag, backup, retain, type] = destination;
     lock.unlock();
-    const Region region(tag, backup, retain, type);
+    const PolicyRegion region(tag, {backup, retain}, type);
     return inner_.allocate(len);
   }
 
@@ -106,8 +108,7 @@ bool is_resized_in_tag(const c10::StorageImpl& storage) {
 void resize_in_tag(c10::StorageImpl& storage, std::string_view tag, core::Policy policy) {
   static auto* const registry = new Registry;
   const std::scoped_lock lock(mutex);
-  registry->add(storage, {std::string(tag), static_cast<Backup>(policy.backup),
-                          Retain{policy.retain}, storage.device_type()});
+  registry->add(storage, {std::string(tag), policy.backup, policy.retain, storage.device_type()});
 }
 
 }  // namespace tms

@@ -27,8 +27,7 @@ void run(const std::string& folder) {
   const c10::Device device = example["input"].device();
   Tensors weights;
   {
-    const tms::Region region("model", device.is_cuda() ? tms::Backup::Host : tms::Backup::Disk,
-                             tms::Retain::No, device);
+    const tms::Region region("model", tms::Backup::Auto, std::nullopt, device);
     weights = load(folder + "/weights.pt");
   }
   torch::inductor::AOTIModelPackageLoader model(folder + "/model.pt2");

@@ -38,7 +38,6 @@ Models::Models(const std::filesystem::path& folder, c10::Device device, tms::Res
                tms::Seconds timeout)
     : device_(device), residency_(std::move(residency)), timeout_(timeout) {
   // A CPU model's backup would save nothing in RAM.
-  const tms::Backup backup = device.is_cuda() ? tms::Backup::Host : tms::Backup::Disk;
   for (const std::filesystem::path& path : std::filesystem::directory_iterator(folder)) {
     if (path.extension() != ".pt") {
       continue;
@@ -49,7 +48,7 @@ Models::Models(const std::filesystem::path& folder, c10::Device device, tms::Res
     try {
       torch::jit::ExtraFilesMap extra{{"limits.json", "null"}};
       {
-        const tms::Region region(name, backup, tms::Retain::Yes, device);
+        const tms::Region region(name, tms::Backup::Auto, std::nullopt, device);
         models_[name].module = torch::jit::load(path, device, extra);
       }
       models_[name].module.eval();

@@ -52,8 +52,8 @@ pub enum Error {
     BadCheckpoint { path: PathBuf, problem: String },
 
     #[error(
-        "{0:?} has been changed or cut short since it was loaded. Load it into the same module \
-         again, or delete its tensors first. From now on, replace such a file by a rename"
+        "{0:?} has been changed, cut short or opened for writing since it was loaded. Load it into \
+         the same module again, or delete its tensors first. From now on, replace such a file by a rename"
     )]
     CheckpointChanged(PathBuf),
 

@@ -16,6 +16,8 @@ pub enum BackupKind {
     Disk,
     /// In host RAM that is mapped at the tensor's own address.
     Mapped,
+    /// In host RAM for a GPU while the host has room, and otherwise in a private file.
+    Auto,
 }
 
 impl BackupKind {
@@ -25,6 +27,7 @@ impl BackupKind {
             Self::Host => "host",
             Self::Disk => "disk",
             Self::Mapped => "mapped",
+            Self::Auto => "auto",
         }
     }
 }
@@ -33,10 +36,10 @@ impl FromStr for BackupKind {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let all = [Self::None, Self::Host, Self::Disk, Self::Mapped];
+        let all = [Self::None, Self::Host, Self::Disk, Self::Mapped, Self::Auto];
         all.into_iter().find(|kind| kind.name() == name).ok_or_else(|| {
             Error::InvalidArgument(format!(
-                r#"unknown backup kind {name:?}; use "none", "host", "disk" or "mapped""#
+                r#"unknown backup kind {name:?}; use "none", "host", "disk", "mapped" or "auto""#
             ))
         })
     }
@@ -47,6 +50,22 @@ impl FromStr for BackupKind {
 pub struct Policy {
     /// Where paused contents are kept.
     pub backup: BackupKind,
-    /// Keep the backup after a resume, so that the next pause copies only what changed.
-    pub retain: bool,
+    /// Whether the backup is kept after a resume, so that the next pause copies only what changed.
+    /// With `None` it is kept for as long as the host has ample room.
+    pub retain: Option<bool>,
+}
+
+impl Policy {
+    /// The policy of a tag for which nothing has been chosen.
+    pub const AUTO: Self = Self { backup: BackupKind::Auto, retain: None };
+
+    /// This policy with the parts that a caller has chosen. Another backup does not inherit `retain`.
+    pub(crate) fn with(self, backup: Option<BackupKind>, retain: Option<bool>) -> Self {
+        let backup = backup.unwrap_or(self.backup);
+        Self { backup, retain: retain.or(self.retain.filter(|_| backup == self.backup)) }
+    }
+
+    pub(crate) fn discards(self) -> bool {
+        self.backup == BackupKind::None
+    }
 }

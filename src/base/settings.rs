@@ -5,9 +5,10 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Once;
 
 use crate::base::error::{Error, Result};
-use crate::base::policy::BackupKind;
+use crate::base::policy::{BackupKind, Policy};
 use crate::base::units::Bytes;
 
 /// Whether backups are compressed.
@@ -72,9 +73,14 @@ impl Settings {
 
     /// The errors that malformed variables would cause at a later pause.
     pub(crate) fn problems(&self) -> impl Iterator<Item = Error> {
-        [self.packing().err(), self.retains_host_backups().err(), disk_buffer().err()]
-            .into_iter()
-            .flatten()
+        [
+            self.packing().err(),
+            self.retains_host_backups().err(),
+            disk_buffer().err(),
+            guard_requested().err(),
+        ]
+        .into_iter()
+        .flatten()
     }
 }
 
@@ -82,7 +88,7 @@ impl Settings {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Launch {
     pub captures_all: bool,
-    pub backup: BackupKind,
+    pub policy: Policy,
     /// `TMS_WHOLE_BLOCKS`, if it is set.
     pub whole_blocks: Option<bool>,
 }
@@ -103,10 +109,30 @@ impl Launch {
                 return Err(Error::InvalidArgument(format!("set {other} or {name}, not both")));
             }
         }
-        let backup = chosen.map_or(BackupKind::None, |(_, kind)| kind);
+        // Without this variable, which `tms run` sets, the others mean what they do in torch_memory_saver.
+        let usual = if flag("TMS_INIT_ENABLE_AUTO_BACKUP")? {
+            Policy::AUTO
+        } else {
+            Policy { backup: BackupKind::None, retain: Some(false) }
+        };
+        let policy = Policy { backup: chosen.map_or(usual.backup, |(_, kind)| kind), ..usual };
         let whole_blocks = variable(WHOLE_BLOCKS).map(|_| flag(WHOLE_BLOCKS)).transpose()?;
-        Ok(Self { captures_all: flag("TMS_INIT_ENABLE")?, backup, whole_blocks })
+        Ok(Self { captures_all: flag("TMS_INIT_ENABLE")?, policy, whole_blocks })
     }
+}
+
+/// Keeps NCCL from registering the buffers of captured collectives, unless the user has decided that.
+/// It would go on using their old pages after a resume, and it has no switch but this variable.
+pub(crate) fn stop_nccl_registration() {
+    static ONCE: Once = Once::new();
+    const NAME: &str = "NCCL_GRAPH_REGISTER";
+    ONCE.call_once(|| {
+        if variable(NAME).is_none() {
+            // SAFETY: another thread's `getenv` can race with this, as it can with each of the
+            // variables that torch and CUDA set when they start. It happens once in a process.
+            unsafe { env::set_var(NAME, "0") };
+        }
+    });
 }
 
 /// Whether `TMS_GUARD` is set.

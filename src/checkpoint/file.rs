@@ -7,7 +7,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use rustix::fs::{Advice, fadvise};
 
@@ -15,15 +14,13 @@ use super::header::Header;
 use super::packed::{self, BLOCK, Table};
 use crate::base::error::{Error, Result};
 use crate::base::system::pages::is_on_tmpfs;
-
-/// A file's length and the time of its last write. Renaming or deleting it changes neither.
-type Stamp = (u64, Option<SystemTime>);
+use crate::base::system::writes::{Notifier, WriteDetector};
 
 /// A safetensors file. A packed one stands for the file that it was packed from.
 pub struct File {
     path: PathBuf,
     descriptor: fs::File,
-    stamp: Stamp,
+    writes: WriteDetector,
     data: Data,
 }
 
@@ -35,14 +32,14 @@ enum Data {
 
 impl File {
     /// Reads nothing but the header.
-    pub(super) fn open(path: &Path) -> Result<(Arc<Self>, Header)> {
+    pub(super) fn open(path: &Path, notifier: &Notifier) -> Result<(Arc<Self>, Header)> {
         let descriptor = open_regular(path)?;
-        let stamp = stamp(&descriptor).map_err(Error::file(path))?;
-        let header = Header::read(&descriptor, stamp.0, path)?;
+        let writes = WriteDetector::new(&descriptor, notifier).map_err(Error::file(path))?;
+        let header = Header::read(&descriptor, writes.len(), path)?;
         // This doubles the kernel's readahead, and a file system may ignore it.
         let _ = fadvise(&descriptor, 0, None, Advice::Sequential);
         let data = Data::Plain(header.data_start());
-        let mut file = Self { path: path.into(), descriptor, stamp, data };
+        let mut file = Self { path: path.into(), descriptor, writes, data };
         if !packed::is_container(&header) {
             return Ok((file.into(), header));
         }
@@ -57,12 +54,17 @@ impl File {
 
     /// Whether the file has not been written since it was opened.
     pub fn is_unchanged(&self) -> bool {
-        stamp(&self.descriptor).is_ok_and(|now| now == self.stamp)
+        self.writes.is_unchanged(&self.descriptor)
+    }
+
+    /// Whether a process has the file open or mapped for writing, and so could change it unseen.
+    pub fn has_writer(&self) -> bool {
+        self.writes.has_writer(&self.descriptor)
     }
 
     /// The descriptor and the offsets of the data, if all the data is in RAM as it is to be loaded.
     pub(crate) fn data_in_ram(&self) -> Option<(BorrowedFd<'_>, Range<u64>)> {
-        let (&Data::Plain(start), (len, _)) = (&self.data, self.stamp) else { return None };
+        let (&Data::Plain(start), len) = (&self.data, self.writes.len()) else { return None };
         let has_no_holes = self.descriptor.metadata().is_ok_and(|it| it.blocks() * 512 >= len);
         (has_no_holes && is_on_tmpfs(&self.descriptor))
             .then(|| (self.descriptor.as_fd(), start..len))
@@ -88,10 +90,6 @@ pub(super) fn open_regular(path: &Path) -> Result<fs::File> {
         return Err(Error::bad_checkpoint(path, "is not a regular file"));
     }
     fs::File::open(path).map_err(Error::file(path))
-}
-
-fn stamp(file: &fs::File) -> std::io::Result<Stamp> {
-    file.metadata().map(|it| (it.len(), it.modified().ok()))
 }
 
 /// Reads the data of files. It keeps the last block that it has unpacked, for the tensor that follows.

@@ -20,12 +20,13 @@ pub use self::file::{File, Reader};
 pub use self::header::Tensor;
 pub use self::writer::{Writer, convert};
 use crate::base::error::{Error, Result};
+use crate::base::system::writes::Notifier;
 
 /// Every tensor of the checkpoint at `path`, with its file, in the order in which they are stored.
-pub fn open(path: &Path) -> Result<Vec<(Arc<File>, Tensor)>> {
+pub(crate) fn open(path: &Path, notifier: &Notifier) -> Result<Vec<(Arc<File>, Tensor)>> {
     let (mut all, mut names) = (Vec::new(), FxHashSet::default());
     for (path, promised) in locate::shards(path)? {
-        let (file, header) = File::open(&path)?;
+        let (file, header) = File::open(&path, notifier)?;
         for tensor in header.tensors {
             if !names.insert(tensor.name.clone()) {
                 let problem = format!("has {:?}, which an earlier shard has too", tensor.name);

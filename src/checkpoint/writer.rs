@@ -13,6 +13,7 @@ use super::packed::{self, BLOCK, CONTAINER_HEADER, Row};
 use super::{File, Reader, Tensor};
 use crate::base::error::{Error, Result};
 use crate::base::system::parallel;
+use crate::base::system::writes::Notifier;
 
 /// How much data is packed, or converted, at a time.
 const BATCH: usize = 32 * BLOCK;
@@ -148,7 +149,7 @@ fn folder_of(path: &Path) -> &Path {
 
 /// Writes the file at `source` again, packed or plain. Unpacking gives back every byte of the original.
 pub fn convert(source: &Path, target: &Path, is_packed: bool) -> Result<()> {
-    let (file, header) = File::open(source)?;
+    let (file, header) = File::open(source, &Notifier::default())?;
     let len = header.data_len();
     let mut writer = Writer::with_header(target, header.json, len, is_packed)?;
     let mut buffer = vec![0; BATCH.min(len as usize)];

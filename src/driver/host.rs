@@ -62,34 +62,43 @@ impl Backend for HostBackend {
     }
 
     unsafe fn submit(&self, _: Stream, work: Work<'_>) -> Result<()> {
-        // SAFETY: the caller lends us every buffer that the work names, and they do not overlap.
+        // SAFETY: the caller lends us every buffer that the work names. One that is written overlaps no
+        // other, and one that is only read, such as the key, may be shared with other threads.
         unsafe {
             match work {
                 Work::Copy(from, to) => {
                     to.as_ptr::<u8>().copy_from_nonoverlapping(from.start.as_ptr(), from.len().0);
                 }
-                Work::Fill(span, byte) => array(span).fill(byte),
+                Work::Fill(span, byte) => array_mut(span).fill(byte),
                 Work::Survey { questions, key, findings } => {
-                    let (questions, key) = (&*array::<Question>(questions), &*array(key));
+                    let (questions, key) = (array::<Question>(questions), array(key));
                     let findings = slice::from_raw_parts_mut(findings.as_ptr(), questions.len());
                     let pairs = questions.iter().zip(findings);
                     parallel::for_each(parallel::width(), pairs, |(question, finding)| {
-                        *finding = Finding::of(words(question.chunk, question.len), *question, key);
+                        *finding = Finding::of(
+                            array(span_at(question.chunk, question.len)),
+                            *question,
+                            key,
+                        );
                         Ok(())
                     })?;
                 }
                 Work::Pack(tasks) => {
                     for task in tasks {
-                        let packed = words(task.packed, task.packed_len);
-                        codec::pack(task.code, words(task.chunk, task.len), packed);
+                        let packed = array_mut(span_at(task.packed, task.packed_len));
+                        codec::pack(task.code, array(span_at(task.chunk, task.len)), packed);
                     }
                 }
                 Work::Unpack(tasks) => {
                     for task in tasks {
-                        let chunk = words(task.chunk, task.len);
+                        let chunk = array_mut(span_at(task.chunk, task.len));
                         match task.code {
                             Code::NONE => Encoding::Repeat(task.pattern).decode(&[], chunk),
-                            code => codec::unpack(code, words(task.packed, task.packed_len), chunk),
+                            code => codec::unpack(
+                                code,
+                                array(span_at(task.packed, task.packed_len)),
+                                chunk,
+                            ),
                         }
                     }
                 }
@@ -109,15 +118,19 @@ fn refused(call: &'static str, wanted: Bytes) -> impl FnOnce(Errno) -> Error {
 }
 
 /// # Safety
-/// `span` is mapped, aligned for `T`, and lent to the caller for `'a`.
-unsafe fn array<'a, T: bytemuck::Pod>(span: Span) -> &'a mut [T] {
+/// `span` is mapped and aligned for `T`, and nothing writes to it for `'a`.
+unsafe fn array<'a, T: bytemuck::Pod>(span: Span) -> &'a [T] {
+    // SAFETY: as the caller promises; any bytes are a valid `T`.
+    unsafe { slice::from_raw_parts(span.start.as_ptr(), span.len().0 / size_of::<T>()) }
+}
+
+/// # Safety
+/// `span` is mapped, writable and aligned for `T`, and nothing else uses it for `'a`.
+unsafe fn array_mut<'a, T: bytemuck::Pod>(span: Span) -> &'a mut [T] {
     // SAFETY: as the caller promises; any bytes are a valid `T`.
     unsafe { slice::from_raw_parts_mut(span.start.as_ptr(), span.len().0 / size_of::<T>()) }
 }
 
-/// # Safety
-/// As for [`array`].
-unsafe fn words<'a>(start: u64, len: u32) -> &'a mut [u32] {
-    // SAFETY: as the caller promises.
-    unsafe { array(Span::new(Address(start as usize), Bytes(len as usize))) }
+fn span_at(start: u64, len: u32) -> Span {
+    Span::new(Address(start as usize), Bytes(len as usize))
 }

@@ -5,10 +5,11 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::bridge::{self, Failure, Host};
+use super::bridge::{self, Failure, Host, Listener};
 use crate::base::error::{Error, Result, contain_panic, log_panic};
+use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{DeviceId, Devices};
-use crate::runtime::core::Core;
+use crate::runtime::core::{self, Core};
 use crate::runtime::process;
 
 thread_local! {
@@ -82,6 +83,36 @@ impl process::Host for &'static Host {
 
 pub(super) fn set_host(host: &'static Host) {
     process::set_host(host);
+}
+
+// SAFETY: `host.h` requires it of every implementation.
+unsafe impl Sync for Listener {}
+
+impl core::Listener for &'static Listener {
+    fn reseal(&self, tag: &str) {
+        cxx::let_cxx_string!(tag = tag);
+        Listener::reseal(self, &tag);
+    }
+
+    fn expect_arrivals(&self) {
+        Listener::expect_arrivals(self);
+    }
+}
+
+pub(super) fn set_listener(listener: &'static Listener) {
+    process::set_listener(listener);
+}
+
+impl From<bridge::Span> for Span {
+    fn from(span: bridge::Span) -> Self {
+        Self::new(Address(span.start), Bytes(span.len))
+    }
+}
+
+impl From<Span> for bridge::Span {
+    fn from(span: Span) -> Self {
+        Self { start: span.start.0, len: span.len().0 }
+    }
 }
 
 impl From<bridge::Devices> for Devices {

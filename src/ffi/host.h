@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 namespace tms::core {
 
@@ -21,6 +22,14 @@ class Host {
 
   /// Suspends this thread's regions whose coroutines are not running, and resumes the others.
   virtual void refresh_regions() const noexcept = 0;
+};
+
+/// Hears of switches, as `Listener` in the core says. It lives as long as the process.
+class Listener {
+ public:
+  virtual ~Listener() = default;
+  virtual void reseal(const std::string& tag) const noexcept = 0;
+  virtual void expect_arrivals() const noexcept = 0;
 };
 
 }  // namespace tms::core

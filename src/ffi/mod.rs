@@ -6,6 +6,7 @@
 //! with -1 for the CPU.
 #![allow(clippy::unnecessary_box_returns, reason = "cxx passes opaque types in boxes")]
 
+mod access;
 mod blocks;
 mod boundary;
 mod checkpoints;
@@ -20,8 +21,8 @@ mod tags;
 
 #[allow(clippy::wildcard_imports, reason = "the bridge below names every one")]
 use self::{
-    blocks::*, boundary::*, checkpoints::*, inspection::*, offload::*, regions::*, residency::*,
-    sharing::*, switching::*, tags::*,
+    access::*, blocks::*, boundary::*, checkpoints::*, inspection::*, offload::*, regions::*,
+    residency::*, sharing::*, switching::*, tags::*,
 };
 use crate::runtime::core::Route;
 use crate::runtime::process::completions::take as take_completions;
@@ -41,12 +42,25 @@ mod bridge {
         Host,
         Disk,
         Mapped,
+        Auto,
+    }
+
+    enum Retain {
+        No,
+        Yes,
+        Auto,
     }
 
     #[derive(Clone, Copy)]
     struct Policy {
         backup: Backup,
-        retain: bool,
+        retain: Retain,
+    }
+
+    /// As in [`crate::Closed`].
+    struct Closed {
+        ranges: Vec<Span>,
+        spans: Vec<Span>,
     }
 
     /// Where the contents of some addresses are, as in [`crate::Contents`].
@@ -73,7 +87,7 @@ mod bridge {
     /// What the `TMS_INIT_` variables ask for.
     struct Launch {
         captures_all: bool,
-        backup: String,
+        policy: Policy,
     }
 
     /// The largest value stands for no limit.
@@ -105,7 +119,6 @@ mod bridge {
     struct OffloadTerms {
         budget: usize,
         device: i16,
-        has_backup: bool,
         backup: Backup,
         companions: Vec<usize>,
     }
@@ -194,6 +207,10 @@ mod bridge {
         fn settle(self: &Host);
         fn is_filling_a_pool(self: &Host) -> bool;
         fn refresh_regions(self: &Host);
+
+        type Listener;
+        fn reseal(self: &Listener, tag: &CxxString);
+        fn expect_arrivals(self: &Listener);
     }
 
     extern "Rust" {
@@ -201,6 +218,18 @@ mod bridge {
         /// The device that the last out-of-memory failure was on.
         fn last_exhausted_device() -> i16;
         fn set_host(host: &'static Host);
+        fn set_listener(listener: &'static Listener);
+    }
+
+    extern "Rust" {
+        type Hold;
+
+        fn closed(tag: &str) -> Closed;
+        /// Empty if there is none.
+        fn paused_tag_of(start: usize, len: usize) -> String;
+        fn is_any_arriving() -> bool;
+        /// It makes `tags` known.
+        fn hold_tags(tags: &[&str], addresses: &[usize]) -> Result<Box<Hold>>;
     }
 
     extern "Rust" {
@@ -209,7 +238,8 @@ mod bridge {
         fn parse_backup(name: &str) -> Result<Backup>;
         fn route(tag: &str, policy: Policy) -> Result<Box<Route>>;
         fn backup_at(address: usize) -> Policy;
-        fn backup_of_tag(tag: &str) -> Policy;
+        /// As [`crate::Core::policy_for`]. The backup counts only if `has_backup`, and an address may be 0.
+        fn policy_for(tag: &str, address: usize, has_backup: bool, asked: Policy) -> Policy;
         fn probe(device: i16) -> Result<()>;
         /// Returns the region's id.
         fn enter_region(route: &Route, devices: Devices) -> u64;
@@ -270,6 +300,7 @@ mod bridge {
         fn resume(tags: &[&str]) -> Result<Report>;
         fn swap(pause: &[&str], resume: &[&str]) -> Result<Report>;
         fn resume_async(tags: &[&str]) -> Result<Box<Pending>>;
+        fn pause_async(tags: &[&str]) -> Result<Box<Pending>>;
         fn pause_part(tags: &[&str], len: usize) -> Result<Report>;
         fn pause_discarding(tags: &[&str], spans: &[Span]) -> Result<Report>;
         fn swap_async(pause: &[&str], resume: &[&str]) -> Result<Box<Pending>>;
@@ -279,6 +310,9 @@ mod bridge {
         /// Holds the stream until any resume that is under way has brought the span. With the CPU
         /// as the device, it holds the caller.
         fn wait_for_span(span: Span, device: i16, stream: usize) -> Result<()>;
+        /// Waits for the end of any resume that is bringing the address back.
+        fn wait_for_resume(address: usize) -> Result<()>;
+        fn preload_around(tag: &str, spans: &[Span]) -> Result<()>;
         fn is_done(self: &Pending) -> Result<bool>;
         /// The bytes that have yet to arrive. It is the largest value unless all the switches are running.
         fn outstanding(self: &Pending) -> Result<usize>;
@@ -293,14 +327,11 @@ mod bridge {
         fn set_tag_limit(tag: &str, limit: usize) -> Result<()>;
         /// Empty if there is none.
         fn tag_of(address: usize) -> String;
-        /// Empty if there is none.
-        fn paused_tag_of(start: usize, len: usize) -> String;
         fn remove_tag(tag: &str) -> Result<()>;
         fn contents(start: usize, len: usize) -> Contents;
         unsafe fn read(copies: &[Copy], device: i16, stream: usize) -> Result<()>;
         fn finish_reads(device: i16) -> Result<()>;
 
-        fn is_guard_requested() -> Result<bool>;
         fn raise_guard();
         fn lower_guard();
         fn set_disk_directory(path: &[u8]);
@@ -330,6 +361,7 @@ mod bridge {
     extern "Rust" {
         type Residency;
         type Lease;
+        type PassLease;
 
         fn open_residency(terms: Terms) -> Result<Box<Residency>>;
         fn join_residency(terms: Terms, group: &str) -> Result<Box<Residency>>;
@@ -351,6 +383,8 @@ mod bridge {
         fn notify(self: &Lease, token: i64) -> Result<()>;
         fn obstacles(self: &Lease) -> Result<String>;
         fn release(self: &Lease);
+        fn request_pass(tags: &[&str]) -> Result<Box<PassLease>>;
+        fn wait(self: &PassLease, seconds: f64) -> Result<bool>;
     }
 
     extern "Rust" {

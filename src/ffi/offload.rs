@@ -27,7 +27,7 @@ pub(super) unsafe fn open_offload(
     let terms = OffloadTerms {
         budget: Bytes(terms.budget),
         device: DeviceId::from_index(terms.device),
-        backup: terms.has_backup.then(|| terms.backup.into()),
+        backup: terms.backup.into(),
         companions: &companions,
     };
     // SAFETY: as the caller promises.

@@ -4,6 +4,7 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::sync::Arc;
 use std::thread::LocalKey;
 
 use crate::base::error::{Error, Result, contain_panic};
@@ -26,7 +27,7 @@ fn lend(place: &'static LocalKey<RefCell<CString>>, text: &str) -> *const c_char
     place.try_with(|place| place.replace(text)).map_or(c"".as_ptr(), |_| start)
 }
 
-fn status(call: impl FnOnce(&Core) -> Result<()>) -> c_int {
+fn status(call: impl FnOnce(&Arc<Core>) -> Result<()>) -> c_int {
     let Err(error) = contain_panic(|| call(process::core())) else { return 0 };
     lend(&ERROR, &format!("tms: {error}"));
     match error.cause() {

@@ -18,19 +18,23 @@ pub(super) fn parse_backup(name: &str) -> Result<bridge::Backup> {
     enter(|_| name.parse::<BackupKind>()).map(Into::into)
 }
 
-pub(super) fn route(
-    tag: &str,
-    bridge::Policy { backup, retain }: bridge::Policy,
-) -> Result<Box<Route>> {
-    enter(|core| core.route(tag, Policy { backup: backup.into(), retain })).map(Box::new)
+pub(super) fn route(tag: &str, policy: bridge::Policy) -> Result<Box<Route>> {
+    enter(|core| core.route(tag, policy.into())).map(Box::new)
 }
 
 pub(super) fn backup_at(address: usize) -> bridge::Policy {
     process::core().backup_at(Address(address)).unwrap_or_default().into()
 }
 
-pub(super) fn backup_of_tag(tag: &str) -> bridge::Policy {
-    process::core().backup_of_tag(tag).unwrap_or_default().into()
+pub(super) fn policy_for(
+    tag: &str,
+    address: usize,
+    has_backup: bool,
+    asked: bridge::Policy,
+) -> bridge::Policy {
+    let (Policy { backup, retain }, address) =
+        (asked.into(), (address != 0).then_some(Address(address)));
+    process::core().policy_for(tag, address, has_backup.then_some(backup), retain).into()
 }
 
 fn region(route: &Route, devices: bridge::Devices) -> Region {
@@ -60,7 +64,7 @@ pub(super) fn stop_capture() {
 
 pub(super) fn launch() -> Result<bridge::Launch> {
     let launch = enter(|_| process::launch())?;
-    Ok(bridge::Launch { captures_all: launch.captures_all, backup: launch.backup.name().into() })
+    Ok(bridge::Launch { captures_all: launch.captures_all, policy: launch.policy.into() })
 }
 
 pub(super) fn check_variables() {
@@ -80,12 +84,25 @@ impl From<BackupKind> for bridge::Backup {
             BackupKind::Host => Self::Host,
             BackupKind::Disk => Self::Disk,
             BackupKind::Mapped => Self::Mapped,
+            BackupKind::Auto => Self::Auto,
         }
     }
 }
 
 impl From<Policy> for bridge::Policy {
     fn from(Policy { backup, retain }: Policy) -> Self {
+        let retain = match retain {
+            Some(true) => bridge::Retain::Yes,
+            Some(false) => bridge::Retain::No,
+            None => bridge::Retain::Auto,
+        };
+        Self { backup: backup.into(), retain }
+    }
+}
+
+impl From<bridge::Policy> for Policy {
+    fn from(bridge::Policy { backup, retain }: bridge::Policy) -> Self {
+        let retain = (retain != bridge::Retain::Auto).then_some(retain == bridge::Retain::Yes);
         Self { backup: backup.into(), retain }
     }
 }
@@ -96,7 +113,8 @@ impl From<bridge::Backup> for BackupKind {
             bridge::Backup::Host => Self::Host,
             bridge::Backup::Disk => Self::Disk,
             bridge::Backup::Mapped => Self::Mapped,
-            _ => Self::None,
+            bridge::Backup::None => Self::None,
+            _ => Self::Auto,
         }
     }
 }

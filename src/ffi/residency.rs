@@ -14,6 +14,8 @@ pub(super) struct Residency(Owned<residency::Residency>);
 
 pub(super) struct Lease(Owned<residency::Lease>);
 
+pub(super) struct PassLease(Owned<residency::PassLease>);
+
 impl From<bridge::Terms> for Terms {
     fn from(terms: bridge::Terms) -> Self {
         Self {
@@ -89,7 +91,7 @@ impl Residency {
 
 impl Lease {
     pub(super) fn wait(&self, seconds: f64) -> Result<bool> {
-        enter(|_| self.0.get()?.wait(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))
+        enter(|_| self.0.get()?.wait(timeout(seconds)))
     }
 
     pub(super) fn notify(&self, token: i64) -> Result<()> {
@@ -103,4 +105,19 @@ impl Lease {
     pub(super) fn release(&self) {
         enter_quietly(|_| self.0.get().map(residency::Lease::release));
     }
+}
+
+pub(super) fn request_pass(tags: &[&str]) -> Result<Box<PassLease>> {
+    enter(|core| residency::PassLease::request(core, tags))
+        .map(|lease| Box::new(PassLease(Owned::new(lease))))
+}
+
+impl PassLease {
+    pub(super) fn wait(&self, seconds: f64) -> Result<bool> {
+        enter(|_| self.0.get()?.wait(timeout(seconds)))
+    }
+}
+
+fn timeout(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
 }

@@ -21,7 +21,7 @@ pub(super) fn pause_part(tags: &[&str], len: usize) -> Result<bridge::Report> {
 }
 
 pub(super) fn pause_discarding(tags: &[&str], spans: &[bridge::Span]) -> Result<bridge::Report> {
-    let spans: Vec<_> = spans.iter().copied().map(converted).collect();
+    let spans: Vec<_> = spans.iter().copied().map(Span::from).collect();
     enter(|core| core.pause_discarding(tags, &spans)).map(Into::into)
 }
 
@@ -37,6 +37,10 @@ pub(super) fn resume_async(tags: &[&str]) -> Result<Box<Pending>> {
     start(|core| Ok(vec![core.resume_async(tags)?]))
 }
 
+pub(super) fn pause_async(tags: &[&str]) -> Result<Box<Pending>> {
+    start(|core| process::launch().and_then(|_| Ok(vec![core.pause_async(tags)?])))
+}
+
 pub(super) fn swap_async(pause: &[&str], resume: &[&str]) -> Result<Box<Pending>> {
     start(|core| Ok(vec![core.swap_async(pause, resume)?]))
 }
@@ -50,13 +54,23 @@ pub(super) fn needs_waking(tag: &str) -> bool {
 }
 
 pub(super) fn set_order(spans: &[bridge::Span]) {
-    process::core().set_order(&spans.iter().copied().map(converted).collect::<Vec<_>>());
+    process::core().set_order(&spans.iter().copied().map(Span::from).collect::<Vec<_>>());
 }
 
 pub(super) fn wait_for_span(span: bridge::Span, device: i16, stream: usize) -> Result<()> {
-    let (span, stream) = (converted(span), stream_on(device, stream));
+    let (span, stream) = (Span::from(span), stream_on(device, stream));
     enter(|core| {
         core.resume_of(span.start).map_or(Ok(()), |it| core.wait_for(&it, Some(&[span]), stream))
+    })
+}
+
+pub(super) fn wait_for_resume(address: usize) -> Result<()> {
+    enter(|core| core.resume_of(Address(address)).map_or(Ok(()), |it| it.wait().map(drop)))
+}
+
+pub(super) fn preload_around(tag: &str, spans: &[bridge::Span]) -> Result<()> {
+    enter(|core| {
+        core.preload_around(tag, &spans.iter().copied().map(Span::from).collect::<Vec<_>>())
     })
 }
 
@@ -66,10 +80,6 @@ fn start(switches: impl FnOnce(&Arc<Core>) -> Result<Switches>) -> Result<Box<Pe
         process::watch_exit_again();
     }
     Ok(Box::new(Pending(Owned::new(started))))
-}
-
-fn converted(span: bridge::Span) -> Span {
-    Span::new(Address(span.start), Bytes(span.len))
 }
 
 /// The CPU has no streams, so the caller waits.

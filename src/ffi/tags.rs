@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::boundary::{enter, path_of};
 use super::bridge;
 use crate::base::error::Result;
-use crate::base::settings;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{DeviceId, Stream};
 use crate::heap::Contents;
@@ -26,14 +25,6 @@ pub(super) fn set_tag_limit(tag: &str, limit: usize) -> Result<()> {
 
 pub(super) fn tag_of(address: usize) -> String {
     process::core().tag_of(Address(address)).as_deref().unwrap_or_default().into()
-}
-
-pub(super) fn paused_tag_of(start: usize, len: usize) -> String {
-    process::core()
-        .paused_tag_of(Span::new(Address(start), Bytes(len)))
-        .as_deref()
-        .unwrap_or_default()
-        .into()
 }
 
 pub(super) fn remove_tag(tag: &str) -> Result<()> {
@@ -60,10 +51,6 @@ pub(super) unsafe fn read(copies: &[bridge::Copy], device: i16, stream: usize) -
 
 pub(super) fn finish_reads(device: i16) -> Result<()> {
     enter(|core| core.finish_reads(DeviceId::from_index(device)))
-}
-
-pub(super) fn is_guard_requested() -> Result<bool> {
-    enter(|_| settings::guard_requested())
 }
 
 pub(super) fn raise_guard() {

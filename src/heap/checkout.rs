@@ -41,6 +41,18 @@ impl Heap {
         self.take_backup(&mut self.lock())
     }
 
+    /// Drops a backup that no page depends on and that was retained only because there was room. It
+    /// never waits, and returns the bytes that it has freed on disk or in RAM, whichever is asked for.
+    pub fn give_up_backup(self: &Arc<Self>, is_on_disk: bool, options: &Options) -> Bytes {
+        let is_optional = options.retains(self.kind.policy).is_none();
+        let Some(mut checkout) = is_optional.then(|| self.try_check_out()).flatten() else {
+            return Bytes::ZERO;
+        };
+        let is_spare = !checkout.is_backup_needed();
+        let backup = checkout.backup.take_if(|it| is_spare && it.store().is_disk() == is_on_disk);
+        backup.map_or(Bytes::ZERO, |backup| backup.held())
+    }
+
     fn take_backup(self: &Arc<Self>, state: &mut Locked<'_>) -> Option<Checkout> {
         let BackupSlot::Here(backup) = &mut state.backup else { return None };
         let backup = backup.take();
@@ -162,8 +174,17 @@ impl Checkout {
             return Ok(());
         }
         drop(state);
+        self.load_pages(hole, options)
+    }
+
+    /// Restores the pages under `span`, with no staging. Their blocks stay paused.
+    pub(super) fn load_pages(&mut self, span: Span, options: &Options) -> Result<()> {
         let options = Options { may_stage: false, ..options.clone() };
-        Incoming::new(self, &[hole.round_out(PAGE)].into_iter().collect(), &options).load(&options)
+        Incoming::new(self, &[span.round_out(PAGE)].into_iter().collect(), &options).load(&options)
+    }
+
+    pub(super) fn is_backup_needed(&self) -> bool {
+        !self.heap.lock().pages.select(Span::ALL, PageState::is_in_backup).is_empty()
     }
 
     /// Frees the backup's RAM. The contents of absent pages go to disk, until the next resume.

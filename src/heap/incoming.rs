@@ -29,9 +29,14 @@ pub(crate) struct Incoming<'a> {
 }
 
 impl Heap {
+    /// Whether the heap's pages can come back without the rest of their resume.
+    pub fn can_preload(&self) -> bool {
+        !self.kind.is_mapped() && self.kind.class != Class::Offload
+    }
+
     /// The first `len` bytes of the absent pages that can come back ahead of their resume.
     pub fn preloadable(&self, mut len: Bytes) -> SpanSet {
-        if self.kind.is_mapped() || self.kind.class == Class::Offload || self.has_whole_blocks() {
+        if !self.can_preload() || self.has_whole_blocks() {
             return SpanSet::default();
         }
         let absent = self.lock().pages.select(Span::ALL, |it| it == PageState::Absent);
@@ -48,9 +53,15 @@ impl Checkout {
     /// Restores up to `len` bytes of pages, and returns how many. Their blocks stay paused.
     pub fn preload(&mut self, len: Bytes, options: &Options) -> Result<Bytes> {
         let pages = self.heap.preloadable(len);
+        self.preload_within(&pages, options).map(|()| pages.len())
+    }
+
+    /// Restores those of `pages` that are absent. Their blocks stay paused.
+    pub fn preload_within(&mut self, pages: &SpanSet, options: &Options) -> Result<()> {
+        let incoming = Incoming::new(self, pages, options);
         // The CPU has no other way to find out that it is full.
-        self.heap.device.require(pages.len())?;
-        Incoming::new(self, &pages, options).load(options).map(|()| pages.len())
+        incoming.heap().device.require(incoming.shortfall())?;
+        incoming.load(options)
     }
 
     /// Waits for the kernels that may be using a paused heap with a mapped backup.
@@ -62,9 +73,8 @@ impl Checkout {
 
     /// Drops a backup that no page depends on, unless it is to be retained.
     pub(super) fn drop_spent_backup(&mut self, options: &Options) {
-        let is_needed =
-            !self.heap.lock().pages.select(Span::ALL, PageState::is_in_backup).is_empty();
-        let retains = options.apply_to(self.heap.kind.policy).retain;
+        let is_needed = self.is_backup_needed();
+        let retains = options.retains(self.heap.kind.policy).unwrap_or(true);
         self.backup.take_if(|backup| !(is_needed || retains && backup.is_retained));
     }
 }

@@ -9,6 +9,7 @@ use crate::base::span_set::SpanSet;
 use crate::base::stats::Usage;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Class, DeviceId, Place, Stream};
+use crate::pages::directory::AddressRange;
 use crate::pages::{Extent, PageState};
 
 /// Where the contents of some addresses are.
@@ -68,6 +69,16 @@ impl HeapState {
             true if self.paused.spans().within(span).any(is_lost) => Contents::Discarded,
             true => Contents::Stored,
         }
+    }
+
+    /// The addresses that the heap has reserved.
+    pub fn ranges(&self) -> impl Iterator<Item = Span> {
+        self.ranges.iter().map(AddressRange::span)
+    }
+
+    /// The live addresses at which a pause has left no memory.
+    pub fn away(&self) -> impl Iterator<Item = Span> {
+        self.paused.spans().iter().filter(|&run| self.contents(run) != Contents::Mapped)
     }
 
     /// The memory that other processes map.

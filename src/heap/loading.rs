@@ -6,8 +6,10 @@ use std::sync::Arc;
 use super::{Checkout, HeapContext};
 use crate::alloc::Size;
 use crate::base::error::{Error, Result};
+use crate::base::system::pages::Pages;
+use crate::base::system::parallel;
 use crate::base::units::{Address, Bytes, PAGE, Span};
-use crate::checkpoint::{File, Tensor};
+use crate::checkpoint::{File, Reader, Tensor};
 use crate::codec::CHUNK;
 use crate::driver::Stream;
 use crate::pages::PageState;
@@ -15,7 +17,8 @@ use crate::store::{Backup, Origin, OriginFile, Piece, Record};
 use crate::transfer::Options;
 
 impl Checkout {
-    /// Places a block for each of `tensors`, of which none is empty. It takes no memory, and reads no data.
+    /// Places a block for each of `tensors`, of which none is empty. It takes no memory, and reads no
+    /// data unless a file is open for writing.
     pub fn place_from_checkpoint(
         &mut self,
         tensors: &[&(Arc<File>, Tensor)],
@@ -29,7 +32,7 @@ impl Checkout {
             Some(backup) => backup,
             none => none.insert(Backup::new(
                 &heap.device,
-                heap.kind.policy,
+                options.place(heap.kind.policy, &heap.device, Bytes::ZERO, &mut Bytes::default()),
                 &options.settings,
                 &options.files,
             )?),
@@ -75,7 +78,22 @@ impl Checkout {
         let record = |(start, origin)| {
             Record::from_checkpoint(Span::between(start, live.end).head(CHUNK), origin)
         };
-        backup.add_from_checkpoint(origins.into_iter().map(record).map(Arc::new));
+        let records: Vec<_> = origins.into_iter().map(record).map(Arc::new).collect();
+        if files.values().any(|it| it.file.has_writer()) {
+            // A chunk that cannot be read now gets no fingerprint, and its resume reports the file.
+            let _ = fingerprint(&records);
+        }
+        backup.add_from_checkpoint(records);
         Ok(starts)
     }
+}
+
+/// A writer may change its file at any time and leave no trace, so only fingerprints can vouch for it.
+fn fingerprint(records: &[Arc<Record>]) -> Result<()> {
+    let workers = (0..parallel::width()).map(|_| Ok((Reader::default(), Pages::new(CHUNK)?)));
+    let workers = workers.collect::<Result<Vec<_>>>()?;
+    parallel::drain(workers, records.iter().map(Ok), |(reader, buffer), record| {
+        let chunk = &mut buffer.as_mut_slice()[..record.chunk.len().0];
+        record.origin.iter().try_for_each(|origin| origin.fingerprint(reader, chunk))
+    })
 }

@@ -49,7 +49,9 @@ impl Checkout {
 
     /// Takes every twin, except those in host RAM that the policy retains.
     pub(super) fn take_twins(&self) -> Vec<Memory> {
-        let goes = |twin: &mut Memory| twin.place == Place::Device || !self.heap.kind.policy.retain;
+        let goes = |twin: &mut Memory| {
+            twin.place == Place::Device || self.heap.kind.policy.retain != Some(true)
+        };
         let mut state = self.heap.lock();
         let with_twins = state.pages.extents(Span::ALL).filter(|extent| extent.twin.is_some());
         let starts: Vec<_> = with_twins.map(|extent| extent.span().start).collect();

@@ -56,7 +56,7 @@ pub(crate) struct Kind {
 
 impl Kind {
     pub fn discards(self) -> bool {
-        self.policy.backup == BackupKind::None
+        self.policy.discards()
     }
 
     pub fn is_mapped(self) -> bool {
@@ -70,6 +70,8 @@ pub(crate) struct Account {
     /// Each heap updates these when it is unlocked.
     pub counters: Counters,
     pub watchers: Watchers,
+    /// A pause has begun, and has yet to say which blocks it takes.
+    pub is_closing: AtomicBool,
 }
 
 /// What all the heaps of a core share.

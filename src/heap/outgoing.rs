@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::{Checkout, Heap, HeapState, Incoming};
 use crate::base::error::{Result, contain_panic};
+use crate::base::policy::BackupKind;
 use crate::base::span_set::SpanSet;
 use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::driver::{Class, Device, DeviceId, Place};
@@ -97,8 +98,9 @@ impl<'a> Outgoing<'a> {
         self.newly_paused.len()
     }
 
-    /// Works out what has to be saved. The caller has waited for [`Self::users`].
-    pub fn prepare(&mut self, options: &Options) -> Result<Needs> {
+    /// Works out what has to be saved. The caller has waited for [`Self::users`]. `planned` is as for
+    /// [`Options::place`].
+    pub fn prepare(&mut self, options: &Options, planned: &mut Bytes) -> Result<Needs> {
         let heap = self.checkout.heap.clone();
         self.checkout.forget_freed();
         if heap.kind.is_mapped() {
@@ -130,6 +132,9 @@ impl<'a> Outgoing<'a> {
         let vacant = state.addresses.vacant().clone();
         drop(state);
 
+        if options.must_spill && heap.kind.policy.backup == BackupKind::Auto {
+            self.checkout.spill(options)?;
+        }
         if let Some(backup) = &mut self.checkout.backup {
             // A retained backup still has the records of pages that have been trimmed since.
             let unwanted = if wanted.is_empty() { saving.iter().collect() } else { Vec::new() };
@@ -143,10 +148,10 @@ impl<'a> Outgoing<'a> {
         if wanted.is_empty() {
             return Ok(Needs::default());
         }
-        let policy = options.apply_to(heap.kind.policy);
         if self.checkout.backup.is_none() {
+            let placement = options.place(heap.kind.policy, &heap.device, wanted.len(), planned);
             self.checkout.backup =
-                Some(Backup::new(&heap.device, policy, &options.settings, &options.files)?);
+                Some(Backup::new(&heap.device, placement, &options.settings, &options.files)?);
         }
         self.checkout.attach_views(&wanted)?;
         let Some(backup) = &self.checkout.backup else { return Ok(Needs::default()) };

@@ -28,7 +28,7 @@ pub struct Replay {
 /// Replays the trace at `path`, with every device taken for a GPU that never runs out.
 pub fn replay(path: &Path, ending: Ending) -> Result<Replay> {
     let traces = read(path, ending)?;
-    let core = Core::with_backends(|_| Ok(Arc::new(NullBackend)));
+    let core = Arc::new(Core::with_backends(|_| Ok(Arc::new(NullBackend))));
     let mut replay = Replay { events: 0, duration: Duration::ZERO, stats: Stats::default() };
     for lines in &traces {
         let (duration, blocks) = run(&core, lines)?;
@@ -44,7 +44,7 @@ pub fn replay(path: &Path, ending: Ending) -> Result<Replay> {
 }
 
 /// Returns the time that the events took, and the blocks that they have left.
-fn run(core: &Core, lines: &[Line]) -> Result<(Duration, Vec<Address>)> {
+fn run(core: &Arc<Core>, lines: &[Line]) -> Result<(Duration, Vec<Address>)> {
     let mut routes = FxHashMap::default();
     for line in lines {
         if !routes.contains_key(&line.tag) {

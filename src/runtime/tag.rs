@@ -1,14 +1,16 @@
 //! A name, and the heaps that pause and resume under it.
 
-use std::sync::Arc;
+use std::any::Any;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
 use crate::base::error::{Error, Result};
-use crate::base::policy::{BackupKind, Policy};
+use crate::base::policy::Policy;
+use crate::base::settings;
 use crate::base::stats::{Counters, Stats};
 use crate::base::units::Bytes;
 use crate::base::watch::Watchers;
@@ -24,8 +26,10 @@ pub(crate) struct Tag {
     /// Held from the check against the limit until the block is counted.
     admission: Mutex<()>,
     heaps: RwLock<Vec<Arc<Heap>>>,
-    /// The last policy with a backup that a region of this tag has had.
-    pub backup: Mutex<Option<Policy>>,
+    /// The last policy with a backup that a region of this tag has had, or else the one that discards.
+    pub policy: Mutex<Option<Policy>>,
+    /// The residency that was last told of this tag.
+    pub manager: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
     /// Why the last resume failed, if it did.
     pub failed_resume: Mutex<Option<Arc<Error>>>,
     is_paused: AtomicBool,
@@ -90,9 +94,9 @@ impl Drop for Leased {
 }
 
 /// Keeps a tag from being leased.
-pub(crate) struct Leaving<'a>(&'a Tag);
+pub(crate) struct Leaving(Arc<Tag>);
 
-impl Drop for Leaving<'_> {
+impl Drop for Leaving {
     fn drop(&mut self) {
         self.0.leases.store(0, Release);
         self.0.account.watchers.notify(&self.0.name);
@@ -107,12 +111,14 @@ impl Tag {
                 name: name.clone(),
                 counters,
                 watchers: Watchers::default(),
+                is_closing: AtomicBool::new(false),
             }),
             name,
             limit: AtomicUsize::new(usize::MAX),
             admission: Mutex::default(),
             heaps: RwLock::default(),
-            backup: Mutex::default(),
+            policy: Mutex::default(),
+            manager: Mutex::default(),
             failed_resume: Mutex::default(),
             is_paused: AtomicBool::new(false),
             is_removed: AtomicBool::new(false),
@@ -180,9 +186,9 @@ impl Tag {
     }
 
     /// Blocks new leases during a pause, and fails if the tag is leased. The caller has the tag's turn.
-    pub fn leave(&self) -> Result<Leaving<'_>> {
+    pub fn leave(self: &Arc<Self>) -> Result<Leaving> {
         match self.leases.compare_exchange(0, LEAVING, Acquire, Relaxed) {
-            Ok(_) => Ok(Leaving(self)),
+            Ok(_) => Ok(Leaving(self.clone())),
             Err(_) => Err(Error::Leased(self.name.to_string())),
         }
     }
@@ -214,7 +220,7 @@ impl Tag {
     }
 
     /// Gives everything back, and takes no more blocks. The caller holds the tag's turn.
-    pub fn remove(&self) -> Result<()> {
+    pub fn remove(self: &Arc<Self>) -> Result<()> {
         let _leaving = self.leave()?;
         if self.has_regions() {
             return Err(Error::RegionOpen(self.name.to_string()));
@@ -258,8 +264,11 @@ impl Tag {
         if let Some(heap) = find(&self.heaps.read()) {
             return Some(heap);
         }
-        if kind.policy.backup != BackupKind::None {
+        if !kind.discards() {
             transfer::prepare(device);
+        }
+        if !device.traits.is_host && !self.name.is_empty() {
+            settings::stop_nccl_registration();
         }
         let mut heaps = self.heaps.write();
         (!self.is_removed()).then(|| {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
 
 use parking_lot::{Condvar, Mutex};
 use rustc_hash::FxHashMap;
@@ -13,6 +14,8 @@ use crate::switch::Pending;
 pub(crate) enum Intent {
     Pause,
     Resume(Arc<Pending>),
+    /// A thread is using the tag's memory as it is. Several such turns run side by side.
+    Hold(ThreadId),
     /// The tag will stay paused or resident as it is.
     Other,
 }
@@ -59,7 +62,22 @@ impl Turns {
     pub fn last_switch(&self, tag: &str) -> Option<Intent> {
         let queues = self.queues.lock();
         let mut intents = queues.by_tag.get(tag)?.iter().map(|(_, intent)| intent);
-        intents.rfind(|intent| !matches!(intent, Intent::Other)).cloned()
+        intents.rfind(|intent| matches!(intent, Intent::Pause | Intent::Resume(_))).cloned()
+    }
+
+    /// Whether a pause of `tag` has been asked for and has not ended.
+    pub fn has_pause(&self, tag: &str) -> bool {
+        self.has(tag, |intent| matches!(intent, Intent::Pause))
+    }
+
+    /// Whether the calling thread holds `tag`, and so would wait for ever for another turn.
+    pub fn is_held_here(&self, tag: &str) -> bool {
+        self.has(tag, |it| matches!(it, Intent::Hold(holder) if *holder == thread::current().id()))
+    }
+
+    fn has(&self, tag: &str, is_wanted: impl Fn(&Intent) -> bool) -> bool {
+        let queues = self.queues.lock();
+        queues.by_tag.get(tag).is_some_and(|queue| queue.iter().any(|(_, it)| is_wanted(it)))
     }
 
     pub fn wait_until_empty(&self) {
@@ -76,9 +94,20 @@ pub(crate) struct Turn {
 
 impl Turn {
     pub fn wait(&self) {
-        self.turns.moved.wait_while(&mut self.turns.queues.lock(), |queues| {
-            self.tags.iter().any(|tag| queues.by_tag[tag][0].0 != self.number)
-        });
+        self.turns.moved.wait_while(&mut self.turns.queues.lock(), |it| !self.has_come_in(it));
+    }
+
+    /// Whether [`Self::wait`] would return at once.
+    pub fn has_come(&self) -> bool {
+        self.has_come_in(&self.turns.queues.lock())
+    }
+
+    fn has_come_in(&self, queues: &Queues) -> bool {
+        self.tags.iter().all(|tag| {
+            let queue = &queues.by_tag[tag];
+            let mut holds = queue.iter().take_while(|(_, it)| matches!(it, Intent::Hold(_)));
+            queue[0].0 == self.number || holds.any(|&(number, _)| number == self.number)
+        })
     }
 }
 

@@ -7,9 +7,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::disk::Disk;
 use super::ram::{self, Ram};
-use super::{Part, Read, Record, ScratchFiles, Seal};
+use super::{Part, Placement, Read, Record, ScratchFiles, Seal};
 use crate::base::error::Result;
-use crate::base::policy::{BackupKind, Policy};
 use crate::base::settings::Settings;
 use crate::base::system::pages::page_size;
 use crate::base::units::{Address, Bytes, Span, coalesce};
@@ -25,13 +24,14 @@ pub(crate) enum Store {
 impl Store {
     pub(super) fn new(
         device: &Arc<Device>,
-        policy: Policy,
+        placement: Placement,
         settings: &Settings,
         files: &ScratchFiles,
     ) -> Result<Self> {
-        Ok(match policy.backup {
-            BackupKind::Disk => Self::Disk(Disk::new(settings, files)?),
-            _ => Self::Ram(Ram::new(device, policy.retain)),
+        Ok(if placement.is_on_disk {
+            Self::Disk(Disk::new(settings, files)?)
+        } else {
+            Self::Ram(Ram::new(device, placement.is_retained))
         })
     }
 

@@ -26,7 +26,6 @@ pub(crate) use self::record::{Part, Read, Record};
 use self::view::Attached;
 pub use self::view::View;
 use crate::base::error::Result;
-use crate::base::policy::Policy;
 use crate::base::settings::Settings;
 use crate::base::span_set::SpanSet;
 use crate::base::system::claims::Claim;
@@ -37,6 +36,13 @@ use crate::codec::CHUNK;
 use crate::driver::Device;
 
 const SPILLING_THREADS: usize = 6;
+
+/// What a policy comes to for one new backup.
+#[derive(Clone, Copy)]
+pub(crate) struct Placement {
+    pub is_on_disk: bool,
+    pub is_retained: bool,
+}
 
 /// The records of one heap's chunks, and the store that has their bytes.
 pub(crate) struct Backup {
@@ -54,11 +60,11 @@ pub(crate) struct Backup {
 impl Backup {
     pub fn new(
         device: &Arc<Device>,
-        policy: Policy,
+        placement: Placement,
         settings: &Settings,
         files: &ScratchFiles,
     ) -> Result<Self> {
-        Ok(Self::empty(Store::new(device, policy, settings, files)?, policy.retain))
+        Ok(Self::empty(Store::new(device, placement, settings, files)?, placement.is_retained))
     }
 
     fn empty(store: Store, is_retained: bool) -> Self {

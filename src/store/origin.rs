@@ -33,6 +33,14 @@ impl Origin {
         self.verify(codec::digest(bytemuck::cast_slice(chunk), codec::key()?))
     }
 
+    /// Takes the fingerprint now, from the files as they are. `chunk` is a buffer of the chunk's length.
+    pub fn fingerprint(&self, reader: &mut Reader, chunk: &mut [u8]) -> Result<()> {
+        self.read_unverified(reader, chunk)?;
+        let digest = codec::digest(bytemuck::cast_slice(chunk), codec::key()?);
+        self.digest.get_or_init(|| digest);
+        Ok(())
+    }
+
     /// The bytes must not be used until their fingerprint has passed [`Self::verify`].
     pub fn read_unverified(&self, reader: &mut Reader, chunk: &mut [u8]) -> Result<()> {
         let mut end = 0;
@@ -46,7 +54,7 @@ impl Origin {
 
     /// Fails unless `digest`, of the chunk as it has just been read, is what the files should give.
     pub fn verify(&self, digest: Digest) -> Result<()> {
-        // A file is stamped before it is written, so a stamp that is still good vouches for this read.
+        // The files are checked after the read, so a file that is still unchanged vouches for it.
         let culprit = match self.digest.get() {
             Some(known) if *known == digest => None,
             Some(_) => self.files().find(|file| !file.is_unchanged()).or(self.files().next()),

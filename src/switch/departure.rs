@@ -56,8 +56,9 @@ impl<'a> Departure<'a> {
     }
 
     fn save(&mut self, options: &Options, supply: &Supply, is_swap: bool) -> Result<()> {
-        let needs =
-            self.heaps.iter_mut().map(|it| it.prepare(options)).collect::<Result<Vec<_>>>()?;
+        let mut planned = Bytes::ZERO;
+        let prepare = |heap: &mut Outgoing<'_>| heap.prepare(options, &mut planned);
+        let needs = self.heaps.iter_mut().map(prepare).collect::<Result<Vec<_>>>()?;
         let mut transfers =
             Transfers::begin(self.heaps.iter().map(|it| &it.heap().device).zip(needs))?;
         let last = self.heaps.iter().rposition(Outgoing::saves_anything);

@@ -12,12 +12,18 @@ use crate::transfer::Progress;
 /// A switch that may not have finished. Dropping the handle does not stop it.
 #[derive(Default)]
 pub struct Pending {
+    /// The tags that it resumes.
+    pub(crate) tags: Vec<Arc<str>>,
     pub(crate) progress: Progress,
     report: OnceLock<Report>,
     completions: Mutex<Vec<Completion>>,
 }
 
 impl Pending {
+    pub(crate) fn new(tags: Vec<Arc<str>>) -> Self {
+        Self { tags, ..Self::default() }
+    }
+
     /// Whether [`Self::wait`] would return at once.
     pub fn is_done(&self) -> bool {
         self.progress.has_ended()

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::{Options, Save, Transfer};
 use crate::base::error::Result;
-use crate::base::policy::{BackupKind, Policy};
+use crate::base::policy::BackupKind;
 use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::codec::{CHUNK, Encoding};
 use crate::driver::{Class, Device, Mapping, Memory};
-use crate::store::{Backup, Record};
+use crate::store::{Backup, Placement, Record};
 
 /// What a save takes on a GPU, besides staging of up to twice its window.
 const SAVE_OVERHEAD: Bytes = Bytes::mib(6);
@@ -54,8 +54,9 @@ impl Image {
         mut fill: impl FnMut(Span) -> Result<()>,
     ) -> Result<Self> {
         // Only a retained backup is pinned.
-        let policy = Policy { backup: kind, retain: kind == BackupKind::Host };
-        let mut backup = Backup::new(device, policy, &options.settings, &options.files)?;
+        let is_on_disk = kind == BackupKind::Disk;
+        let placement = Placement { is_on_disk, is_retained: !is_on_disk };
+        let mut backup = Backup::new(device, placement, &options.settings, &options.files)?;
         let all = Span::between(homes[0].start, homes[homes.len() - 1].end);
         let len = if device.traits.is_host {
             room.min(Bytes::mib(64))

@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 pub(crate) use self::image::Image;
 pub(crate) use self::lanes::{Needs, Transfer, Transfers, prepare};
-pub(crate) use self::options::Options;
+pub(crate) use self::options::{Options, RamGauge};
 pub(crate) use self::progress::{Progress, Waiter};
 pub(crate) use self::read::{ReaderCache, read};
 pub(crate) use self::restore::Restore;

@@ -101,6 +101,10 @@ impl Progress {
         matches!(self.state.lock().stage, Stage::Ended(_))
     }
 
+    pub fn granted(&self) -> SpanSet {
+        self.state.lock().granted.iter().collect()
+    }
+
     pub fn is_granted(&self, span: Span) -> bool {
         self.state.lock().granted.covers(span)
     }

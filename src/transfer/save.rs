@@ -108,15 +108,16 @@ impl Save {
             let report = |below| on_saved(Saved { below, has_all_buffers });
             if let Some(ram) = link_to(store, &transfer.device) {
                 for batch in batches(&unsaved, shape.slot) {
-                    link.send(lanes, ram, batch)?;
+                    // SAFETY: as the caller promises.
+                    unsafe { link.send(lanes, ram, batch) }?;
                     link.retire(store, AHEAD)?.inspect(|&unfinished| report(unfinished));
                 }
                 report(link.retire(store, AHEAD)?.unwrap_or(span.end));
             } else {
                 link.retire(store, 0)?;
-                save_on_threads(transfer, shape, store, &unsaved, |it| {
-                    report(it.unwrap_or(span.end));
-                })?;
+                let report = |unfinished: Option<_>| report(unfinished.unwrap_or(span.end));
+                // SAFETY: as the caller promises.
+                unsafe { save_on_threads(transfer, shape, store, &unsaved, report) }?;
             }
         }
         while let Some(count) = link.queued.len().checked_sub(1) {
@@ -198,13 +199,18 @@ impl Link {
         Self { slots, sent: 0, queued: VecDeque::new() }
     }
 
-    fn send(&mut self, lanes: &[Lane], ram: &Ram, batch: &Batch) -> Result<()> {
+    /// # Safety
+    /// As for [`Save::run`].
+    unsafe fn send(&mut self, lanes: &[Lane], ram: &Ram, batch: &Batch) -> Result<()> {
         let (link, packer) = (&lanes[0], super::kernel_lane(lanes, self.sent));
         let (slot, emptied) = &mut self.slots[self.sent % lanes.len()];
         emptied.iter().try_for_each(|emptied| packer.stream.wait_for(emptied))?;
-        pack(packer, *slot, batch)?;
-        link.stream.wait_for(&packer.stream.record()?)?;
-        copy_out(link, *slot, HostEnd::Store(ram), batch)?;
+        // SAFETY: the caller vouches for the chunks, and the packer has waited for the slot.
+        unsafe {
+            pack(packer, *slot, batch)?;
+            link.stream.wait_for(&packer.stream.record()?)?;
+            copy_out(link, *slot, HostEnd::Store(ram), batch)?;
+        }
         self.queued.push_back((emptied.insert(link.stream.record()?.into()).clone(), batch.into()));
         self.sent += 1;
         Ok(())
@@ -226,7 +232,10 @@ impl Link {
 }
 
 /// Gives each lane a thread. `report` is told the start of the first batch that is unfinished.
-fn save_on_threads(
+///
+/// # Safety
+/// As for [`Save::run`].
+unsafe fn save_on_threads(
     transfer: &mut Transfer,
     shape: Shape,
     store: &Store,
@@ -240,7 +249,8 @@ fn save_on_threads(
     let (unfinished, slots) = (Mutex::new(unfinished), transfer.slots(shape));
     let lanes = transfer.lanes.iter_mut().zip(slots).take(batches.len());
     parallel::drain(lanes, batches.into_iter().map(Ok), |(lane, staging), batch| {
-        save_batch(lane, *staging, store, batch)?;
+        // SAFETY: the caller vouches for the chunks. Each batch and each slot goes to one thread.
+        unsafe { save_batch(lane, *staging, store, batch) }?;
         unfinished.lock().remove(&batch[0].chunk.start);
         let first = unfinished.lock().first().copied();
         report(first);
@@ -248,7 +258,9 @@ fn save_on_threads(
     })
 }
 
-fn save_batch(
+/// # Safety
+/// As for [`copy_out`].
+unsafe fn save_batch(
     lane: &mut Lane,
     staging: Option<Address>,
     store: &Store,
@@ -258,8 +270,8 @@ fn save_batch(
         Some(ram) => HostEnd::Store(ram),
         None => HostEnd::Slot(Address::of(lane.slot()?.as_mut_ptr())),
     };
-    pack(lane, staging, batch)?;
-    copy_out(lane, staging, host, batch)?;
+    // SAFETY: as the caller promises.
+    unsafe { pack(lane, staging, batch).and_then(|()| copy_out(lane, staging, host, batch)) }?;
     lane.stream.finish()?;
     match host {
         HostEnd::Store(_) => store.seal_direct(batch),
@@ -269,18 +281,26 @@ fn save_batch(
     Ok(())
 }
 
-fn pack(lane: &Lane, staging: Option<Address>, batch: &Batch) -> Result<()> {
+/// # Safety
+/// As for [`copy_out`].
+unsafe fn pack(lane: &Lane, staging: Option<Address>, batch: &Batch) -> Result<()> {
     match &*staging.map(|slot| tasks(batch, slot)).unwrap_or_default() {
         [] => Ok(()),
-        // SAFETY: as in `copy_out`.
+        // SAFETY: as the caller promises.
         tasks => unsafe { lane.stream.submit(Work::Pack(tasks)) },
     }
 }
 
-fn copy_out(lane: &Lane, staging: Option<Address>, host: HostEnd<'_>, batch: &Batch) -> Result<()> {
+/// # Safety
+/// The batch's chunks are mapped, and its slots and places are its own, until the work has run.
+unsafe fn copy_out(
+    lane: &Lane,
+    staging: Option<Address>,
+    host: HostEnd<'_>,
+    batch: &Batch,
+) -> Result<()> {
     crossings(batch, staging, host).into_iter().try_for_each(|(from, to)| {
-        // SAFETY: the caller of `Save::run` vouches for the chunks. The slots and the places belong
-        // to this batch.
+        // SAFETY: as the caller promises.
         unsafe { lane.stream.submit(Work::Copy(from, to)) }
     })
 }

@@ -269,7 +269,7 @@ fn a_block_that_takes_a_freed_block_s_place_as_a_pause_begins_is_saved() {
 /// Many small records make more batches than there are slots, with little data.
 #[test]
 fn a_slot_of_staging_is_not_reused_before_it_is_empty() {
-    let (rig, policy) = (&Rig::new(CUDA), Policy { retain: true, ..DISCARD });
+    let (rig, policy) = (&Rig::new(CUDA), Policy { retain: Some(true), ..DISCARD });
     let ballast = rig.block("a", policy, Bytes::mib(256), Contents::Constant);
     let whole = rig.block("a", policy, PAGE * 4, Contents::Bf16);
     let piece = |(index, bytes): (usize, &[u8])| Block {

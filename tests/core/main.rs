@@ -24,6 +24,7 @@ mod loading;
 mod model;
 mod offloading;
 mod partial;
+mod pressure;
 #[path = "../project/mod.rs"]
 mod project;
 mod reading;

@@ -14,7 +14,7 @@ use crate::rig::{Block, Contents, DISCARD, DISK, HOST, MAPPED, RETAINED, RETAINE
 
 on_both_backends!(any_program_matches_the_model, threads_do_not_disturb_each_other);
 
-const POLICIES: [Policy; 6] = [DISCARD, HOST, RETAINED, DISK, RETAINED_DISK, MAPPED];
+const POLICIES: [Policy; 7] = [Policy::AUTO, DISCARD, HOST, RETAINED, DISK, RETAINED_DISK, MAPPED];
 
 #[derive(Clone, Debug)]
 enum Step {

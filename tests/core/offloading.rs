@@ -58,7 +58,12 @@ impl<'a> Model<'a> {
             device: DeviceId::Cpu,
         };
         let sources: Vec<_> = weights.iter().map(source).collect();
-        let terms = OffloadTerms { budget, device: rig.device, backup, companions: &[] };
+        let terms = OffloadTerms {
+            budget,
+            device: rig.device,
+            backup: backup.unwrap_or(BackupKind::Auto),
+            companions: &[],
+        };
         // SAFETY: the vectors outlive the call.
         let offload = unsafe { Offload::new(rig.core.clone(), tag, &sources, &terms) }?;
         offload.resize(budget).map(|()| Self { rig, weights, offload })

@@ -79,7 +79,7 @@ fn a_block_of_many_extents_arrives_whole() {
 fn a_ticket_that_is_no_good_says_why() {
     let (owner, receiver) = (Rig::new(CUDA), Rig::new(CUDA));
     let refusal = |ticket: &[u8]| receiver.core.import(CUDA, ticket).err().unwrap().to_string();
-    let start = owner.allocate("a", HOST, PAGE).unwrap();
+    let start = owner.allocate("a", DISCARD, PAGE).unwrap();
     let ticket = owner.core.export(start).unwrap().ticket;
     assert!(refusal(&ticket[..40]).contains("damaged"));
     owner.core.pause(&[]).unwrap();
@@ -87,10 +87,23 @@ fn a_ticket_that_is_no_good_says_why() {
     assert!(owner.core.export(start).is_err());
     owner.core.resume(&[]).unwrap();
     owner.free(start);
-    assert_eq!(owner.allocate("a", HOST, PAGE).unwrap(), start);
+    assert_eq!(owner.allocate("a", DISCARD, PAGE).unwrap(), start);
     assert!(refusal(&ticket).contains("it has been freed"));
     drop(owner);
     assert!(["cannot be reached", "has been freed"].iter().any(|it| refusal(&ticket).contains(it)));
+}
+
+#[test]
+fn a_block_that_is_paused_on_its_way_comes_back_for_its_receiver() {
+    let (owner, receiver) = (Rig::new(CUDA), Rig::new(CUDA));
+    let blocks = [(); 2].map(|()| owner.block("a", HOST, Bytes::mib(20), Contents::Bf16));
+    let ticket = owner.core.export(blocks[0].start).unwrap().ticket;
+    owner.core.pause(&[]).unwrap();
+    let import = receiver.core.import(CUDA, &ticket).unwrap();
+    receiver.check([&Block { start: import.start(), expected: blocks[0].expected.clone() }]);
+    assert_eq!(owner.stats("a").resident, Bytes::mib(20));
+    owner.core.resume(&[]).unwrap();
+    owner.check(&blocks);
 }
 
 #[test]

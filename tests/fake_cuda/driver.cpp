@@ -65,7 +65,12 @@ bool is_integrated() { return std::getenv("FAKE_CUDA_INTEGRATED") != nullptr; }
 
 extern "C" {
 
-Status cuInit(unsigned /*flags*/) { return kOk; }
+Status cuInit(unsigned /*flags*/) {
+  fake::is_driver_started = true;
+  return kOk;
+}
+int fakeIsDriverStarted() { return fake::is_driver_started ? 1 : 0; }
+
 Status cuDriverGetVersion(int* version) {
   return give(version, std::getenv("FAKE_CUDA_OLD_DRIVER") != nullptr ? 12080 : 13000);
 }

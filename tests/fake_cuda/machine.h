@@ -8,6 +8,7 @@
 #include <sys/types.h>
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -37,6 +38,9 @@ enum Status : int {  // NOLINT(performance-enum-size): it is a C function's resu
 };
 
 constexpr int kDevices = 2;
+
+/// Counting the devices starts the real driver too.
+inline std::atomic<bool> is_driver_started{false};
 constexpr std::size_t kPage = std::size_t{2} << 20;
 constexpr int kOnHost = -1;
 constexpr int kRelaxed = 2;

@@ -71,7 +71,10 @@ extern "C" {
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 cudaError_t cudaPeekAtLastError() { return last_error; }
 cudaError_t cudaDriverGetVersion(int* version) { return give(version, CUDART_VERSION); }
-cudaError_t cudaGetDeviceCount(int* count) { return give(count, fake::kDevices); }
+cudaError_t cudaGetDeviceCount(int* count) {
+  fake::is_driver_started = true;
+  return give(count, fake::kDevices);
+}
 cudaError_t cudaGetDevice(int* device) { return give(device, current); }
 cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return give(can, 1); }
 cudaError_t cudaDeviceEnablePeerAccess(int, unsigned) { return cudaSuccess; }

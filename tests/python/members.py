@@ -39,7 +39,9 @@ class Program:
 
     def load(self, tag):
         self.sources[tag] = noise(SIZE)
-        self.tensors[tag] = tagged(self.sources[tag], self.device, tag, backup=self.backup)
+        self.tensors[tag] = tagged(
+            self.sources[tag], self.device, tag, backup=self.backup, retain=False
+        )
 
     def lease(self, tag, timeout=60):
         """Returns when the lease began."""

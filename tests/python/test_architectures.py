@@ -152,7 +152,7 @@ def test_a_transformers_pipeline_stands_for_its_model():
 
 def test_coverage_prints_the_largest_of_what_a_pause_would_miss_or_lose():
     model = decoder()
-    tms.adopt(model.model, "body")
+    tms.adopt(model.model, "body", backup=None)
     tms.keep(model.buffers())
     found = tms.coverage(model)
     rows = [line.split("  ")[0] for line in str(found).splitlines()]

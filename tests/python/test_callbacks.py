@@ -1,5 +1,6 @@
 """Limits, out-of-memory callbacks and observers."""
 
+import ctypes
 import threading
 
 import pytest
@@ -125,3 +126,15 @@ def test_an_observer_may_close_subscriptions_and_the_process_may_fork():
         print(os.wait()[1])
     """
     assert run(script) == "0"
+
+
+def test_a_callback_from_c_leaves_python_s_in_place():
+    calls, kind = [], ctypes.CFUNCTYPE(ctypes.c_int)
+    set_callback = ctypes.CDLL(tms.library_path).tms_set_out_of_memory_callback
+    with tms.on_out_of_memory(lambda _: calls.append("python")), tms.region("a", device="cpu"):
+        tms.set_limit("a", 0)
+        for callback in kind(lambda: calls.append("c") or 0), None:
+            set_callback(callback)
+            with pytest.raises(torch.OutOfMemoryError):
+                torch.empty(8)
+    assert calls == ["python", "c", "python"]

@@ -3,9 +3,13 @@
 import argparse
 import io
 import json
+import mmap
 import os
 import resource
+import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -269,7 +273,7 @@ def test_paused_and_strided_tensors_are_saved_without_a_resume(device, file):
 
 def test_a_failed_save_leaves_the_old_file(packed, file):
     tms.save(expected := usual(), file)
-    with tms.region("a", device="cpu"):
+    with tms.region("a", backup=None, device="cpu"):
         discarded = torch.ones(9)
     tms.pause("a")
     for tensors, cause in [
@@ -378,3 +382,72 @@ def test_a_save_leaves_no_folder_that_cannot_be_loaded(packed, tmp_path):
     with pytest.raises(ValueError, match="a folder with both forms"):
         tms.save(usual(), tmp_path, packed=not packed)
     assert equal(tms.load(tmp_path, "a", device="cpu"), expected)
+
+
+def copy_over(file, other):
+    shutil.copy2(other, file)
+
+
+def write_through_a_mapping(file, other):
+    with file.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as mapping:
+        # On tmpfs, a page that is read first can be written with no fault.
+        assert mapping[:] != other.read_bytes()
+        mapping[:] = other.read_bytes()
+    os.utime(file, (0, 0))
+
+
+@pytest.fixture(params=[None, "/dev/shm"])
+def twins(request):
+    """Two checkpoints of one size and time, of ones and of twos."""
+    with tempfile.TemporaryDirectory(dir=request.param) as folder:
+        files = [Path(folder, f"{value}.safetensors") for value in (1, 2)]
+        for value, file in enumerate(files, 1):
+            # Torch's threads must not start before the test's process is forked.
+            save_file(
+                {"weight": torch.frombuffer(bytearray([value]) * MIB, dtype=torch.uint8)}, file
+            )
+            os.utime(file, (0, 0))
+        yield files
+
+
+@pytest.mark.parametrize("overwrite", [copy_over, write_through_a_mapping])
+def test_a_write_that_keeps_the_time_never_gives_other_weights(overwrite, twins, device):
+    resident = tms.load(twins[0], "resident", device=device)["weight"]
+    _unread = tms.load(twins[0], "unread", device=device, paused=True)
+    overwrite(*twins)
+    with pytest.raises(RuntimeError, match=r"1\.safetensors"):
+        tms.resume("unread")
+    tms.pause("resident")
+    tms.resume("resident")
+    assert resident.cpu().eq(1).all()
+
+
+def test_a_mapping_from_before_the_load_never_gives_other_weights(twins, device):
+    with twins[0].open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as mapping:
+        mapping[-1] = 1
+        loaded = [tms.load(twins[0], tag, device=device, paused=True)["weight"] for tag in "ab"]
+        tms.resume("a")
+        mapping[-1] = 2
+        with pytest.raises(RuntimeError, match=r"1\.safetensors"):
+            tms.resume("b")
+        tms.pause("a")
+        tms.resume("a")
+    assert loaded[0].cpu().eq(1).all()
+
+
+def test_a_rename_a_link_and_a_new_mode_are_not_writes(twins, device):
+    weight = tms.load(twins[0], "a", device=device, paused=True)["weight"]
+    twins[0].chmod(0o400)
+    os.link(twins[0], twins[0].with_name("link"))
+    twins[0].rename(twins[0].with_name("moved"))
+    tms.resume("a")
+    assert tms.pause("a").bytes_copied == 0
+    assert tms.read_backup(weight).eq(1).all()
+
+
+def test_a_load_that_fails_through_the_op_leaves_no_tag(twins):
+    torch.cuda.init()
+    torch.cuda.set_per_process_memory_fraction(1e-9)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.ops.tms.load(str(twins[0]), "a", torch.device("cuda"))
+    assert tms.tags() == []

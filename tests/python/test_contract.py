@@ -151,7 +151,7 @@ def test_the_server(tmp_path):
 
 def paused(tag, backup):
     """A paused tensor of 2 MiB, which packing would shrink."""
-    with tms.region(tag, backup=backup, device="cpu"):
+    with tms.region(tag, backup=backup, retain=False, device="cpu"):
         tensor = torch.randn(MIB, dtype=torch.bfloat16)
     tms.pause(tag)
     return tensor

@@ -90,7 +90,7 @@ def test_the_copy_is_in_the_order_of_the_current_stream():
 
 
 def test_nothing_is_written_unless_everything_matches():
-    with tms.region("lost", device="cpu"):
+    with tms.region("lost", backup=None, device="cpu"):
         lost = torch.ones(4)
     with tms.region("asleep", backup="disk", device="cpu"):
         asleep = torch.ones(4)

@@ -53,7 +53,7 @@ def test_graphs_share_a_pausable_pool(by_handle):
 
 def test_a_backup_that_the_pool_lacks_is_reported():
     static = noise(MIB).cuda()
-    with tms.graph(first := torch.cuda.CUDAGraph()):
+    with tms.graph(first := torch.cuda.CUDAGraph(), backup=None):
         static.clone()
     second = tms.graph(torch.cuda.CUDAGraph(), pool=first.pool(), backup="host")
     with pytest.warns(UserWarning, match="this graph gets no backup"), second:

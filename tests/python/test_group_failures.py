@@ -26,9 +26,7 @@ def leave_a_child(_program):
 
 
 def test_a_killed_members_share_returns_with_its_memory(group, device):
-    # A member that sees a GPU initialises its driver, which would keep the member's RAM too.
-    visible = "-1" if device == "cpu" else None
-    first, second = (Member(group, 1, tag, device, visible=visible) for tag in "ab")
+    first, second = (Member(group, 1, tag, device) for tag in "ab")
     first.lease("a")
     child = first.run(leave_a_child)
     second.start("use", "b")
@@ -88,8 +86,8 @@ def work(group, budget, seed, addresses, answers):
         tensors.append(
             tagged(torch.zeros(SIZE // 2 // 8, dtype=torch.int64), "cpu", tag, backup="disk")
         )
+        addresses[int(tag)] = tensors[-1].data_ptr()
         tms.pause(tag)
-    addresses[:] = [tensor.data_ptr() for tensor in tensors]
     residency = tms.Residency(budget, device="cpu", shared=group, partial=seed % 2 == 0)
     while True:
         chosen = rng.choice([[0], [1], [0], [1], [0, 1]])

@@ -29,7 +29,7 @@ def test_a_request_fills_the_free_room_while_it_waits_for_an_eviction(group, dev
 
 
 def add_scratch(program, tag):
-    program.scratch = tagged(torch.ones(MIB), "cpu", tag)
+    program.scratch = tagged(torch.ones(MIB), "cpu", tag, backup=None)
 
 
 def test_a_request_that_times_out_keeps_nothing_that_cannot_be_evicted(group):

@@ -97,7 +97,7 @@ def sends_every_kind():
             assert other.read() == source.numpy().tobytes()
         other.keep(torch.empty(0, device="cuda"))
         tms.pause()
-        with pytest.raises(RuntimeError, match='tag "default": its tag is paused'):
+        with pytest.raises(RuntimeError, match='tag "default", which is paused'):
             other.keep(small)
 
 

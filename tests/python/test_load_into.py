@@ -141,3 +141,17 @@ def test_a_save_leaves_nothing_out_in_silence(tmp_path):
     with pytest.raises(ValueError, match='cannot save "step"'):
         tms.save({"weight": torch.ones(2), "step": 7}, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_paused_module_keeps_its_weights_if_the_new_ones_do_not_fit(tmp_path):
+    model, other = (torch.nn.Linear(4096, 4096, bias=False) for _ in range(2))
+    expected = model.weight.detach().clone()
+    tms.save(other, tmp_path)
+    tms.adopt(model.cuda(), "a")
+    tms.pause()
+    torch.cuda.set_per_process_memory_fraction(1e-9)
+    with pytest.raises(torch.OutOfMemoryError):
+        tms.load(tmp_path, "a", into=model)
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    tms.resume()
+    assert torch.equal(model.weight.cpu(), expected)

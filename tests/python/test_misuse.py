@@ -38,7 +38,7 @@ def pause_on_tmpfs():
 
 
 MISTAKES = {
-    "retain=True but no backup": lambda: enter("a", retain=True),
+    "retain=True but no backup": lambda: enter("a", backup=None, retain=True),
     "frees no RAM": lambda: tms.adopt(noise(64), "a", backup="host"),
     "never held a tensor": lambda: (enter("a"), tms.pause("a")),
     'unknown tag "wieghts"': lambda: (enter("weights"), tms.set_limit("wieghts", 4e9)),

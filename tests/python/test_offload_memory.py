@@ -124,7 +124,9 @@ def test_every_write_is_refused(device):
             lambda: tensor.__setitem__(0, 1),
             lambda: torch.add(other, 1, out=tensor),
             lambda: torch._foreach_zero_([other, tensor]),
-            lambda: torch.batch_norm(other, None, None, tensor, tensor, True, 1, 1, False),
+            lambda: torch.batch_norm(
+                other.expand(2, -1), None, None, tensor, tensor, True, 1, 1, False
+            ),
             lambda: tms.copy_state(other, tensor),
         ]:
             with pytest.raises((RuntimeError, ValueError), match="read-only"):

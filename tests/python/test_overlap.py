@@ -319,10 +319,7 @@ def test_an_early_lease_raises_if_its_swap_fails():
 
 
 def test_an_overlap_that_cannot_work_is_reported():
-    _tensor = tagged(noise(MIB), "cpu", backup="disk")
-    with pytest.warns(UserWarning, match="nothing waited for its data"):
-        tms.Residency(1e9, device="cpu").use("a", overlap=True).release()
-    tms.adopt(model := stack(1), "discarded")
+    tms.adopt(model := stack(1), "discarded", backup=None)
     with pytest.warns(UserWarning, match="parameters with no backup"):
         tms.overlap(model)
 

@@ -45,7 +45,7 @@ def test_the_system_gets_the_memory_back(device, backup):
 
 def test_a_host_backup_costs_the_live_bytes_until_the_resume():
     source = noise(64 * MIB)
-    tensors = [tagged(source, "cuda", backup="host") for _ in range(3)]
+    tensors = [tagged(source, "cuda", backup="host", retain=False) for _ in range(3)]
     tms.pause()
     tms.resume()
     del tensors[1]
@@ -78,7 +78,7 @@ def test_allocating_in_a_paused_tag(device):
 @pytest.mark.parametrize("backup", BACKUPS)
 def test_freeing_while_paused(device, backup):
     source = noise(16 * MIB)
-    gone, stays = (tagged(source, device, backup=backup) for _ in range(2))
+    gone, stays = (tagged(source, device, backup=backup, retain=False) for _ in range(2))
     tms.pause()
     del gone
     torch.cuda.empty_cache()
@@ -115,7 +115,7 @@ def test_only_what_changed_is_copied(device):
 
 
 def test_packing_is_on_for_a_gpu_and_can_be_turned_off():
-    tensor = tagged(weights(8 * MIB), "cuda", backup="host")
+    tensor = tagged(weights(8 * MIB), "cuda", backup="host", retain=False)
     assert 0.69 < tms.pause().bytes_copied / tensor.nbytes < 0.71
     tms.resume()
     tms.configure(packing="off")

@@ -78,7 +78,7 @@ def test_adopt_moves_nothing_if_it_would_break_something(make, message):
 
 def test_kept_buffers_survive_and_the_guard_poisons_the_rest(device):
     source = noise(3000)
-    parameter, buffer = tagged(noise(3 * MIB), device), tagged(source, device)
+    parameter, buffer = tagged(noise(3 * MIB), device, backup=None), tagged(source, device)
     tms.keep([buffer, noise(8)])
     with tms.guard():
         assert tms.pause().bytes_copied == 3072
@@ -105,7 +105,7 @@ def test_the_guard_names_the_tag_and_the_process_goes_on(device):
 def test_saving_a_paused_tensor_is_refused(device, tmp_path):
     tensor = tagged(noise(64), device)
     tms.pause()
-    with pytest.raises(RuntimeError, match='cannot save a tensor of tag "a"'):
+    with pytest.raises(RuntimeError, match='tag "a", which is paused'):
         torch.save({"weight": tensor}, tmp_path / "checkpoint")
     with torch._subclasses.FakeTensorMode():
         fake = torch.empty(3)

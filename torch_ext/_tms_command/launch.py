@@ -13,6 +13,7 @@ def _variables(options: argparse.Namespace) -> dict[str, str]:
     variables = preload.variables(preload.own_shim())
     if options.capture_all:
         variables["TMS_INIT_ENABLE"] = "1"
+    variables["TMS_INIT_ENABLE_AUTO_BACKUP"] = "0" if options.backup == "none" else "1"
     for kind, name in preload.BACKUPS.items():
         if options.backup and name:
             variables[name] = "1" if kind == options.backup else "0"

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 BACKUPS = {
+    "auto": None,
     "none": None,
     "host": "TMS_INIT_ENABLE_CPU_BACKUP",
     "disk": "TMS_INIT_ENABLE_DISK_BACKUP",

@@ -1,7 +1,7 @@
 """Give tensor memory back, and take it again at the same addresses.
 
 model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device)
-tms.adopt(model, "weights", backup="disk")  # On a GPU, backup="host" is faster.
+tms.adopt(model, "weights")
 tms.pause("weights")  # The model's memory is free.
 tms.resume("weights")  # The model is back where it was.
 """

@@ -1,45 +1,70 @@
 """Changing what a pause does to tensors that exist already."""
 
-from types import EllipsisType
+import torch
 
-from ._arguments import Backup, backup_name, tag_name
+from . import _adopted, _exports
+from ._arguments import AUTO, Backup, backup_name, retain_choice, tag_name
 from ._library import ops
 from ._logs import logged, warn
 from ._overlap import tensors_have_moved
+from ._replay import check_replays
 from ._tensors import Search, Tensors, plain_tensors, unwrapped
 
 
 @logged
 def adopt(
-    module_or_tensors: Tensors,
-    tag: str,
-    *,
-    backup: Backup | EllipsisType = ...,
-    retain: bool | None = None,
+    module_or_tensors: Tensors, tag: str, *, backup: Backup = AUTO, retain: bool | None = None
 ) -> None:
     """Move a module, an optimizer's state, a pipeline or any other tensors into `tag`.
 
-    Their addresses change, this once. Views and tied weights stay tied. Call it again to pick up
-    new parts.
+    Their addresses change, this once. Views and tied weights stay tied. What a module gets later,
+    as from a cast, joins the tag at its next pause.
 
     Args:
-        backup: As for `region`. By default, tensors that are in `tag` stay as they are, and the
-            others get the backup that the tag's tensors have, or else keep their own.
-        retain: As for `region`. By default it goes with the backup.
+        backup: As for `region`. Omitting it never takes a backup away: tensors that are in `tag`
+            stay as they are, and the others get the tag's backup, or else keep their own.
+        retain: As for `region`.
     """
-    tag = tag_name(tag)
-    search = Search(gradients=True, on_stateless=lambda: _warn_of_stateless_optimizer(tag))
+    tag, modules = tag_name(tag), list[torch.nn.Module]()
+    search = Search(
+        gradients=True,
+        on_stateless=lambda: _warn_of_stateless_optimizer(tag),
+        on_module=modules.append,
+    )
     found = [tensor for _, tensor in unwrapped(search(module_or_tensors))]
     tensors = [tensor for tensor in found if not tensor.is_meta]
-    ops.adopt(
-        tensors,
-        tag,
-        None if backup is ... else backup_name(backup),
-        None if retain is None else bool(retain),
-    )
-    tensors_have_moved(tensors)
+    move(tensors, tag, modules, backup_name(backup), retain_choice(retain))
+    _adopted.follow(modules, tag)
     if found and not tensors:
         warn(f'nothing joined tag "{tag}", because the tensors are on the meta device')
+
+
+def move(
+    tensors: list[torch.Tensor],
+    tag: str,
+    modules: list[torch.nn.Module],
+    backup: str | None = None,
+    retain: bool | None = None,
+) -> None:
+    """Adopts plain tensors, which may belong to `modules`."""
+    exports = _exports.find(tensors, _held_by_torch(modules, tensors))
+    storages, keepers = [it.storage for it in exports], [it.memory for it in exports]
+    try:
+        ops._adopt(tensors, tag, backup, retain, storages, keepers)
+    finally:
+        _exports.keep(exports)
+        tensors_have_moved(tensors)
+    for device in {tensor.device for tensor in tensors}:
+        check_replays(tag, device)
+
+
+def _held_by_torch(modules: list[torch.nn.Module], tensors: list[torch.Tensor]) -> set[int]:
+    """The ids of gradients and of TorchScript's tensors, each of which has one holder in C++."""
+    scripted = [it for it in modules if isinstance(it, torch.jit.ScriptModule)]
+    owners = [*tensors, *(it for module in modules for it in module._parameters.values())]
+    gradients = [it.grad for it in owners if it is not None and it.is_leaf]
+    own = (it for part in scripted for it in (*part._parameters.values(), *part._buffers.values()))
+    return {*map(id, gradients), *map(id, own)}
 
 
 def _warn_of_stateless_optimizer(tag: str) -> None:

@@ -4,13 +4,21 @@ import math
 import numbers
 import operator
 from collections.abc import Iterable
-from typing import Literal, SupportsIndex, TypeAlias
+from typing import Literal, SupportsIndex, TypeAlias, cast
 
 import torch
 
-Backup: TypeAlias = Literal["host", "disk", "mapped"] | None
+Backup: TypeAlias = Literal["auto", "host", "disk", "mapped"] | None
 Device: TypeAlias = torch.device | str | int | None
 Tags: TypeAlias = str | Iterable[str]
+
+
+class _Omitted(str):
+    """A default that can be told from the same word when a caller passes it."""
+
+
+AUTO = cast(Literal["auto"], _Omitted("auto"))
+"""The default backup, which gives way to what has been chosen for a tag before."""
 
 
 def tag_name(tag: object) -> str:
@@ -46,9 +54,13 @@ def size(nbytes: SupportsIndex | float) -> int:
     return int(max(-1, min(nbytes, 2**63 - 1)))
 
 
-def backup_name(backup: object) -> str:
-    """The core refuses a name that it does not know."""
-    return "none" if backup is None else str(backup)
+def backup_name(backup: object) -> str | None:
+    """None if the caller has not chosen one. The core refuses a name that it does not know."""
+    return None if backup is AUTO else "none" if backup is None else str(backup)
+
+
+def retain_choice(retain: object) -> bool | None:
+    return None if retain is None else bool(retain)
 
 
 def device_of(device: Device) -> torch.device | None:

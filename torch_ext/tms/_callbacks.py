@@ -14,7 +14,6 @@ import torch
 from ._arguments import size, tag_name
 from ._library import ops
 from ._logs import logged, logger
-from ._raw import library
 from ._regions import outside
 
 T = TypeVar("T")
@@ -116,7 +115,7 @@ _RESCUE = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t
 )(_rescue)
 _rescuers = _Callbacks[Shortage](
-    lambda on: library.tms_set_out_of_memory_callback(_RESCUE if on else None)
+    lambda on: ops._set_rescuer(ctypes.cast(_RESCUE, ctypes.c_void_p).value if on else 0)
 )
 _observers = _Callbacks[MemoryEvent](ops._collect_events)
 

@@ -9,13 +9,14 @@ from typing import TypeAlias
 
 import torch
 
-from . import _switching
+from . import _adopted, _switching
 from ._arguments import Device, device_of, tag_name
 from ._copy import other_state
 from ._filling import Filling, saved_state
 from ._library import ops
 from ._logs import logged
-from ._tensors import Search, Tensors, by_name, parts_of
+from ._replay import check_replays
+from ._tensors import Search, Tensors, by_name, parts_of, plain_tensors
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -62,8 +63,10 @@ def load(
         tensors = ops._place_checkpoint(os.fsencode(path), tag, target)
         if filling:
             filling.match(tensors, tag)
-            # The resume would otherwise read the module's old tensors too, whose file may be gone.
-            if any(ops._paused_tag_at(_start_of(it)) == tag for it in filling.old.values()):
+            # The resume would read the module's old tensors too, whose file may be gone. So they go
+            # first, once all that could fail has been done.
+            if not paused and _paused_in(tag, filling.old):
+                ops._preload_around(tag, _paused_in(tag, filling.old))
                 tensors, filling = filling.apply(), None
         if not paused:
             _resume(tag, progress)
@@ -76,13 +79,18 @@ def load(
         raise
     if filling:
         tensors = filling.apply()
+    if into is not None:
+        _adopted.follow(list(into.modules()), tag)
+    for device in {tensor.device for tensor in tensors.values()}:
+        check_replays(tag, device)
     if paused:
         _switching.pause(tag)
     return tensors
 
 
-def _start_of(tensor: torch.Tensor) -> int:
-    return 0 if parts_of(tensor) or tensor.is_sparse else tensor.untyped_storage().data_ptr()
+def _paused_in(tag: str, tensors: Tensors) -> list[torch.Tensor]:
+    dense = (it for it in plain_tensors(tensors) if it.layout == torch.strided)
+    return [it for it in dense if ops._paused_tag(it.untyped_storage()) == tag]
 
 
 def _resume(tag: str, progress: bool) -> None:

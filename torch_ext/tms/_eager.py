@@ -3,29 +3,38 @@
 A compiled kernel reads a weight's memory without an op, which an offload refuses.
 """
 
-import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch._higher_order_ops.utils import _in_hop_compile
 from torch._subclasses.fake_tensor import FakeTensorConverter, UnsupportedFakeTensorException
 
+from ._patches import wrap
 from ._raw_reads import is_offloaded
 
 
-@functools.cache
-def break_graphs_at_weights() -> None:
+def _refuse_weights(
+    original: Callable[..., Any],
+    converter: Any,
+    /,
+    fake_mode: Any,
+    t: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    # What `torch.cond` and its kind compile by themselves runs as ordinary ops.
+    makes_kernels = torch._guards.CompileContext.try_get() is not None and not _in_hop_compile()
+    if makes_kernels and isinstance(t, torch.Tensor) and is_offloaded(t):
+        raise UnsupportedFakeTensorException("tms has offloaded this weight")
+    return original(converter, fake_mode, t, *args, **kwargs)
+
+
+def break_graphs_at_weights(undo: ExitStack) -> None:
     """The compiler traces with fake tensors, and runs eagerly the code whose tensors have none."""
-    original = FakeTensorConverter.from_real_tensor
-
-    @functools.wraps(original)
-    def from_real_tensor(self: Any, fake_mode: Any, t: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(t, torch.Tensor) and is_offloaded(t):
-            raise UnsupportedFakeTensorException("tms has offloaded this weight")
-        return original(self, fake_mode, t, *args, **kwargs)
-
-    FakeTensorConverter.from_real_tensor = from_real_tensor  # type: ignore[method-assign]
+    wrap(undo, FakeTensorConverter, "from_real_tensor", _refuse_weights)
 
 
 class _EagerCall:

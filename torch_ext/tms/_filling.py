@@ -72,8 +72,7 @@ class Filling:
     def _copy_the_rest(self, tag: str, device: torch.device) -> None:
         """Copies what has another dtype, and what only the module has. Either may be paused."""
         sources, targets = {}, {}
-        backup = "disk" if device.type == "cpu" else "host"
-        with region(tag, backup=backup, retain=True, device=device):  # type: ignore[arg-type]
+        with region(tag, device=device):
             for key, (name, old) in {id(it): (name, it) for name, it in self.old.items()}.items():
                 source = self._new.get(key, old)
                 if source is old or source.dtype != old.dtype:

@@ -7,6 +7,7 @@ import torch
 
 from ._library import ops
 from ._logs import forward_log
+from ._replay import check_replays
 
 
 def _may_have_a_gpu() -> bool:
@@ -19,7 +20,9 @@ def _may_have_a_gpu() -> bool:
     return torch.version.cuda is not None and not is_hidden
 
 
-_captures_all, _backup = ops._launch()
-if _captures_all and not _may_have_a_gpu():
-    ops.capture_all("default", _backup, False, torch.device("cpu"))
+if ops._launch():
+    if _may_have_a_gpu():
+        check_replays("default", torch.device("cuda"))
+    else:
+        ops._capture_cpu_as_launched()
 forward_log()

@@ -1,6 +1,7 @@
 """Running a module in less memory than its weights take."""
 
 import weakref
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
@@ -10,14 +11,34 @@ from ._eager import break_graphs_at_weights, keep_eager, stop_keeping_eager
 from ._library import ops
 from ._logs import logged
 from ._overlap import tensors_have_moved
+from ._patches import Patch
 from ._raw_reads import is_offloaded, support_raw_reads
+from ._replay import check_replays
 from ._tensors import Search, Tensors, parts_of, plain_tensors
+
+
+@Patch
+def _patches(undo: ExitStack) -> None:
+    support_raw_reads(undo)
+    break_graphs_at_weights(undo)
+
+
+def _patch_for(weight: torch.Tensor) -> weakref.finalize:  # type: ignore[type-arg]
+    """Keeps the patches until the weight's storage dies, or until the result is called."""
+    _patches.use(user := object())
+    return weakref.finalize(weight.untyped_storage(), _patches.release, user)
 
 
 class Offload:
     """What `offload` returns. The offload lasts until you call `remove` or delete the module."""
 
-    def __init__(self, handle: torch.ScriptObject, modules: list[torch.nn.Module]) -> None:
+    def __init__(
+        self,
+        handle: torch.ScriptObject,
+        modules: list[torch.nn.Module],
+        weights: list[torch.Tensor],
+    ) -> None:
+        self._finalizers = [_patch_for(weight) for weight in weights]
         self._handle, self._modules = handle, weakref.WeakSet(modules)
         self._hooks = [
             it._register_load_state_dict_pre_hook(_refuse_to_load, True) for it in modules[:1]
@@ -51,6 +72,8 @@ class Offload:
             torch.OutOfMemoryError: The module does not fit. It stays offloaded.
         """
         ops.offload_remove(self._handle)
+        while self._finalizers:
+            self._finalizers.pop()()
         modules = list(self._modules)
         self._modules.clear()
         stop_keeping_eager(modules)
@@ -66,7 +89,7 @@ def offload(
     *,
     tag: str | None = None,
     device: Device = None,
-    backup: Literal["host", "disk"] | None = None,
+    backup: Literal["auto", "host", "disk"] | None = "auto",
 ) -> Offload:
     """Run a module or a pipeline in `budget_bytes` of `device`, with the same results as before.
 
@@ -92,8 +115,6 @@ def offload(
     target = device_of(device)
     _require_wrappers_on(target, found)
     writable = _writable(modules, tensors)
-    support_raw_reads()
-    break_graphs_at_weights()
     handle = ops.offload(
         plain_tensors(it for it in tensors if id(it) not in writable),
         size(budget_bytes),
@@ -102,9 +123,12 @@ def offload(
         target,
         None if backup is None else str(backup),
     )
-    tensors_have_moved(plain_tensors(tensors))
+    plain = plain_tensors(tensors)
+    result = Offload(handle, modules, list(filter(is_offloaded, plain)))
+    tensors_have_moved(plain)
     keep_eager(modules)
-    return Offload(handle, modules)
+    check_replays(result.tag, plain[0].device)
+    return result
 
 
 def _writable(modules: list[torch.nn.Module], tensors: list[torch.Tensor]) -> set[int]:

@@ -1,15 +1,17 @@
 """Letting a module's forward pass start while the module resumes.
 
-The module keeps one hook until `remove`, which checks whether its tags are resident. While they are
-not, the overlap is *armed*: every part of the module has that hook too, because callers such as
-`generate` call parts directly. The first hook to run opens a *pass*, in which each op waits for the
-tensors that it is given.
+The module keeps one hook until `remove`. While its tags are not resident, the overlap is *armed*:
+every part of the module has that hook too, because callers such as `generate` call parts directly.
+The first hook to run opens a *pass*, which leases the tags and wakes them.
 """
 
-import functools
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,9 +19,51 @@ from torch.utils.hooks import RemovableHandle
 
 from ._library import ops
 from ._logs import forward_log, warn
+from ._methods import unseen
 from ._opaque import is_opaque, is_scripted, stored_tensors
+from ._patches import on_registration
 from ._tensors import plain_tensors
 from ._waiting_state import WaitingState
+
+SLICE = 0.05
+"""A wait is cut into slices of this many seconds, because Python handles signals between calls."""
+
+
+@dataclass(eq=False)
+class _Pass:
+    part: torch.nn.Module
+    frame: FrameType
+    """The frame in which torch calls the part."""
+    thread: int
+    lease: torch.ScriptObject
+    is_observed: bool = False
+    """The library has a pass open too, which notes the order of use."""
+
+    def is_running(self) -> bool:
+        """A KeyboardInterrupt ends a forward pass without calling its hooks."""
+        top = sys._current_frames().get(self.thread)
+        return top is not None and any(it is self.frame for it, _ in traceback.walk_stack(top))
+
+
+_open_passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
+
+
+def release_abandoned_leases() -> None:
+    """Ends the leases of passes that have been interrupted."""
+    for opened in list(_open_passes):
+        if not opened.is_running():
+            unseen(ops._end_pass, opened.lease)
+
+
+def _lease(tags: list[str]) -> torch.ScriptObject:
+    lease: torch.ScriptObject = unseen(ops._request_pass, tags)
+    try:
+        while not unseen(ops._wait_for_pass, lease, SLICE):
+            release_abandoned_leases()
+    except BaseException:
+        unseen(ops._end_pass, lease)
+        raise
+    return lease
 
 
 class Overlap:
@@ -33,14 +77,16 @@ class Overlap:
         """The ids of the module's parts and tensors at the last scan."""
         self._is_armed = False
         self._has_seen_a_pass = False
-        self._passes: dict[int, torch.nn.Module] = {}
-        """The part at which each thread has opened its pass."""
+        self._passes: dict[int, _Pass] = {}
+        """By thread."""
         self._resume = ops.wake([])
         """The resume that the last pass has joined."""
-        self._state = WaitingState(self._before_read)
+        self._state = WaitingState(lambda tensors: unseen(ops._before_use, tensors))
         self._pre_hooks: list[RemovableHandle] = []
         self._post_hooks: dict[int, RemovableHandle] = {}
         self._root_hook = module.register_forward_pre_hook(_Hook(self, "_before"), prepend=True)
+        _registrations.use(user := object())
+        self._stop_listening = weakref.finalize(self, _registrations.release, user)
 
     def remove(self) -> None:
         """Take the hooks off the module. A paused module stays paused."""
@@ -48,6 +94,7 @@ class Overlap:
             _all.discard(self)
             _changed.discard(self)
             self._root_hook.remove()
+            self._stop_listening()
             self._set_tags([])
             self._update()
 
@@ -79,19 +126,21 @@ class Overlap:
 
     def _update(self) -> None:
         """Arms or disarms the overlap, as the state of its tags requires."""
-        # A KeyboardInterrupt ends a forward pass without calling its hooks.
-        self._end_pass()
+        self._end_abandoned_pass()
         with self._lock:
-            while self._post_hooks and not self._passes:
-                self._post_hooks.popitem()[1].remove()
+            self._remove_post_hooks()
             self._arm_if_needed()
 
+    def _remove_post_hooks(self) -> None:
+        while self._post_hooks and not self._passes:
+            self._post_hooks.popitem()[1].remove()
+
     def _arm_if_needed(self) -> None:
-        self._is_armed = bool(ops._tags_to_wake(self._tags))
+        self._is_armed = bool(unseen(ops._tags_to_wake, self._tags))
         if not self._passes:
             self._hook_parts(self._is_armed)
             # Another thread may have entered a part while the part had no hook.
-            if not self._is_armed or ops.is_done(self._resume):
+            if not self._is_armed or unseen(ops.is_done, self._resume):
                 self._state.uninstall()
 
     def _hook_parts(self, are_hooked: bool) -> None:
@@ -114,58 +163,70 @@ class Overlap:
                 )
                 torch.compiler.disable(self._wait_for_all)()
             return
-        if self._passes:
-            self._end_pass()
-        tags = ops._tags_to_wake(self._tags)
-        if not tags and (self._is_armed or self._post_hooks):
-            self._update()
-        if tags or not self._has_seen_a_pass:
-            self._begin_pass(part, tags)
+        self._end_abandoned_pass()
+        if threading.get_ident() not in self._passes:
+            self._begin_pass(part, sys._getframe(2))
 
     def _wait_for_all(self) -> None:
+        lease = _lease(self._tags)
         try:
-            ops.wait(ops.wake(ops._tags_to_wake(self._tags)))
+            unseen(ops.wait, unseen(ops.wake, self._tags))
         finally:
+            unseen(ops._end_pass, lease)
             forward_log()
         self._update()
 
-    def _begin_pass(self, part: torch.nn.Module, tags: list[str]) -> None:
-        # The resume starts first, so that the rest of this method runs while the copies do.
-        resume, parts = ops.wake(tags), self._parts()
-        self._has_seen_a_pass = True
-        if is_opaque(parts):
-            return self._wait_for_all()
-        ops.overlap_enter(tags)
+    def _begin_pass(self, part: torch.nn.Module, frame: FrameType) -> None:
+        opened = _Pass(part, frame, threading.get_ident(), _lease(self._tags))
+        _open_passes.add(opened)
         with self._lock:
-            self._passes[threading.get_ident()], self._resume = part, resume
-            self._state.install(parts)
+            self._passes[opened.thread] = opened
             # Some modules compute in another way when they find hooks on their parts.
             self._hook_parts(False)
             if id(part) not in self._post_hooks:
                 hook = part.register_forward_hook(_Hook(self, "_after"), always_call=True)
                 self._post_hooks[id(part)] = hook
-        ops._before_use(plain_tensors(stored_tensors(parts)))
-
-    def _before_read(self, tensors: list[torch.Tensor]) -> None:
-        if threading.get_ident() in self._passes:
-            ops._before_use(tensors)
-        elif self._passes or not ops.is_done(self._resume):
-            # This thread has no pass, so its ops do not wait.
-            ops.wait(self._resume)
+        tags = unseen(ops._tags_to_wake, self._tags)
+        if not tags and self._has_seen_a_pass:
+            return
+        # The resume starts first, so that the rest of this method runs while the copies do.
+        resume, parts = unseen(ops.wake, tags), self._parts()
+        self._has_seen_a_pass = True
+        if is_opaque(parts):
+            unseen(ops.wait, resume)
+            return
+        unseen(ops._enter_leased_overlap, tags)
+        opened.is_observed = True
+        with self._lock:
+            self._resume = resume
+            self._state.install(parts)
+        unseen(ops._before_use, plain_tensors(stored_tensors(parts)))
 
     def _after(self, part: torch.nn.Module) -> None:
-        if not torch.compiler.is_compiling() and self._passes.get(threading.get_ident()) is part:
-            self._end_pass()
-
-    def _end_pass(self) -> None:
-        """The post-hooks stay until `_update`, because torch may be iterating over them."""
-        if threading.get_ident() not in self._passes:
+        if torch.compiler.is_compiling():
             return
+        opened = self._passes.get(threading.get_ident())
+        # A recursive call of the same part has another frame. After an error, torch calls this hook
+        # from the frame above the one in which it called the part.
+        if opened and sys._getframe(2) in (opened.frame, opened.frame.f_back):
+            self._end_pass(opened)
+            # After an error, torch is iterating over the hooks.
+            if sys.exc_info()[0] is None:
+                with self._lock:
+                    self._remove_post_hooks()
+
+    def _end_abandoned_pass(self) -> None:
+        if (opened := self._passes.get(threading.get_ident())) and not opened.is_running():
+            self._end_pass(opened)
+
+    def _end_pass(self, opened: _Pass) -> None:
         try:
-            ops.overlap_exit()
+            if opened.is_observed:
+                unseen(ops.overlap_exit)
         finally:
+            unseen(ops._end_pass, opened.lease)
             with self._lock:
-                del self._passes[threading.get_ident()]
+                del self._passes[opened.thread]
                 self._arm_if_needed()
             forward_log()
 
@@ -194,7 +255,8 @@ _changed: weakref.WeakSet[Overlap] = weakref.WeakSet()
 def overlap(module: torch.nn.Module) -> Overlap:
     """Let the forward pass of `module` start while its tags resume, and wake them if paused.
 
-    Each op waits for just the weights that it uses. A second call returns the same handle.
+    Each op waits for just the weights that it uses, and the pass holds a lease on the tags.
+    A second call returns the same handle.
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"tms: overlap takes a module, not {type(module).__name__}")
@@ -208,7 +270,6 @@ def overlap(module: torch.nn.Module) -> Overlap:
     parameters = {str(index): it for index, it in enumerate(plain_tensors(module.parameters()))}
     if ops.coverage(parameters)[2]:
         warn("the module has parameters with no backup, so a pass that wakes it will read garbage")
-    _watch_registrations()
     hooks = (it for it in module._forward_pre_hooks.values() if isinstance(it, _Hook))
     handle = next((it.overlap for it in hooks if it.overlap is not None), None) or Overlap(module)
     _all.add(handle)
@@ -216,20 +277,14 @@ def overlap(module: torch.nn.Module) -> Overlap:
     return handle
 
 
-@functools.cache
-def _watch_registrations() -> None:
-    def note(module: torch.nn.Module, name: str, value: object) -> None:
-        if not torch.compiler.is_compiling():
-            _changed.update(it for it in list(_all) if id(module) in it._contents)
-
-    hooks = torch.nn.modules.module
-    hooks.register_module_module_registration_hook(note)
-    hooks.register_module_parameter_registration_hook(note)
-    hooks.register_module_buffer_registration_hook(note)
+@on_registration
+def _registrations(module: torch.nn.Module, name: str, value: object) -> None:
+    _changed.update(it for it in list(_all) if id(module) in it._contents)
 
 
-def has_overlap(tags: Iterable[str]) -> bool:
-    return any(_by_tag.get(tag) for tag in tags)
+def tags_are_gone(tags: Iterable[str]) -> None:
+    for it in {it for tag in tags for it in _by_tag.get(tag, ())}:
+        it._scan()
 
 
 def tags_have_switched(tags: Iterable[str] | None) -> None:

@@ -1,7 +1,6 @@
 """Entering and leaving regions, for a thread, a task or a generator."""
 
 import contextlib
-import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -9,10 +8,13 @@ from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
 
 import torch
+from torch._subclasses import FakeTensor
 
 from ._library import ops
 from ._logs import forward_log
+from ._methods import unseen
 from ._owners import Owner, owner_of
+from ._patches import Patch, on_registration, wrap
 from ._scope import Scope
 from ._strays import Weights
 
@@ -45,15 +47,15 @@ class RegionScope(Scope):
         self._entries: list[_Entry] = []
 
     def __enter__(self) -> None:
-        if self._tag is not None:
-            _watch_parameters()
-        if self._threads:
-            _watch_threads()
         frame = sys._getframe(1)
         owner = owner_of(frame)
         entry = _Entry(self._open_region(), self._tag, self._threads, owner, id(frame))
         _open[entry.id] = entry
         try:
+            if self._tag is not None:
+                _parameters.use(entry.id)
+            if self._threads:
+                _new_threads.use(entry.id)
             if isinstance(owner, ContextVar):
                 entry.token = owner.set(True)
             if owner is not None:
@@ -83,6 +85,8 @@ class RegionScope(Scope):
 def _close(entry: _Entry) -> None:
     ops._close_region(entry.id)
     del _open[entry.id]
+    _parameters.release(entry.id)
+    _new_threads.release(entry.id)
     if entry.token is not None:
         # The variable cannot be reset from another task.
         with contextlib.suppress(ValueError):
@@ -100,25 +104,20 @@ def _require_same_thread(entry: _Entry) -> None:
 
 def _current() -> list[_Entry]:
     """The regions that apply to the caller, innermost last."""
-    # A dispatch mode, such as FakeTensorMode, would take this op for one of the model's.
-    with torch._C._DisableTorchDispatch():
-        entries = map(_open.get, ops.current_regions()) if _open else ()
+    entries = map(_open.get, unseen(ops.current_regions)) if _open else ()
     return [entry for entry in entries if entry is not None]
 
 
-@functools.cache
-def _watch_parameters() -> None:
-    def note(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
-        if torch.compiler.is_compiling() or isinstance(parameter, torch._subclasses.FakeTensor):
-            return
-        for entry in list(_open.values()):
-            if entry.weights is not None:
-                entry.weights.discard(module, name)
-        for entry in _current()[-1:]:
-            entry.weights = entry.weights or Weights(str(entry.tag))
-            entry.weights.add(module, name)
-
-    torch.nn.modules.module.register_module_parameter_registration_hook(note)
+@on_registration
+def _parameters(module: torch.nn.Module, name: str, value: object) -> None:
+    if not isinstance(value, torch.nn.Parameter) or isinstance(value, FakeTensor):
+        return
+    for entry in list(_open.values()):
+        if entry.weights is not None:
+            entry.weights.discard(module, name)
+    for entry in _current()[-1:]:
+        entry.weights = entry.weights or Weights(str(entry.tag))
+        entry.weights.add(module, name)
 
 
 def _join(entries: list[_Entry]) -> None:
@@ -130,22 +129,20 @@ def _join(entries: list[_Entry]) -> None:
             ops._bind_region(entry.id, False, id(entry.owner))
 
 
-@functools.cache
-def _watch_threads() -> None:
+def _start_in_regions(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+    if entries := [entry for entry in _current() if entry.has_threads]:
+        run = thread.run
+
+        def join_and_run() -> None:
+            vars(thread).pop("run", None)
+            _join(entries)
+            run()
+
+        vars(thread)["run"] = join_and_run
+    start(thread)
+
+
+@Patch
+def _new_threads(undo: contextlib.ExitStack) -> None:
     """Python has no hook that runs in the parent of a new thread, so this wraps `Thread.start`."""
-    start = threading.Thread.start
-
-    @functools.wraps(start)
-    def start_in_regions(thread: threading.Thread) -> None:
-        if entries := [entry for entry in _current() if entry.has_threads]:
-            run = thread.run
-
-            def join_and_run() -> None:
-                vars(thread).pop("run", None)
-                _join(entries)
-                run()
-
-            vars(thread)["run"] = join_and_run
-        start(thread)
-
-    threading.Thread.start = start_in_regions  # type: ignore[method-assign, assignment]
+    wrap(undo, threading.Thread, "start", _start_in_regions)

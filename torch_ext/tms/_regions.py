@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from ._arguments import Backup, Device, backup_name, device_of, tag_name
+from ._arguments import AUTO, Backup, Device, backup_name, device_of, retain_choice, tag_name
 from ._library import ops
 from ._logs import logged, warn
 from ._region_scope import RegionScope
+from ._replay import check_replays
 from ._scope import Scope
 
 __all__ = ["Backup", "capture_all", "graph", "outside", "region", "stop_capture"]
@@ -18,8 +19,8 @@ __all__ = ["Backup", "capture_all", "graph", "outside", "region", "stop_capture"
 def region(
     tag: str = "default",
     *,
-    backup: Backup = None,
-    retain: bool = False,
+    backup: Backup = AUTO,
+    retain: bool | None = None,
     device: Device = None,
     threads: bool = False,
 ) -> Scope:
@@ -29,22 +30,36 @@ def region(
     not apply to the code that runs while that coroutine or generator is suspended.
 
     Args:
-        backup: What a pause does with the contents: `None` discards them, `"host"` and `"disk"`
-            store them, and `"mapped"` keeps them usable in host RAM.
-        retain: Keep the backup after a resume, so that the next pause copies only what changed.
+        backup: What a pause does with the contents. `"auto"` stores them in RAM for a GPU while the
+            host has room, and otherwise on disk. `"host"` and `"disk"` choose the place, `"mapped"`
+            keeps them usable in host RAM, and `None` discards them. Omitting it keeps the choice
+            that has been made for the tag.
+        retain: Whether to keep the backup after a resume, so that the next pause copies only what
+            changed. By default it is kept while the host has ample room.
         device: By default every CUDA device if there is one, else the CPU.
         threads: Threads that are started inside the region are in it too, until it ends.
     """
-    arguments = tag_name(tag), backup_name(backup), bool(retain), device_of(device)
-    return RegionScope(lambda: ops._open_region(*arguments), tag, threads)
+    arguments = tag_name(tag), backup_name(backup), retain_choice(retain), device_of(device)
+
+    def open_region() -> int:
+        number: int = ops._open_region(*arguments)
+        check_replays(tag, arguments[-1])
+        return number
+
+    return RegionScope(open_region, tag, threads)
 
 
 @logged
 def capture_all(
-    tag: str = "default", *, backup: Backup = None, retain: bool = False, device: Device = None
+    tag: str = "default",
+    *,
+    backup: Backup = AUTO,
+    retain: bool | None = None,
+    device: Device = None,
 ) -> None:
     """From now on, every thread that is in no region is in this one, autograd's too."""
-    ops.capture_all(tag_name(tag), backup_name(backup), bool(retain), device_of(device))
+    ops.capture_all(tag_name(tag), backup_name(backup), retain_choice(retain), device_of(device))
+    check_replays(tag, device_of(device))
 
 
 def stop_capture() -> None:
@@ -62,17 +77,20 @@ def graph(
     cuda_graph: torch.cuda.CUDAGraph,
     *,
     tag: str = "cuda_graph",
-    backup: Backup = None,
+    backup: Backup = AUTO,
+    retain: bool | None = None,
     **kwargs: Any,
 ) -> Iterator[None]:
     """`torch.cuda.graph(cuda_graph, **kwargs)`, with the graph's memory in `tag`."""
     pool = kwargs.get("pool") or (0, 0)
+    pool = getattr(pool, "id", pool)
     capture = torch.cuda.graph(cuda_graph, **kwargs)
     with torch.cuda.stream(capture.capture_stream):
-        if backup and ops._pool_discards(getattr(pool, "id", pool)):
+        if backup and backup is not AUTO and ops._pool_discards(pool):
             warn("this graph gets no backup, because the first graph of its pool has none")
-        ops.graph_enter(tag_name(tag), backup_name(backup), getattr(pool, "id", pool))
+        ops.graph_enter(tag_name(tag), backup_name(backup), pool, retain_choice(retain))
     try:
+        check_replays(tag, torch.device("cuda"))
         with capture:
             yield
     finally:

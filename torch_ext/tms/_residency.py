@@ -11,38 +11,26 @@ import torch
 from ._arguments import Device, Tags, device_of, size, tag_names
 from ._completions import until_over
 from ._library import ops
-from ._logs import forward_log, logged, warn
-from ._overlap import has_overlap, tags_have_switched
+from ._logs import forward_log, logged
+from ._overlap import SLICE, release_abandoned_leases, tags_have_switched
 from ._tensors import Tensors, plain_tensors
-
-# A wait is cut into slices of this many seconds, because Python handles signals only between calls.
-_SLICE = 0.05
 
 
 class Lease:
     """Keeps tags resident until you release it, leave its `with` block or drop it."""
 
-    def __init__(
-        self, handle: torch.ScriptObject, tags: Iterable[str] = (), is_early: bool = False
-    ) -> None:
+    def __init__(self, handle: torch.ScriptObject, tags: Iterable[str] = ()) -> None:
         self._handle, self._tags, self._is_released = handle, list(tags), False
-        self._needs_a_wait = is_early and not has_overlap(self._tags)
 
     def wait_for(self, tensors: Tensors, stream: torch.Stream | None = None) -> None:
         """As `Pending.wait_for`, for a lease that was asked for with `overlap=True`."""
         self._require_held()
-        self._needs_a_wait = False
         ops.wait_for(ops.wake(self._tags), plain_tensors(tensors), stream)
 
     def release(self) -> None:
         """GPU work that is queued already still finishes before any pause."""
-        was_held, self._is_released = not self._is_released, True
+        self._is_released = True
         ops.lease_release(self._handle)
-        if was_held and self._needs_a_wait and not has_overlap(self._tags):
-            warn(
-                "a lease had overlap=True, but nothing waited for its data, so results may be "
-                "wrong. Pass the module to tms.overlap, or call the lease's wait_for."
-            )
 
     def _require_held(self) -> None:
         if self._is_released:
@@ -113,8 +101,8 @@ class Residency:
         Requests are served in order, and Ctrl-C ends a wait.
 
         Args:
-            overlap: Return as soon as the resume has begun. Then use the tensors only through a
-                module that you have passed to `tms.overlap`, or after `Lease.wait_for`.
+            overlap: Return as soon as the resume has begun. Each op then waits for the tensors
+                that it is given.
 
         Raises:
             TimeoutError: The wait took more than `timeout` seconds, or a process with room that
@@ -129,7 +117,7 @@ class Residency:
         except BaseException:
             ops.lease_release(handle)
             raise
-        return _granted(handle, tags, overlap)
+        return _granted(handle, tags)
 
     def use_async(
         self, tag: Tags, *, timeout: float | None = None, overlap: bool = False
@@ -146,6 +134,7 @@ class Residency:
             )
             try:
                 if not _is_granted(handle, 0.0):
+                    release_abandoned_leases()
                     limit = seconds if math.isfinite(seconds) else None
                     await until_over(lambda token: ops._notify_leased(handle, token), limit)
                     forward_log()
@@ -154,7 +143,7 @@ class Residency:
             except BaseException:
                 ops.lease_release(handle)
                 raise
-            return _granted(handle, tags, overlap)
+            return _granted(handle, tags)
 
         return AsyncLease(acquire)
 
@@ -191,9 +180,9 @@ class Residency:
         self.close()
 
 
-def _granted(handle: torch.ScriptObject, tags: list[str], is_early: bool) -> Lease:
+def _granted(handle: torch.ScriptObject, tags: list[str]) -> Lease:
     tags_have_switched(tags)
-    return Lease(handle, tags, is_early)
+    return Lease(handle, tags)
 
 
 def _seconds(timeout: float | None) -> float:
@@ -220,6 +209,7 @@ def _is_granted(handle: torch.ScriptObject, seconds: float) -> bool:
 def _wait(handle: torch.ScriptObject, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
-        if _is_granted(handle, min(left, _SLICE)):
+        release_abandoned_leases()
+        if _is_granted(handle, min(left, SLICE)):
             return True
     return False

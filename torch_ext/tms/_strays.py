@@ -48,7 +48,7 @@ class Weights:
             warn(
                 f'{size_text(stray)} of the weights that were built in region "{self._tag}" are '
                 f"not in its tag, so pausing it does not free them. {cause}, "
-                f'tms.adopt(model, "{self._tag}", backup=...) moves them into the tag.'
+                f'tms.adopt(model, "{self._tag}") moves them into the tag.'
             )
 
 
@@ -56,10 +56,15 @@ _before_first_pause: dict[str, Weights] = {}
 _warned: set[str] = set()
 
 
-def check_before_pause(tags: Iterable[str] | None) -> None:
-    """Checks the tags that are paused for the first time since a model was built. None is all."""
+def check_before_pause(tags: Iterable[str] | None, adopted: list[torch.nn.Module]) -> None:
+    """Checks the tags that are paused for the first time since a model was built. None is all.
+
+    The pause itself deals with the modules that have been `adopted` since.
+    """
     for tag in list(_before_first_pause) if tags is None else tags:
         if weights := _before_first_pause.pop(tag, None):
+            for part in (part for module in adopted for part in module.modules()):
+                weights._names.pop(part, None)
             weights.check_at_pause()
 
 

@@ -1,5 +1,7 @@
 """The statistics as a table."""
 
+from contextlib import suppress
+
 import torch
 
 from ._queries import device_stats, is_paused, stats, tags
@@ -24,7 +26,12 @@ def _row(name: str, state: str, figures: dict[str, int]) -> list[str]:
 def summary() -> str:
     """A table of every tag, and who holds the rest of the current CUDA device."""
     rows = [["tag", "state", *_SIZES, "in use", *_COUNTS]]
-    rows += [_row(name_text(t), "paused" if is_paused(t) else "resident", stats(t)) for t in tags()]
+    for tag in tags():
+        # Another thread may have removed the tag since it was listed.
+        with suppress(ValueError):
+            rows.append(
+                _row(name_text(tag), "paused" if is_paused(tag) else "resident", stats(tag))
+            )
     rows.append(_row("(all)", "", stats()))
     lines = [table(rows)]
     if torch.cuda.is_initialized():

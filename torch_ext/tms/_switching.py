@@ -1,20 +1,24 @@
 """Giving memory back and taking it again. Every wait here releases the GIL."""
 
+import atexit
 import gc
+import operator
 import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
 import torch
 
-from . import _strays
+from . import _adopted, _exports, _replay, _strays
+from ._adopt import move
 from ._arguments import Tags, size, tag_names
 from ._completions import call_when_over, until_over
 from ._library import ops
-from ._logs import forward_log, logged
-from ._overlap import tags_have_switched
+from ._logs import forward_log, logged, warn
+from ._methods import storage_of, unseen
+from ._overlap import release_abandoned_leases, tags_are_gone, tags_have_switched
 from ._tensors import Tensors, plain_tensors
 
 
@@ -28,6 +32,9 @@ class Report:
     """Bytes that went to or came from backups."""
     seconds: float
 
+    def __add__(self, other: "Report") -> "Report":
+        return Report(*map(operator.add, astuple(self), astuple(other)))
+
 
 _NOTHING = Report(0, 0, 0.0)
 
@@ -38,8 +45,44 @@ def _switching(tags: list[str]) -> Iterator[None]:
     try:
         yield
     finally:
+        if ops._take_search_request():
+            # Compiled code makes tensors without an op, and the pause has not sealed those.
+            for tensor in _exports.all_tensors():
+                unseen(ops._note_storage, storage_of(tensor))
         tags_have_switched(tags)
         forward_log()
+
+
+def _before_pause(tags: list[str] | None) -> list[torch.nn.Module]:
+    """Returns the adopted modules of `tags`. None is all tags."""
+    release_abandoned_leases()
+    _exports.release()
+    modules = _adopted.modules_of(tags)
+    _strays.check_before_pause(tags, modules)
+    return modules
+
+
+def _pause_strays(strays: dict[str, list[torch.Tensor]], modules: list[torch.nn.Module]) -> Report:
+    """Moves strays into their tags, which are paused, and pauses them too."""
+    report = _NOTHING
+    for tag, tensors in strays.items():
+        try:
+            move(tensors, tag, [part for module in modules for part in module.modules()])
+        except (ValueError, torch.OutOfMemoryError) as error:
+            _adopted.warn_of_unfreed(tag, tensors, str(error).removeprefix("tms: "))
+        # No one has asked for these to be discarded.
+        ops.keep(tensors)
+        report += Report(*ops.pause_tags([tag]))
+    return report
+
+
+def _pause_first_if_strayed(leaving: list[str], arriving: list[str]) -> Report:
+    """Strays can move only once their tags are paused, and a swap may need their room."""
+    modules = _before_pause(leaving)
+    is_valid = bool(modules) and set(arriving) <= set(ops.tags()) - set(leaving)
+    if not is_valid or not (strays := _adopted.find_strays(modules)):
+        return _NOTHING
+    return Report(*ops.pause_tags(leaving)) + _pause_strays(strays, modules)
 
 
 def pause(*tags: Tags, nbytes: float | None = None) -> Report:
@@ -55,9 +98,17 @@ def pause(*tags: Tags, nbytes: float | None = None) -> Report:
     names, least = tag_names(*tags), None if nbytes is None else size(nbytes)
     if tags and not names:
         return _NOTHING
-    _strays.check_before_pause(names if tags else None)
+    modules = _before_pause(names if tags else None)
     with _switching(names):
-        return Report(*ops.pause_tags(names, least))
+        if least is not None or not modules:
+            return Report(*ops.pause_tags(names, least))
+        # Looking through a large module takes about as long as an unchanged pause.
+        pending = ops._pause_async(names)
+        try:
+            strays = _adopted.find_strays(modules)
+        finally:
+            report = Report(*ops.wait(pending))
+        return report + _pause_strays(strays, modules)
 
 
 def resume(*tags: Tags) -> Report:
@@ -74,9 +125,9 @@ def resume(*tags: Tags) -> Report:
 def swap(pause: Tags = (), resume: Tags = ()) -> Report:
     """Pause and resume at once. The two sides need not fit in memory together."""
     leaving, arriving = tag_names(pause), tag_names(resume)
-    _strays.check_before_pause(leaving)
     with _switching(leaving + arriving):
-        return Report(*ops.swap_tags(leaving, arriving))
+        first = _pause_first_if_strayed(leaving, arriving)
+        return first + Report(*ops.swap_tags(leaving, arriving))
 
 
 class Pending:
@@ -94,6 +145,7 @@ class Pending:
 
     def wait(self) -> Report:
         """Wait until the data is usable, and raise what `resume` would have."""
+        _unwaited.discard(self)
         with _switching(self._tags):
             return Report(*ops.wait(self._handle))
 
@@ -117,6 +169,7 @@ class Pending:
         ops.wait_for(self._handle, plain_tensors(tensors), stream)
 
     def __await__(self) -> Generator[Any, None, Report]:
+        _unwaited.discard(self)
         if not self.done():
             yield from until_over(self._subscribe).__await__()
         return self.wait()
@@ -125,23 +178,39 @@ class Pending:
         ops._notify_resumed(self._handle, token)
 
 
+_unwaited: set[Pending] = set()
+os.register_at_fork(after_in_child=_unwaited.clear)
+
+
+def _report_failure(pending: Pending) -> None:
+    """Warns if the switch has failed, unless someone is to hear of that from `wait`."""
+    try:
+        ops.wait(pending._handle)
+    except Exception as error:
+        forward_log()
+        if pending in _unwaited:
+            _unwaited.discard(pending)
+            warn(f"in the background, {str(error).removeprefix('tms: ')}")
+    _unwaited.discard(pending)
+
+
+@atexit.register
+def _report_failures() -> None:
+    """The thread that reports a failure does not run once the interpreter has begun to exit."""
+    for pending in list(_unwaited):
+        _report_failure(pending)
+
+
 def _in_background(handle: torch.ScriptObject, tags: list[str]) -> Pending:
-    pending = Pending(handle, tags)
-
-    def log_any_failure() -> None:
-        try:
-            ops.wait(handle)
-        except Exception:
-            forward_log()
-
-    call_when_over(pending._subscribe, log_any_failure)
+    _unwaited.add(pending := Pending(handle, tags))
+    call_when_over(pending._subscribe, lambda: _report_failure(pending))
     return pending
 
 
 def resume_async(*tags: Tags) -> Pending:
     """Start a resume and return at once. Later switches of these tags come after it.
 
-    A failure is logged as a warning, whether or not anyone waits for the result.
+    If it fails before anyone has begun to wait for it, tms warns of the failure.
     """
     names = tag_names(*tags)
     return _in_background(ops.resume_async(names) if names or not tags else ops.wake([]), names)
@@ -150,8 +219,8 @@ def resume_async(*tags: Tags) -> Pending:
 def swap_async(pause: Tags = (), resume: Tags = ()) -> Pending:
     """Start a swap and return at once, as `resume_async` does."""
     leaving, arriving = tag_names(pause), tag_names(resume)
-    _strays.check_before_pause(leaving)
     with _switching(leaving + arriving):
+        _pause_first_if_strayed(leaving, arriving)
         return _in_background(ops.swap_async(leaving, arriving), leaving + arriving)
 
 
@@ -170,11 +239,15 @@ def remove(tag: Tags) -> None:
     for name in sorted(names, key=lambda name: ops.stats(name)["live_bytes"] == 0):
         ops.remove(name)
         _strays.forget(name)
+        _adopted.forget(name)
+        _replay.forget(name)
+    tags_are_gone(names)
 
 
 @logged
 def empty_cache() -> None:
     """Give back the memory that no tensor uses, in every tag, on the CPU too."""
+    _exports.release()
     ops.empty_cache()
 
 

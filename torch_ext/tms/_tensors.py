@@ -8,6 +8,9 @@ from typing import Any, TypeAlias
 
 import torch
 
+from ._library import ops
+from ._methods import storage_of, unseen
+
 Tensors: TypeAlias = Any
 """A tensor, a module, an optimizer or a pipeline, or any nesting of lists and dicts of them."""
 
@@ -120,7 +123,11 @@ def parts_of(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
         return {}
     with torch._C.DisableTorchFunctionSubclass():
         parts = _attributes(tensor)
-        return parts if parts and tensor.data_ptr() == 0 else {}
+        return parts if parts and not _has_memory(tensor) else {}
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return (storage := storage_of(tensor)) is not None and unseen(ops._has_memory, storage)
 
 
 def unwrapped(tensors: Iterable[tuple[str, torch.Tensor]]) -> Named:

@@ -1,7 +1,8 @@
 """Making a read of a module's parameter or buffer wait for its data.
 
-A kernel that is launched without torch's dispatcher, as Triton's are, gets its weights as
-attributes of a module. `nn.Module` looks those up in two dictionaries, which this file replaces.
+An extension that asks for a tensor's address in C++, without an op, cannot be made to wait. But it
+gets its weights as attributes of a module. `nn.Module` looks those up in two dictionaries, which
+this file replaces.
 """
 
 from collections.abc import Callable, ItemsView, Iterable, ValuesView

@@ -16,6 +16,7 @@ from vllm.v1.worker import gpu_worker
 from . import _queries, _switching
 from ._library import ops
 from ._logs import logged, warn
+from ._methods import tags_with_addresses
 from ._regions import region
 
 _FLAGS = "--enable-sleep-mode --sleep-mode-backend tms --worker-cls tms.vllm.Worker"
@@ -40,6 +41,7 @@ class Worker(gpu_worker.Worker):
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[object]:
         is_restored = tag not in _SCRATCH
+        tags_with_addresses.add(_PREFIX + tag)
         return region(
             _PREFIX + tag, backup="host" if is_restored else None, retain=is_restored, device="cuda"
         )

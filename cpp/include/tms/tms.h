@@ -1,7 +1,8 @@
 /// tms: give tensor memory back, and take it again at the same addresses.
 ///
 /// Every function may be called from any thread. Failures are thrown as `c10::OutOfMemoryError`,
-/// `c10::ValueError` for a bad argument, or `c10::Error`.
+/// `c10::ValueError` for a bad argument, or `c10::Error`. An op on a paused tensor throws, and an
+/// op on a tensor that is being resumed waits for it.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -30,9 +31,11 @@ enum class Backup : std::uint8_t {
   Host,    ///< Keeps them in host RAM.
   Disk,    ///< Keeps them in a private file.
   Mapped,  ///< Keeps them in host RAM at the tensor's own address, where they stay usable.
+  Auto,    ///< Keeps them in host RAM for a GPU while the host has room, and otherwise in a file.
 };
 
-/// Whether a backup outlives a resume, so that the next pause copies only what changed.
+/// Whether a backup outlives a resume, so that the next pause copies only what changed. If you
+/// do not choose, it does so while the host has ample room.
 enum class Retain : bool { No, Yes };
 
 /// One tag, several, or none.
@@ -103,10 +106,13 @@ class Scoped {
 
 /// This thread's new tensors on `device` join `tag`. With no device: on every CUDA device if there
 /// is one, else on the CPU. The innermost region that covers a device wins.
+///
+/// Omitting `backup` gives the backup that the tag has had, which for a new tag is `Backup::Auto`.
 class TMS_API Region : Scoped {
  public:
-  explicit Region(std::string_view tag = "default", Backup backup = Backup::None,
-                  Retain retain = Retain::No, std::optional<c10::Device> device = std::nullopt);
+  explicit Region(std::string_view tag = "default", std::optional<Backup> backup = std::nullopt,
+                  std::optional<Retain> retain = std::nullopt,
+                  std::optional<c10::Device> device = std::nullopt);
   ~Region();
 };
 
@@ -118,8 +124,9 @@ TMS_API std::vector<std::int64_t> current_regions();
 TMS_API void join_regions(c10::ArrayRef<std::int64_t> ids);
 
 /// From now on, every thread that is in no region is in this one.
-TMS_API void capture_all(std::string_view tag = "default", Backup backup = Backup::None,
-                         Retain retain = Retain::No,
+TMS_API void capture_all(std::string_view tag = "default",
+                         std::optional<Backup> backup = std::nullopt,
+                         std::optional<Retain> retain = std::nullopt,
                          std::optional<c10::Device> device = std::nullopt);
 
 /// Ends `capture_all`. Tensors stay in their tag.
@@ -136,16 +143,17 @@ class TMS_API Outside : Scoped {
 /// that `capture_begin` will get, if any.
 class TMS_API GraphRegion : Scoped {
  public:
-  explicit GraphRegion(std::string_view tag = "cuda_graph", Backup backup = Backup::None,
-                       c10::MempoolId_t pool = {0, 0});
+  explicit GraphRegion(std::string_view tag = "cuda_graph",
+                       std::optional<Backup> backup = std::nullopt, c10::MempoolId_t pool = {0, 0},
+                       std::optional<Retain> retain = std::nullopt);
   ~GraphRegion();
 };
 
 /// Moves existing tensors into `tag`. Their addresses change, this once; views stay views. A
 /// storage stays in the tag when it is resized.
 ///
-/// What is not given is never taken away. Tensors that are in `tag` already stay as they are, and
-/// the others get the backup that the tag's tensors have, or else keep their own.
+/// Omitting `backup` never takes a backup away. Tensors that are in `tag` already stay as they are.
+/// The others get the tag's backup, or else keep their own, or else get what a `Region` would give.
 TMS_API void adopt(c10::ArrayRef<at::Tensor> tensors, std::string_view tag,
                    std::optional<Backup> backup = std::nullopt,
                    std::optional<Retain> retain = std::nullopt);
@@ -208,9 +216,9 @@ TMS_API Pending wake(const Tags& tags);
 /// Says that `tensors` are used in this order. Resumes restore them in that order.
 TMS_API void set_order(c10::ArrayRef<at::Tensor> tensors);
 
-/// Wakes `tags`, and lets this thread compute with them while they arrive: each op waits for just
-/// the tensors that it is given. Later resumes restore the tensors in the order in which they were
-/// used. When the scope ends, the current streams wait for all the rest.
+/// Leases and wakes `tags`, so that this thread can compute with them while they arrive. A tag that
+/// a `Residency` manages first waits for its room. Later resumes restore the tensors in the order
+/// in which they were used. When the scope ends, the current streams wait for all the rest.
 class TMS_API Overlap : Scoped {
  public:
   explicit Overlap(const Tags& tags);
@@ -282,8 +290,7 @@ enum class MayDiscard : bool { No, Yes };
 /// When a request is granted.
 enum class Readiness : std::uint8_t {
   Resident,  ///< When all the data is usable.
-  Arriving,  ///< When the resume has begun. Use the tensors in an `Overlap`, or wait through
-             ///< `wake`.
+  Arriving,  ///< When the resume has begun. Each op then waits for the tensors that it is given.
 };
 
 /// Keeps the tags that are in use resident, and the least recently used paused, within a budget.
@@ -355,8 +362,8 @@ struct OffloadOptions {
   std::optional<std::string> tag = std::nullopt;
   /// By default the tensors' GPU, or else the current GPU if there is one, or else the CPU.
   std::optional<c10::Device> device = std::nullopt;
-  /// `Host` or `Disk`. By default the weights stream from host RAM to a GPU, and from disk to the
-  /// CPU.
+  /// `Auto`, `Host` or `Disk`. By default the weights stream from host RAM to a GPU, and from disk
+  /// to the CPU.
   std::optional<Backup> backup = std::nullopt;
   /// Tensors that join the tag and count against the budget, but stay resident and may be written.
   std::vector<at::Tensor> writable = {};
@@ -434,8 +441,7 @@ struct Coverage {
 
 TMS_API Coverage coverage(const NamedTensors& tensors);
 
-/// An op that would read or write a paused tensor throws, on this thread and in its backward
-/// passes. Discarded bytes come back as 0xFF.
+/// While one exists, at a pause or at its resume, discarded bytes come back as 0xFF.
 class TMS_API Guard : Scoped {
  public:
   Guard();

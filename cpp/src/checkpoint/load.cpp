@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include "access/storages.h"
 #include "adopt.h"
 #include "callbacks.h"
 #include "checkpoint/dtypes.h"
@@ -50,9 +51,10 @@ NamedTensors place_checkpoint(std::string_view path, std::string_view tag,
                           own_block(target, stored.start, stored.len),
                           &allocator_for(target.type()), true);
   }
-  const core::Policy policy = core::backup_of_tag(text(tag));
+  const core::Policy policy = policy_for(tag, std::nullopt, std::nullopt);
   NamedTensors tensors;
   for (std::size_t index = 0; index < placed.size(); ++index) {
+    access::reseal(*storages[index].unsafeGetStorageImpl());
     resize_in_tag(*storages[index].unsafeGetStorageImpl(), tag, policy);
     tensors.emplace_back(std::string(placed[index].name),
                          tensor_of(placed[index], storages[index]));
@@ -61,9 +63,21 @@ NamedTensors place_checkpoint(std::string_view path, std::string_view tag,
 }
 
 NamedTensors load(std::string_view path, std::string_view tag, const LoadOptions& options) {
-  NamedTensors tensors = place_checkpoint(path, tag, options.device);
-  options.paused ? pause(tag) : resume(tag);
-  return tensors;
+  const auto is_known = [&] {
+    const std::vector<std::string> known = tags();
+    return std::binary_search(known.begin(), known.end(), tag);
+  };
+  const bool is_new = !is_known();
+  try {
+    NamedTensors tensors = place_checkpoint(path, tag, options.device);
+    options.paused ? pause(tag) : resume(tag);
+    return tensors;
+  } catch (const c10::Error&) {
+    if (is_new && is_known() && stats(tag).live_bytes == 0) {
+      tms::remove(tag);
+    }
+    throw;
+  }
 }
 
 }  // namespace tms

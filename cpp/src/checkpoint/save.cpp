@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "access/hold.h"
 #include "checkpoint/dtypes.h"
 #include "copy.h"
 
@@ -84,6 +85,7 @@ void save(const NamedTensors& tensors, std::string_view path, Packed packed) {
                       "\": that name is taken");
     TORCH_CHECK_VALUE(tensor.defined(), "tms: cannot save \"", name, "\", which is undefined");
   }
+  const auto hold = access::hold_named(tensors);
   // The widest elements go first, so that every tensor is aligned in the file.
   std::map<std::size_t, NamedTensors, std::greater<>> by_width;
   for (const auto& named : tensors) {

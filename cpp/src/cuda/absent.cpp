@@ -12,6 +12,7 @@ namespace {
 }  // namespace
 
 bool is_available() { return false; }
+std::int64_t captures() { return 0; }
 void before_switch() {}
 void empty_torch_cache() {}
 std::vector<std::int16_t> started_devices() { return {}; }

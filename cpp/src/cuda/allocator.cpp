@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "access/graphs.h"
+#include "access/storages.h"
 #include "callbacks.h"
 #include "cuda/hidden.h"
 #include "cuda/snapshot.h"
@@ -53,10 +55,12 @@ Allocator& Allocator::get() {
   }
   if (is_launched_to_capture()) {
     expect_allocator();
+    access::observe_outputs();
   }
 }
 
 c10::DataPtr Allocator::allocate(size_t len) {
+  access::throw_if_refused();
   if (len == 0 || !(may_be_in_a_region() || pools_.are_any_open())) {
     return from_torch(len);
   }
@@ -101,7 +105,13 @@ bool Allocator::is_filling_a_pool() const noexcept { return is_in_torch_pool; }
 void Allocator::refresh_regions() const noexcept { python::refresh_regions_in_allocator(); }
 
 c10::DataPtr Allocator::from_torch(size_t len) {
-  return adopted(with_room(len, [&] { return inner_.allocate(len); }));
+  c10::DataPtr data = adopted(with_room(len, [&] { return inner_.allocate(len); }));
+  // Only a pool's block can lie in a segment of the core's.
+  if (pools_.are_any_open() && core::is_claimed(address(data.get()))) {
+    access::expect_storage(address(data.get()), len, access::Requester::Torch);
+    access::GraphUses::note(data.device(), {address(data.get()), len});
+  }
+  return data;
 }
 
 void* Allocator::from_core(size_t len, Index device, cudaStream_t stream,

@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "access/observer.h"
+
 namespace tms::cuda {
 namespace {
 
@@ -18,6 +20,7 @@ struct GraphRegion {
   std::shared_ptr<const Destination> destination;
   /// The pool that the caller asked for, and the pool that the graph got in its place.
   std::optional<std::pair<Pools::Pool, Pools::Pool>> substitution = std::nullopt;
+  access::OutputDemand demand = {};
 };
 
 thread_local std::vector<GraphRegion> graph_regions;
@@ -189,6 +192,7 @@ void Pools::begin(Index device, Pool asked, std::function<bool(cudaStream_t)> fi
   }
   if (is_capture) {
     close_gate(device);
+    ++captures_;
   }
 
   const std::scoped_lock lock(mutex_);

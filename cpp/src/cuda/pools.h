@@ -47,6 +47,8 @@ class Pools {
   [[nodiscard]] bool are_any_open() const {
     return open_count_.load(std::memory_order_relaxed) > 0;
   }
+  /// How many graph captures have begun.
+  [[nodiscard]] std::int64_t captures() const { return captures_; }
   Claim claim(c10::cuda::CUDAStream stream);
 
   /// Torch does not end a pool whose capture has failed.
@@ -91,6 +93,7 @@ class Pools {
 
   CUDAAllocator& inner_;
   std::atomic<size_t> open_count_{0};
+  std::atomic<std::int64_t> captures_{0};
   std::mutex mutex_;
   std::vector<Open> open_;
   std::map<std::pair<Index, Pool>, std::weak_ptr<Segments>> pausable_;

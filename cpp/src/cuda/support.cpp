@@ -95,6 +95,10 @@ c10::DeleterFnPtr deleter() {
 
 std::vector<std::int16_t> started_devices() {
   std::vector<std::int16_t> started;
+  // Counting the devices would start the driver.
+  if (!caching::get()->initialized()) {
+    return started;
+  }
   for (c10::DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) {
     if (c10::cuda::hasPrimaryContext(device)) {
       started.push_back(device);
@@ -158,6 +162,8 @@ void enter_graph_region(std::string_view tag, rust::Box<core::Route> route, c10:
               "tms: a pausable graph needs torch's own allocator");
   Allocator::get().pools().enter_graph_region(tag, std::move(route), pool);
 }
+
+std::int64_t captures() { return Allocator::get().pools().captures(); }
 
 void exit_graph_region() { Pools::exit_graph_region(); }
 

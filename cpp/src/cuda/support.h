@@ -50,6 +50,8 @@ void free_raw(void* data);
 
 void enter_graph_region(std::string_view tag, rust::Box<core::Route> route, c10::MempoolId_t pool);
 void exit_graph_region();
+/// How many graph captures have begun.
+std::int64_t captures();
 bool pool_discards(c10::MempoolId_t pool);
 void substitute_pool(c10::MempoolId_t asked, c10::MempoolId_t got);
 

@@ -6,6 +6,9 @@
 #include <map>
 #include <set>
 
+#include "access/hold.h"
+#include "access/seal.h"
+#include "access/storages.h"
 #include "adopt.h"
 #include "copy.h"
 #include "cuda/support.h"
@@ -86,7 +89,7 @@ std::string choose_tag(const std::vector<Member>& members) {
 void require_movable(const Member& member, c10::Device device) {
   c10::StorageImpl& storage = member.impl();
   const char* reason = nullptr;
-  if (Weight::of(storage) != nullptr) {
+  if (is_offloaded(storage)) {
     reason = "it is offloaded already; resize that offload, or remove it first";
   } else if (core::contents(start_of(storage), storage.nbytes()) == core::Contents::Discarded) {
     reason = "its tag has no backup, so a pause has discarded it";
@@ -123,14 +126,14 @@ c10::DataPtr copy_into(const WeightSet& set, const c10::Storage& storage) {
   const at::Tensor source = view_of(storage, caffe2::TypeMeta::Make<std::uint8_t>());
   source.unsafeGetTensorImpl()->set_sizes_contiguous({count(storage.nbytes())});
   const at::Tensor target = empty_in_tag(set.tag, set.device, storage.nbytes());
-  target.copy_(contents_of(source) == core::Contents::Stored ? read_backup(source) : source);
+  target.copy_(is_in_backup(source) ? read_backup(source) : source);
   return target.storage().set_data_ptr({nullptr, set.device});
 }
 
 /// Gives the member's tensors a new storage, with no memory yet.
 ///
-/// A storage cannot change its device. A weight needs a new storage in any case, because the views
-/// of its old storage that were not given lack the dispatch key.
+/// A storage cannot change its device. A weight needs a new storage in any case, because an array
+/// may point at the memory of its old one.
 void move_to(Member& member, c10::Device device) {
   member.storage = c10::Storage(c10::Storage::use_byte_size_t(), member.storage.nbytes(),
                                 {nullptr, device}, &allocator_for(device.type()), true);
@@ -155,13 +158,14 @@ OffloadState commit(std::vector<Member>& members, const std::shared_ptr<WeightSe
     }
     if (!member.is_weight) {
       member.storage.set_data_ptr_noswap(std::move(member.memory));
+      access::note_storage(member.impl());
       continue;
     }
     attach(member.impl(), {set, index, checked([&] { return set->core->home(index); })});
     ++index;
     state.storages.push_back(member.storage.getWeakStorageImpl());
     for (const at::Tensor& tensor : member.tensors) {
-      set_watched(*tensor.unsafeGetTensorImpl(), true);
+      access::set_marked(*tensor.unsafeGetTensorImpl(), true);
       state.tensors.emplace_back(tensor.getIntrusivePtr());
     }
   }
@@ -191,6 +195,9 @@ Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
   std::vector<Member> members = members_of(weights, options.writable);
   const c10::Device device = choose_device(options.device, members);
   const std::string tag = options.tag ? *options.tag : choose_tag(members);
+  std::vector<at::Tensor> all = weights.vec();
+  all.insert(all.end(), options.writable.begin(), options.writable.end());
+  std::optional hold = access::hold(all);
   // The weights that take room on the device now.
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> originals;
   for (const Member& member : members) {
@@ -201,14 +208,10 @@ Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
   }
 
   cuda::before_switch();
-  const auto backup = static_cast<core::Backup>(options.backup.value_or(Backup::None));
-  const core::OffloadTerms terms{static_cast<std::size_t>(budget_bytes),
-                                 index_of(device),
-                                 options.backup.has_value(),
-                                 backup,
-                                 {}};
-  const std::shared_ptr<WeightSet> set(
-      new WeightSet{write_image(members, tag, terms), tag, device});
+  const auto backup = static_cast<core::Backup>(options.backup.value_or(Backup::Auto));
+  const core::OffloadTerms terms{
+      static_cast<std::size_t>(budget_bytes), index_of(device), backup, {}};
+  const auto set = std::make_shared<WeightSet>(write_image(members, tag, terms), tag, device);
   for (Member& member : members) {
     member.memory = member.is_weight ? c10::DataPtr() : copy_into(*set, member.storage);
   }
@@ -218,6 +221,7 @@ Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
   }
   Offload handle = Internals::offload(commit(members, set));
   members.clear();
+  hold.reset();
   warn_of_survivors(originals);
   try {
     cuda::empty_torch_cache();

@@ -1,5 +1,7 @@
 /// Looking at an offload, resizing it and ending it.
 
+#include "access/hold.h"
+#include "access/seal.h"
 #include "adopt.h"
 #include "cuda/support.h"
 #include "inspection.h"
@@ -18,8 +20,7 @@ std::shared_ptr<WeightSet> set_of(const OffloadState* state) {
 /// An ordinary copy of an offloaded storage's contents.
 c10::DataPtr read_whole(c10::StorageImpl& storage, const WeightSet& set) {
   const at::Tensor copy = empty_in_tag(set.tag, set.device, storage.nbytes());
-  const core::Copy read{Weight::of(storage)->home, address(copy.mutable_data_ptr()),
-                        storage.nbytes()};
+  const core::Copy read{home_of(storage), address(copy.mutable_data_ptr()), storage.nbytes()};
   const std::size_t stream = set.device.is_cuda() ? cuda::uncaptured_stream(set.device.index()) : 0;
   checked([&] { core::read({&read, 1}, index_of(set.device), stream); });
   return copy.storage().set_data_ptr({nullptr, set.device});
@@ -39,7 +40,7 @@ void make_whole(const OffloadState& state, const WeightSet& set) {
   }
   for (const auto& known : state.tensors) {
     if (const auto tensor = known.lock()) {
-      set_watched(*tensor, false);
+      access::set_marked(*tensor, false);
     }
   }
 }
@@ -85,6 +86,7 @@ void Offload::remove() const {
   }
   const auto no_ops = set->lock();
   const std::int64_t budget = stats().budget_bytes;
+  const auto hold = access::hold({}, {set->tag});
   cuda::before_switch();
   checked([&] { set->core->unload(); });
   try {

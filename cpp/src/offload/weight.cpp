@@ -2,53 +2,13 @@
 
 #include <ATen/SavedTensorHooks.h>
 
+#include "access/seal.h"
+#include "access/storages.h"
 #include "python.h"
+#include "storage.h"
 
 namespace tms {
 namespace {
-
-/// Torch can seal a storage but not open it again, and cannot change a data pointer while keeping
-/// its context. C++ lets an explicit instantiation name a private member, and `member` returns that
-/// member.
-template <typename Name, typename Name::Type Member>
-struct Expose {
-  friend typename Name::Type member(Name /*name*/) { return Member; }
-};
-
-template <typename Owner, typename Field>
-struct Private {
-  using Type = Field Owner::*;
-};
-
-struct Throws : Private<c10::StorageImpl, bool> {};
-struct Refresh : Private<c10::StorageImpl, void()> {};
-struct Pointer : Private<c10::DataPtr, c10::detail::UniqueVoidPtr> {};
-struct Data : Private<c10::detail::UniqueVoidPtr, void*> {};
-struct Keys : Private<c10::TensorImpl, c10::DispatchKeySet> {};
-
-Throws::Type member(Throws /*name*/);
-Refresh::Type member(Refresh /*name*/);
-Pointer::Type member(Pointer /*name*/);
-Data::Type member(Data /*name*/);
-Keys::Type member(Keys /*name*/);
-
-template struct Expose<Throws, &c10::StorageImpl::throw_on_immutable_data_ptr_>;
-template struct Expose<Refresh, &c10::StorageImpl::refresh_has_data_ptr_check>;
-template struct Expose<Pointer, &c10::DataPtr::ptr_>;
-template struct Expose<Data, &c10::detail::UniqueVoidPtr::data_>;
-template struct Expose<Keys, &c10::TensorImpl::key_set_>;
-
-void set_sealed(c10::StorageImpl& storage, bool is_sealed) {
-  storage.*member(Throws{}) = is_sealed;
-  // Torch keeps other flags that are derived from this one.
-  (storage.*member(Refresh{}))();
-}
-
-void point(c10::StorageImpl& storage, std::size_t address, std::optional<std::size_t> stream) {
-  storage._mutable_data_ptr_no_checks().*member(Pointer{}).*member(Data{}) = pointer(address);
-  set_sealed(storage, !stream);
-  Weight::of(storage)->stream = stream;
-}
 
 /// Autograd calls these hooks from within an op, before it hands the op on to its kernel.
 bool may_be_in_saved_tensor_hook() {
@@ -58,6 +18,17 @@ bool may_be_in_saved_tensor_hook() {
 
 }  // namespace
 
+WeightSet::WeightSet(rust::Box<core::Offload> core, std::string tag, c10::Device device)
+    : core(std::move(core)), tag(std::move(tag)), device(device) {
+  const std::scoped_lock lock(access::mutex());
+  hooks_.emplace();
+}
+
+WeightSet::~WeightSet() {
+  const std::scoped_lock lock(access::mutex());
+  hooks_.reset();
+}
+
 std::unique_lock<std::recursive_mutex> WeightSet::lock() {
   std::unique_lock lock(mutex, std::try_to_lock);
   if (!lock) {
@@ -66,47 +37,61 @@ std::unique_lock<std::recursive_mutex> WeightSet::lock() {
   return lock;
 }
 
+std::string WeightSet::sealed_message() const {
+  return c10::str(
+      "tms: this weight is offloaded in tag \"", tag,
+      "\", so only torch's ops can read it. Read a clone of it, or register the code that "
+      "reads it as a custom op. It cannot be shared with another process");
+}
+
 void Weight::destroy(void* weight) { delete static_cast<Weight*>(weight); }
 
+std::shared_ptr<WeightSet> set_of(c10::StorageImpl& storage) {
+  const std::scoped_lock lock(access::mutex());
+  const Weight* weight = Weight::of(storage);
+  return weight != nullptr ? weight->set : nullptr;
+}
+
+std::size_t home_of(c10::StorageImpl& storage) {
+  const std::scoped_lock lock(access::mutex());
+  const Weight* weight = Weight::of(storage);
+  return weight != nullptr ? weight->home : 0;
+}
+
 void attach(c10::StorageImpl& storage, Weight weight) {
-  const std::string message =
-      c10::str("tms: this weight is offloaded in tag \"", weight.set->tag,
-               "\", so only torch's ops can read it. Read a clone of it, or register the code that "
-               "reads it as a custom op. It cannot be shared with another process");
+  const std::string message = weight.set->sealed_message();
   void* home = pointer(weight.home);
   storage.set_data_ptr_noswap(
       {home, new Weight(std::move(weight)), &Weight::destroy, storage.device()});
   storage.set_resizable(false);
-  // In spite of its name, this call releases nothing.
-  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+  access::seal(storage, message);
 }
 
 void detach(c10::StorageImpl& storage, c10::DataPtr memory) {
-  set_sealed(storage, false);
+  std::unique_lock lock(access::mutex());
+  // An op that finds no weight takes no lock, so the storage must be open by then.
+  access::set_sealed(storage, false);
   storage.set_resizable(true);
-  storage.set_data_ptr_noswap(std::move(memory));
+  const c10::DataPtr weight = storage.set_data_ptr(std::move(memory));
+  lock.unlock();
+  access::note_storage(storage);
 }
 
-void open(c10::StorageImpl& storage, std::size_t address, std::size_t stream) {
-  point(storage, address, stream);
+void point(c10::StorageImpl& storage, std::size_t address, std::optional<std::size_t> stream) {
+  access::set_sealed(storage, true);
+  access::point(storage, pointer(address));
+  access::set_sealed(storage, !stream);
+  Weight::of(storage)->stream = stream;
 }
-
-void seal(c10::StorageImpl& storage) { point(storage, Weight::of(storage)->home, std::nullopt); }
 
 std::size_t visible_address(c10::StorageImpl& storage) {
-  const Weight* weight = Weight::of(storage);
-  if (weight == nullptr) {
+  const std::shared_ptr<WeightSet> set = set_of(storage);
+  if (!set) {
     return 0;
   }
   // If another thread has the lock, this thread has opened nothing.
-  const std::unique_lock lock(weight->set->mutex, std::try_to_lock);
-  const bool is_lent = lock && !may_be_in_saved_tensor_hook();
-  return is_lent ? address(storage._mutable_data_ptr_no_checks().get()) : weight->home;
-}
-
-void set_watched(c10::TensorImpl& tensor, bool is_watched) {
-  c10::DispatchKeySet& keys = tensor.*member(Keys{});
-  keys = is_watched ? keys.add(kOffloadKey) : keys.remove(kOffloadKey);
+  const std::unique_lock lock(set->mutex, std::try_to_lock);
+  return lock && !may_be_in_saved_tensor_hook() ? raw_address(storage) : start_of(storage);
 }
 
 }  // namespace tms

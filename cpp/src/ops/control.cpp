@@ -16,24 +16,27 @@ ReportTuple tuple(const Report& report) {
 
 void define_scopes(torch::Library& library) {
   const std::string region =
-      R"((str tag="default", str backup="none", bool retain=False, Device? device=None) -> ())";
+      R"((str tag="default", str? backup=None, bool? retain=None, Device? device=None) -> ())";
   define(library, "region_enter" + region,
-         [](Name tag, Name backup, bool retain, MaybeDevice device) {
-           enter_region(tag, parse_backup(backup), Retain{retain}, device);
+         [](Name tag, MaybeName backup, std::optional<bool> retain, MaybeDevice device) {
+           enter_region(tag, policy_for(tag, parse_backup(backup), retain_of(retain)), device);
          });
   define(library, "outside_enter() -> ()", [] { enter_outside(); });
   define(library, "region_exit() -> ()", [] { exit_region(); });
   define(library, "current_regions() -> int[]", [] { return current_regions(); });
   define(library, "join_regions(int[] ids) -> ()", [](c10::IntArrayRef ids) { join_regions(ids); });
   define(library, "capture_all" + region,
-         [](Name tag, Name backup, bool retain, MaybeDevice device) {
-           capture_all(tag, parse_backup(backup), Retain{retain}, device);
+         [](Name tag, MaybeName backup, std::optional<bool> retain, MaybeDevice device) {
+           capture_all(tag, parse_backup(backup), retain_of(retain), device);
          });
   define(library, "stop_capture() -> ()", [] { stop_capture(); });
-  define(library, R"(graph_enter(str tag="cuda_graph", str backup="none", int[2] pool=0) -> ())",
-         [](Name tag, Name backup, c10::IntArrayRef pool) {
-           enter_graph_region(tag, parse_backup(backup), {pool.at(0), pool.at(1)});
-         });
+  define(
+      library,
+      R"(graph_enter(str tag="cuda_graph", str? backup=None, int[2] pool=0, bool? retain=None) -> ())",
+      [](Name tag, MaybeName backup, c10::IntArrayRef pool, std::optional<bool> retain) {
+        enter_graph_region(tag, policy_for(tag, parse_backup(backup), retain_of(retain)),
+                           {pool.at(0), pool.at(1)});
+      });
   define(library, "graph_exit() -> ()", [] { cuda::exit_graph_region(); });
   define(library, "guard_enter() -> ()", [] { enter_guard(); });
   define(library, "guard_exit() -> ()", [] { exit_guard(); });
@@ -65,6 +68,11 @@ void define_switches(torch::Library& library) {
          [](NameList tags) { return HeldPending::make(resume_async(tags)); });
   define(library, "swap_async(str[] pause, str[] resume) -> " + pending,
          [](NameList out, NameList in) { return HeldPending::make(swap_async(out, in)); });
+  define(library, "_pause_async(str[] tags) -> " + pending, [](NameList tags) {
+    cuda::before_switch();
+    return HeldPending::make(
+        Internals::pending(checked([&] { return core::pause_async(Names(tags).slice()); })));
+  });
   define(library, "wake(str[] tags) -> " + pending,
          [](NameList tags) { return HeldPending::make(wake(tags)); });
   define(library, "wait_for(" + pending + " pending, Tensor[] tensors, Stream? stream=None) -> ()",
@@ -103,8 +111,7 @@ void define_tensor_ops(torch::Library& library) {
          [](const at::Tensor& tensor) { return tag_of(tensor); });
   define(library, "adopt(Tensor[] tensors, str tag, str? backup=None, bool? retain=None) -> ()",
          [](at::TensorList tensors, Name tag, MaybeName backup, std::optional<bool> retain) {
-           adopt(tensors, tag, backup ? std::optional(parse_backup(*backup)) : std::nullopt,
-                 retain ? std::optional(Retain{*retain}) : std::nullopt);
+           adopt(tensors, tag, parse_backup(backup), retain_of(retain));
          });
   define(library, "keep(Tensor[] tensors) -> ()", [](at::TensorList tensors) { keep(tensors); });
   define(library, "set_order(Tensor[] tensors) -> ()",

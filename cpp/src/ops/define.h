@@ -51,6 +51,10 @@ inline NamedTensors named(const TensorDict& tensors) {
   return entries;
 }
 
+inline std::optional<Retain> retain_of(std::optional<bool> retain) {
+  return retain ? std::optional(Retain{*retain}) : std::nullopt;
+}
+
 inline Tags one_or_all(MaybeName tag) { return tag ? Tags(*tag) : Tags(); }
 
 /// Fake tensors trace through the Meta kernel. Having none that works makes torch.compile break

@@ -57,10 +57,6 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
   define(library, "start_trace(str path) -> ()", [](Name path) { start_trace(path); });
   define(library, "stop_trace() -> ()", [] { stop_trace(); });
 
-  define(library, "_paused_tag_at(int address, int nbytes=1) -> str",
-         [](std::int64_t start, std::int64_t len) {
-           return std::string(core::paused_tag_of(start, len));
-         });
   define(library, "_host_headroom() -> int", [] { return count(core::host_headroom()); });
   define(library, "_timeline(str path, bool partial) -> str", [](Name path, bool partial) {
     return std::string(checked([&] { return core::trace_timeline(bytes(path), partial); }));

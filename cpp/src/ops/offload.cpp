@@ -1,7 +1,7 @@
 #include "internals.h"
+#include "offload/weight.h"
 #include "ops/define.h"
 #include "scopes.h"
-#include "storage.h"
 
 namespace tms::ops {
 
@@ -18,7 +18,7 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
              handle,
          [](at::TensorList weights, std::int64_t budget, at::TensorList writable, MaybeName tag,
             MaybeDevice device, MaybeName backup) {
-           const auto kind = backup ? std::optional(parse_backup(*backup)) : std::nullopt;
+           const auto kind = parse_backup(backup);
            return HeldOffload::make(offload(weights, budget, {tag, device, kind, writable.vec()}));
          });
   define(library, "offload_tag" + self + ") -> str",
@@ -30,9 +30,8 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
   define(library, "offload_remove" + self + ") -> ()",
          [](const HeldOffload& held) { held->handle.remove(); });
 
-  define(library, "_offloaded_address(Storage storage) -> int", [](const c10::Storage& storage) {
-    return count(visible_address(*storage.unsafeGetStorageImpl()));
-  });
+  define(library, "_is_offloaded(Storage storage) -> bool",
+         [](const c10::Storage& storage) { return is_offloaded(*storage.unsafeGetStorageImpl()); });
   take_views_as_they_are(library, "offload");
 }
 

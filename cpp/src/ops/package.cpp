@@ -4,26 +4,31 @@
 
 #include <algorithm>
 
+#include "callbacks.h"
 #include "cuda/support.h"
 #include "ops/define.h"
-#include "overlap.h"
 #include "scopes.h"
 
 namespace tms::ops {
 
 TORCH_LIBRARY_FRAGMENT(tms, library) {
-  define(library, "_launch() -> (bool, str)", [] {
-    const core::Launch launch = checked(core::launch);
+  define(library, "_launch() -> bool", [] {
+    const bool captures_all = checked(core::launch).captures_all;
     core::check_variables();
-    return std::tuple(launch.captures_all, std::string(launch.backup));
+    return captures_all;
   });
-  define(library, "_is_guard_requested() -> bool",
-         [] { return checked(core::is_guard_requested); });
+  define(library, "_capture_cpu_as_launched() -> ()",
+         [] { capture_all("default", checked(core::launch).policy, c10::kCPU); });
+  define(library, "_set_rescuer(int callback) -> ()", [](std::int64_t callback) {
+    static auto* const current = new Subscription;
+    *current = subscribe(reinterpret_cast<RawRescuer>(pointer(callback)));
+  });
   define(library, "_empty_torch_cache() -> ()", [] { cuda::empty_torch_cache(); });
 
-  define(library, "_open_region(str tag, str backup, bool retain, Device? device) -> int",
-         [](Name tag, Name backup, bool retain, MaybeDevice device) {
-           return count(enter_region(tag, parse_backup(backup), Retain{retain}, device));
+  define(library, "_open_region(str tag, str? backup, bool? retain, Device? device) -> int",
+         [](Name tag, MaybeName backup, std::optional<bool> retain, MaybeDevice device) {
+           const core::Policy policy = policy_for(tag, parse_backup(backup), retain_of(retain));
+           return count(enter_region(tag, policy, device));
          });
   define(library, "_open_outside() -> int", [] { return count(enter_outside()); });
   define(library, "_close_region(int id) -> ()", [](std::int64_t id) { python::close_region(id); });
@@ -39,10 +44,6 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
     tags.erase(std::remove_if(tags.begin(), tags.end(), is_ready), tags.end());
     return tags;
   });
-  define(library, "_before_use(Tensor[] tensors) -> ()", [](at::TensorList tensors) {
-    std::for_each(tensors.begin(), tensors.end(), overlap::before_use);
-  });
-  take_views_as_they_are(library, "_before_use");
 
   define(library, "_park_at_exit() -> ()", [] { python::park_at_exit(); });
 

@@ -39,38 +39,78 @@ const CONTROLLERS: [Controller; 2] = [
     },
 ];
 
+/// The RAM that this process can still take, out of all that it could ever have.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "the type's comment says it")]
+pub struct HostRam {
+    pub available: Bytes,
+    pub total: Bytes,
+}
+
+impl HostRam {
+    pub(crate) fn read() -> Self {
+        Self { available: available(), total: total_under(Path::new("/")) }
+    }
+
+    /// How much is missing for the host to have ample room once `len` more is taken. With ample room,
+    /// backups that no page depends on may stay.
+    pub(crate) fn short_of_ample(self, len: Bytes) -> Bytes {
+        (len + self.total / 5).saturating_sub(self.available)
+    }
+
+    /// How much is missing for `len` more to leave the rest of the program its reserve.
+    pub(crate) fn short_of_reserve(self, len: Bytes) -> Bytes {
+        (len + self.total / 20).saturating_sub(self.available)
+    }
+}
+
 pub(crate) fn available() -> Bytes {
     available_under(Path::new("/"), numa::binding).saturating_sub(MARGIN)
+}
+
+fn total_under(root: &Path) -> Bytes {
+    let machine = field(&read(&root.join("proc/meminfo")), "MemTotal:").map(Bytes::kib);
+    least_in_groups(root, Controller::limit_of).into_iter().chain(machine).min().unwrap_or_default()
+}
+
+/// The least that `measure` gives for this process's cgroups and the groups above them.
+fn least_in_groups(root: &Path, measure: fn(&Controller, &Path) -> Option<Bytes>) -> Option<Bytes> {
+    let memberships = read(&root.join("proc/self/cgroup"));
+    let least = |controller: &Controller| {
+        let group = memberships.lines().find_map(|line| {
+            let (names, group) = line.split_once(':')?.1.split_once(':')?;
+            names.split(',').any(|name| name == controller.name).then_some(group)
+        })?;
+        let (levels, mount) =
+            (Path::new(group.trim_start_matches('/')).ancestors(), root.join(controller.mount));
+        levels.filter_map(|level| measure(controller, &mount.join(level))).min()
+    };
+    CONTROLLERS.iter().filter_map(least).min()
 }
 
 fn available_under(root: &Path, binding: impl FnOnce() -> Option<Nodes>) -> Bytes {
     let machine = field(&read(&root.join("proc/meminfo")), "MemAvailable:");
     let machine =
         machine.map(|kib| Bytes::kib(kib).saturating_sub(numa::out_of_reach(root, binding)));
-    let memberships = read(&root.join("proc/self/cgroup"));
-    let groups = CONTROLLERS.iter().filter_map(|controller| controller.room(root, &memberships));
-    groups.chain(machine).min().unwrap_or(Bytes::MAX)
+    let groups = least_in_groups(root, Controller::room_in);
+    groups.into_iter().chain(machine).min().unwrap_or(Bytes::MAX)
 }
 
 impl Controller {
-    /// The least room in this process's group and the groups above it.
-    fn room(&self, root: &Path, memberships: &str) -> Option<Bytes> {
-        let group = memberships.lines().find_map(|line| {
-            let (names, group) = line.split_once(':')?.1.split_once(':')?;
-            names.split(',').any(|name| name == self.name).then_some(group)
-        })?;
-        let levels = Path::new(group.trim_start_matches('/')).ancestors();
-        levels.filter_map(|level| self.room_in(&root.join(self.mount).join(level))).min()
+    fn limit_of(&self, group: &Path) -> Option<Bytes> {
+        self.limits.iter().filter_map(|file| size_in(&group.join(file))).min()
     }
 
     fn room_in(&self, group: &Path) -> Option<Bytes> {
-        let number = |file| read(&group.join(file)).trim().parse().ok().map(Bytes);
-        let limit = self.limits.iter().copied().filter_map(number).min()?;
-        let usage = number(self.usage)?;
+        let (limit, usage) = (self.limit_of(group)?, size_in(&group.join(self.usage))?);
         let stat = read(&group.join("memory.stat"));
         let cache = self.reclaimable.iter().filter_map(|name| field(&stat, name)).map(Bytes).sum();
         Some(limit.saturating_sub(usage.saturating_sub(cache)))
     }
+}
+
+fn size_in(file: &Path) -> Option<Bytes> {
+    read(file).trim().parse().ok().map(Bytes)
 }
 
 pub(super) fn read(path: &Path) -> String {
@@ -91,13 +131,25 @@ mod tests {
     }
 
     fn available_when_bound(node: Option<usize>, files: &[(&str, &str)]) -> Bytes {
+        available_under(root_with(files).path(), || node.map(|it| [it].into()))
+    }
+
+    fn root_with(files: &[(&str, &str)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
-        for (name, text) in [("proc/meminfo", "MemAvailable:   1000 kB\n")].iter().chain(files) {
+        let machine = ("proc/meminfo", "MemTotal: 4000 kB\nMemAvailable:   1000 kB\n");
+        for (name, text) in [machine].iter().chain(files) {
             let path = root.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        available_under(root.path(), || node.map(|it| [it].into()))
+        root
+    }
+
+    #[test]
+    fn the_total_is_the_least_of_the_machine_and_the_limits() {
+        let limited = [("proc/self/cgroup", "0::/job\n"), ("sys/fs/cgroup/memory.max", "900\n")];
+        assert_eq!(total_under(root_with(&[]).path()), Bytes::kib(4000));
+        assert_eq!(total_under(root_with(&limited).path()), Bytes(900));
     }
 
     #[test]

@@ -7,3 +7,4 @@ mod numa;
 pub(crate) mod pages;
 pub(crate) mod parallel;
 pub(crate) mod random;
+pub(crate) mod writes;

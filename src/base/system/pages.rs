@@ -1,6 +1,7 @@
 //! Memory straight from the kernel.
 
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::ptr;
 
 use rustix::io::Errno;
@@ -53,6 +54,12 @@ pub(crate) fn page_size() -> Bytes {
 /// Whether the bytes of `file` are kept in RAM.
 pub(crate) fn is_on_tmpfs(file: impl AsFd) -> bool {
     rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC)
+}
+
+/// The free space of the file system that has `directory`, or `None` if it is in RAM or unknown.
+pub(crate) fn disk_room(directory: &Path) -> Option<Bytes> {
+    let system = rustix::fs::statfs(directory).ok().filter(|it| it.f_type != libc::TMPFS_MAGIC)?;
+    Some(Bytes((system.f_bavail as usize).saturating_mul(system.f_bsize.unsigned_abs() as usize)))
 }
 
 /// A read-only mapping of a file, which a forked child does not inherit. The host must not read it,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Core;
 use crate::alloc::Size;
 use crate::base::error::{Error, Result};
-use crate::base::policy::{BackupKind, Policy};
+use crate::base::policy::Policy;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Class, Device, DeviceId, Stream};
 use crate::heap::{Heap, Kind, Locked};
@@ -33,7 +33,7 @@ impl PartialEq for Route {
 impl Route {
     /// Whether a pause keeps the contents of this route's blocks.
     pub fn has_backup(&self) -> bool {
-        self.policy.backup != BackupKind::None
+        !self.policy.discards()
     }
 
     /// Empty for [`Core::untagged`].

@@ -15,8 +15,8 @@ impl Core {
     /// Gives each tensor of the checkpoint at `path` a paused block, which the next resume of `tag`
     /// fills from the files. An empty tensor gets no block.
     ///
-    /// What changes later is saved to the disk if the tag's backups go there or `device` is the CPU, and
-    /// otherwise to host RAM.
+    /// What changes later is saved to the disk if the tag's backups go there, and otherwise to an
+    /// automatic backup.
     pub fn place_checkpoint(
         &self,
         path: &Path,
@@ -26,11 +26,10 @@ impl Core {
     ) -> Result<Vec<(Tensor, Option<Address>)>> {
         let place = || {
             let (all, device, options) =
-                (checkpoint::open(path)?, self.device(device)?, self.options()?);
-            let is_on_disk = device.traits.is_host
-                || self.backup_of_tag(tag).is_some_and(|it| it.backup == BackupKind::Disk);
-            let backup = if is_on_disk { BackupKind::Disk } else { BackupKind::Host };
-            let route = self.route(tag, Policy { backup, retain: true })?;
+                (checkpoint::open(path, &self.notifier)?, self.device(device)?, self.options()?);
+            let backup =
+                if self.backs_up_to_disk(tag) { BackupKind::Disk } else { BackupKind::Auto };
+            let route = self.route(tag, Policy { backup, retain: Some(true) })?;
             let tensors: Vec<_> = all.iter().filter(|(_, it)| it.len > Bytes::ZERO).collect();
             let mut starts = Vec::new();
             if !tensors.is_empty() {

@@ -1,10 +1,12 @@
 //! The core's public face.
 
+mod access;
 mod blocks;
 mod loading;
 mod offloading;
 mod overlap;
 mod pins;
+mod pressure;
 mod queries;
 mod reads;
 mod sharing;
@@ -20,6 +22,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashSet;
 
+pub use self::access::{Closed, Hold, Listener};
 pub use self::blocks::{Freed, Route};
 pub use self::offloading::Source;
 use self::pins::Pins;
@@ -27,6 +30,8 @@ use crate::base::error::{Error, Result};
 use crate::base::settings::Settings;
 use crate::base::stats::Counters;
 use crate::base::system::background;
+use crate::base::system::headroom::HostRam;
+use crate::base::system::writes::Notifier;
 use crate::base::units::{Address, Bytes};
 use crate::driver::{self, Backend, Device, DeviceId, Ledger};
 use crate::heap::{Heap, Heaps};
@@ -35,7 +40,7 @@ use crate::runtime::tag::Tag;
 use crate::runtime::trace::Recorder;
 use crate::runtime::turns::Turns;
 use crate::store::ScratchFiles;
-use crate::transfer::ReaderCache;
+use crate::transfer::{RamGauge, ReaderCache};
 
 type Opener = Box<dyn Fn(DeviceId) -> Result<Arc<dyn Backend>> + Send + Sync>;
 type Reclaimer = Arc<dyn Fn(DeviceId) + Send + Sync>;
@@ -53,12 +58,18 @@ pub struct Core {
     recorder: Recorder,
     heaps: Arc<Heaps>,
     files: Arc<ScratchFiles>,
+    notifier: Notifier,
     readers: ReaderCache,
     turns: Arc<Turns>,
     pins: Mutex<Pins>,
     settings: Mutex<Settings>,
     reclaimer: Mutex<Option<Reclaimer>>,
     prelude: Mutex<Option<Prelude>>,
+    listener: OnceLock<Box<dyn Listener>>,
+    /// Each resume that is under way has a clone.
+    arrivals: Arc<()>,
+    ram_gauge: Mutex<RamGauge>,
+    is_watching_pressure: AtomicBool,
     guards: AtomicUsize,
     is_shut_down: AtomicBool,
     ipc: Ipc,
@@ -85,12 +96,17 @@ impl Core {
             tags: RwLock::default(),
             heaps: Arc::default(),
             files: Arc::default(),
+            notifier: Notifier::default(),
             readers: ReaderCache::default(),
             turns: Arc::default(),
             pins: Mutex::default(),
             settings: Mutex::default(),
             reclaimer: Mutex::default(),
             prelude: Mutex::default(),
+            listener: OnceLock::new(),
+            arrivals: Arc::default(),
+            ram_gauge: Mutex::new(Arc::new(HostRam::read)),
+            is_watching_pressure: AtomicBool::new(false),
             guards: AtomicUsize::new(0),
             is_shut_down: AtomicBool::new(false),
             ipc: Ipc::default(),
@@ -240,8 +256,13 @@ impl Core {
     /// first, because trimming ours may have to wait for a switch.
     fn with_room<T>(&self, reclaim: bool, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         let (mut emptied, mut trimmed) = (BTreeSet::new(), BTreeSet::new());
+        let mut has_given_way = false;
         loop {
             let result = attempt();
+            if !has_given_way && result.as_ref().is_err_and(|error| self.give_way(error)) {
+                has_given_way = true;
+                continue;
+            }
             let Some(device) = result.as_ref().err().and_then(Error::exhausted_device) else {
                 return result;
             };

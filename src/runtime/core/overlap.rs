@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use super::Core;
 use crate::base::error::{Error, Result};
-use crate::base::units::{Address, Span};
+use crate::base::units::Span;
 use crate::driver::{DeviceId, Stream};
 use crate::heap::Amount;
+use crate::runtime::tag::{Leased, Tag};
 use crate::runtime::turns::Intent;
 use crate::switch::Pending;
 use crate::transfer::Waiter;
@@ -38,18 +39,25 @@ impl Core {
         Ok(resumes)
     }
 
+    /// Keeps `tag` from being paused, once the pauses that have been asked for are over.
+    pub(crate) fn lease(&self, tag: &Arc<Tag>) -> Result<Leased> {
+        loop {
+            if let Some(lease) = (!self.turns.has_pause(&tag.name)).then(|| tag.lease()).flatten() {
+                // No budget stands in the way of another attempt.
+                *tag.failed_resume.lock() = None;
+                return Ok(lease);
+            } else if tag.is_removed() {
+                return Err(Error::InvalidState("the tag has been removed".into()));
+            }
+            self.require_unheld(tag)?;
+            drop(self.take_turn(tag));
+        }
+    }
+
     /// Whether `tag` is paused or has a switch under way, and so needs [`Self::wake`].
     pub fn needs_waking(&self, tag: &str) -> bool {
         let is_switching = self.turns.last_switch(tag).is_some_and(|it| !it.has_ended());
         is_switching || self.tags.read().get(tag).is_some_and(|tag| tag.is_paused())
-    }
-
-    /// The resume that is bringing `address` back, if there is one.
-    pub fn resume_of(&self, address: Address) -> Option<Arc<Pending>> {
-        match self.turns.last_switch(self.heap_at(address)?.tag())? {
-            Intent::Resume(pending) => Some(pending),
-            _ => None,
-        }
     }
 
     /// Holds later work on a stream, or with no stream the caller, until `pending` has brought
@@ -64,10 +72,12 @@ impl Core {
             Some((device, stream)) => Waiter::Stream(self.device(device)?, stream),
             None => Waiter::Thread,
         };
-        match spans {
-            Some(spans) => pending.progress.wait_for(spans, waiter),
-            None => pending.progress.wait_for_all(waiter),
+        if let Some(spans) = spans {
+            return pending.progress.wait_for(spans, waiter);
         }
+        pending.progress.wait_for_all(waiter)?;
+        pending.tags.iter().for_each(|tag| self.reseal(tag));
+        Ok(())
     }
 
     /// Says that `spans` are used first, in this order. Resumes restore them in that order, and a

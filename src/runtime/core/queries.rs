@@ -6,11 +6,10 @@ use std::sync::Arc;
 use super::Core;
 use crate::base::error::Result;
 use crate::base::stats::Stats;
-use crate::base::units::{Address, Bytes, Span};
+use crate::base::units::{Address, Bytes};
 use crate::driver::{Class, DeviceId};
-use crate::heap::{Contents, Segment};
+use crate::heap::Segment;
 use crate::runtime::trace::Event;
-use crate::runtime::turns::Intent;
 
 impl Core {
     /// Every tag that has been routed to, in order.
@@ -64,20 +63,6 @@ impl Core {
     /// The tag that `address` belongs to.
     pub fn tag_of(&self, address: Address) -> Option<Arc<str>> {
         self.heap_at(address).map(|heap| heap.tag().clone())
-    }
-
-    /// The tag that `span` belongs to, if touching it now could fault or give wrong contents.
-    pub fn paused_tag_of(&self, span: Span) -> Option<Arc<str>> {
-        let heap = self.heap_at(span.start).filter(|it| it.footprint().is_paused)?;
-        // The granted pages are read before the heap, because a resume clears them only after it has
-        // marked the heap resident.
-        let is_granted = match self.turns.current(heap.tag()) {
-            Some(Intent::Resume(pending)) => pending.progress.is_granted(span),
-            _ => false,
-        };
-        let is_away =
-            || matches!(heap.lock().contents(span), Contents::Stored | Contents::Discarded);
-        (!is_granted && is_away()).then(|| heap.tag().clone())
     }
 
     /// Whether `address` lies in a segment, where another allocator places the tensors.

@@ -47,7 +47,7 @@ impl Core {
     /// The server calls this with a lock held that a trim also takes, so it must not call the host.
     fn hand_out(&self, start: Address, secret: Secret, address: Address) -> Result<Piece> {
         self.require_running()?;
-        self.heap_at(start).ok_or_else(freed)?.lock().hand_out(start, secret, address)
+        self.heap_at(start).ok_or_else(freed)?.hand_out((start, secret), address, &self.options()?)
     }
 }
 

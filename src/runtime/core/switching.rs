@@ -1,17 +1,19 @@
 //! Pausing, resuming and swapping by name.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
 
 use super::Core;
 use crate::base::error::{Error, MISUSE, Result, contain_panic};
+use crate::base::policy::BackupKind;
 use crate::base::settings;
+use crate::base::span_set::SpanSet;
 use crate::base::system::parallel;
-use crate::base::units::{Bytes, Span};
+use crate::base::units::{Bytes, PAGE, Span};
 use crate::driver::DeviceId;
 use crate::heap::{Amount, Heap};
-use crate::runtime::tag::{Mistake, Tag};
+use crate::runtime::tag::{Leaving, Mistake, Tag};
 use crate::runtime::trace::Event;
 use crate::runtime::turns::{Intent, Turn};
 use crate::switch::{Outcome, Pending, Plan, Report};
@@ -24,24 +26,32 @@ pub(super) struct Request {
     resume: Vec<Arc<Tag>>,
     options: Options,
     pending: Arc<Pending>,
+    /// It is set once the tags that leave are closed.
+    leaving: OnceLock<Vec<Leaving>>,
+    _arrival: Option<Arc<()>>,
     turn: Turn,
 }
 
 impl Core {
     /// Waits for queued work, backs `tags` up and gives their memory back. No tags means all.
-    pub fn pause(&self, tags: &[&str]) -> Result<Report> {
-        self.pause_amount(tags, Amount::All)
+    pub fn pause(self: &Arc<Self>, tags: &[&str]) -> Result<Report> {
+        self.run_here(self.pause_request(tags, Amount::All)?, &|| ())
+    }
+
+    /// [`Self::pause`] on a thread of its own.
+    pub fn pause_async(self: &Arc<Self>, tags: &[&str]) -> Result<Arc<Pending>> {
+        self.start(self.pause_request(tags, Amount::All)?)
     }
 
     /// Pauses at least `len` bytes of `tags`, from the first tag on, and leaves the rest in place.
     /// Within a tag it takes what is expected to be used last.
-    pub fn pause_part(&self, tags: &[&str], len: Bytes) -> Result<Report> {
+    pub fn pause_part(self: &Arc<Self>, tags: &[&str], len: Bytes) -> Result<Report> {
         let resident = || {
             self.select(tags)
                 .map(|all| all.iter().map(|it| it.stats().usage.resident).sum::<Bytes>())
         };
         let before = resident()?;
-        let report = self.pause_amount(tags, Amount::Live(len))?;
+        let report = self.run_here(self.pause_request(tags, Amount::Live(len))?, &|| ())?;
         if let freed = before.saturating_sub(resident()?)
             && freed < len
         {
@@ -51,19 +61,19 @@ impl Core {
     }
 
     /// A pause that saves none of the blocks that start within `spans`, which the caller will rewrite.
-    pub fn pause_discarding(&self, tags: &[&str], spans: &[Span]) -> Result<Report> {
+    pub fn pause_discarding(self: &Arc<Self>, tags: &[&str], spans: &[Span]) -> Result<Report> {
         let mut request = self.request(self.select(tags)?, Amount::All, Vec::new())?;
         request.options.discarded = Some(Arc::new(spans.iter().copied().collect()));
         self.run_here(request, &|| ())
     }
 
     /// Maps `tags` again and restores their contents. No tags means all.
-    pub fn resume(&self, tags: &[&str]) -> Result<Report> {
+    pub fn resume(self: &Arc<Self>, tags: &[&str]) -> Result<Report> {
         self.run_here(self.request(Vec::new(), Amount::All, self.select(tags)?)?, &|| ())
     }
 
     /// Pauses and resumes at once, handing the memory of the one side to the other.
-    pub fn swap(&self, pause: &[&str], resume: &[&str]) -> Result<Report> {
+    pub fn swap(self: &Arc<Self>, pause: &[&str], resume: &[&str]) -> Result<Report> {
         self.run_here(self.swap_request(pause, Amount::All, resume)?, &|| ())
     }
 
@@ -79,7 +89,7 @@ impl Core {
 
     /// A swap that frees only `amount`. `on_start` is called once the swap is known to fit.
     pub(crate) fn make_room_and_resume(
-        &self,
+        self: &Arc<Self>,
         pause: &[&str],
         amount: Amount,
         resume: &[&str],
@@ -100,6 +110,19 @@ impl Core {
         Ok(())
     }
 
+    /// Does the work of `tag`'s next resume, except for the pages of `spans`. The tag stays paused.
+    pub fn preload_around(&self, tag: &str, spans: &[Span]) -> Result<()> {
+        let (tags, options) = (self.find(&[tag])?, self.options()?);
+        let _turn = self.take_turn(&tags[0]);
+        let spared: SpanSet = spans.iter().map(|span| span.round_out(PAGE)).collect();
+        let pages = spared.gaps(Span::ALL).collect();
+        for heap in heaps_of(&tags).filter(|heap| heap.can_preload()) {
+            let loaded = self.with_room(true, || heap.check_out().preload_within(&pages, &options));
+            loaded.map_err(|error| error.during(format!("resume tag {tag:?}")))?;
+        }
+        Ok(())
+    }
+
     /// Frees the RAM of `tag`'s backups, by moving to disk what is paused.
     pub(crate) fn spill(&self, tag: &Tag) -> Result<()> {
         let (options, _turn) = (self.options()?, self.take_turn(tag));
@@ -107,11 +130,22 @@ impl Core {
         spilled.map_err(|error| error.during(format!("move tag {:?} to disk", tag.name)))
     }
 
-    /// Waits for the switches of `tag`, and holds later ones back.
+    /// Waits for the switches of `tag`, and holds later ones back. A thread that holds the tag has done so.
     pub(crate) fn take_turn(&self, tag: &Tag) -> Turn {
-        let turn = self.turns.join([(tag.name.clone(), Intent::Other)]);
+        let is_needed = !self.turns.is_held_here(&tag.name);
+        let turn = self.turns.join(is_needed.then(|| (tag.name.clone(), Intent::Other)));
         turn.wait();
         turn
+    }
+
+    /// A callback can run in the middle of a call that holds `tag`, and must not wait for that call.
+    pub(super) fn require_unheld(&self, tag: &Tag) -> Result<()> {
+        if self.turns.is_held_here(&tag.name) {
+            let problem =
+                format!("tag {:?} is in use by a call that this thread is inside", tag.name);
+            return Err(Error::InvalidState(problem));
+        }
+        Ok(())
     }
 
     pub(super) fn options(&self) -> Result<Options> {
@@ -123,15 +157,17 @@ impl Core {
             files: self.files.clone(),
             discarded: None,
             may_stage: true,
+            must_spill: false,
+            host_ram: self.ram_gauge.lock().clone(),
         })
     }
 
-    fn pause_amount(&self, tags: &[&str], amount: Amount) -> Result<Report> {
+    fn pause_request(&self, tags: &[&str], amount: Amount) -> Result<Request> {
         let selected = self.select(tags)?;
         if !tags.is_empty() {
             warn_if_unused(&selected);
         }
-        self.run_here(self.request(selected, amount, Vec::new())?, &|| ())
+        self.request(selected, amount, Vec::new())
     }
 
     fn swap_request(&self, pause: &[&str], amount: Amount, resume: &[&str]) -> Result<Request> {
@@ -151,11 +187,25 @@ impl Core {
         amount: Amount,
         resume: Vec<Arc<Tag>>,
     ) -> Result<Request> {
-        let (options, pending) = (self.options()?, Arc::<Pending>::default());
+        pause.iter().chain(&resume).try_for_each(|tag| self.require_unheld(tag))?;
+        let names = resume.iter().map(|tag| tag.name.clone()).collect();
+        let (options, pending) = (self.options()?, Arc::new(Pending::new(names)));
+        let arrival = (!resume.is_empty()).then(|| self.expect_arrival());
         let leaving = pause.iter().map(|tag| (tag.name.clone(), Intent::Pause));
         let arriving = resume.iter().map(|tag| (tag.name.clone(), Intent::Resume(pending.clone())));
         let turn = self.turns.join(leaving.chain(arriving));
-        Ok(Request { pause, amount, resume, options, pending, turn })
+        let leaving = OnceLock::new();
+        Ok(Request { pause, amount, resume, options, pending, leaving, _arrival: arrival, turn })
+    }
+
+    /// Stops all new use of the tags that leave, unless one is leased. The request's turn has come.
+    fn close(&self, request: &Request) -> Result<()> {
+        if request.leaving.get().is_none() {
+            let leaving = request.pause.iter().map(Tag::leave).collect::<Result<_>>()?;
+            request.leaving.get_or_init(|| leaving);
+            request.pause.iter().for_each(|tag| self.set_closing(tag, true));
+        }
+        Ok(())
     }
 
     /// Runs `request` on a new thread.
@@ -177,43 +227,80 @@ impl Core {
             } else if let Err(error) = self.with_room(true, || {
                 Plan { resume: mapped.clone(), ..request.plan(&progress, &|| ()) }.run(&mut outcome)
             }) {
-                log_failure(request.end(Err(error)));
+                log_failure(self.end(request, Err(error)));
                 return Ok(pending);
             }
         }
+        let (send, receive) = mpsc::sync_channel::<Request>(1);
         let core = self.clone();
         let work = move || {
+            let Ok(request) = receive.recv() else { return };
             let result = contain_panic(|| core.run(&request, outcome, &|| ()));
             // The caller may never ask for the result, and may look at the log as soon as it is set.
             result.as_ref().err().inspect(|error| {
                 tracing::warn!("in the background, cannot {}: {error}", request.describe());
             });
-            let _ = request.end(result);
+            let _ = core.end(request, result);
         };
         parallel::named().spawn(work).map_err(Error::system("pthread_create"))?;
+        // The caller's next op must not race with the pause. The thread reports a leased tag.
+        if request.turn.has_come() {
+            let _ = self.close(&request);
+        }
+        let _ = send.send(request);
         Ok(pending)
     }
 
-    fn run_here(&self, request: Request, on_start: &dyn Fn()) -> Result<Report> {
+    fn run_here(self: &Arc<Self>, request: Request, on_start: &dyn Fn()) -> Result<Report> {
         let result = contain_panic(|| self.run(&request, Outcome::default(), on_start));
-        request.end(result)
+        self.end(request, result)
+    }
+
+    /// Tells the waiters how the switch has ended, and then lets the next switch begin.
+    fn end(self: &Arc<Self>, mut request: Request, result: Result<Report>) -> Result<Report> {
+        if let Some(_leaving) = request.leaving.take() {
+            request.pause.iter().for_each(|tag| self.set_closing(tag, false));
+        }
+        let result = result.map_err(|error| Arc::new(error.during(request.describe())));
+        for tag in &request.resume {
+            *tag.failed_resume.lock() = result.clone().err();
+            result.is_err().then(|| self.reseal(&tag.name));
+        }
+        self.watch_pressure(heaps_of(&request.pause).chain(heaps_of(&request.resume)));
+        request.pending.end(result.clone());
+        result.map_err(Error::Shared)
     }
 
     fn run(&self, request: &Request, mut outcome: Outcome, on_start: &dyn Fn()) -> Result<Report> {
         let start = Instant::now();
         let Request { pause, amount, resume, pending, turn, .. } = request;
         turn.wait();
-        let _leaving = pause.iter().map(|tag| tag.leave()).collect::<Result<Vec<_>>>()?;
+        self.close(request)?;
         self.ipc.catch_up();
         self.readers.clear();
-        let result = self.with_room(true, || {
-            let mut plan = request.plan(&pending.progress, on_start);
-            if outcome.has_paused {
-                // An earlier attempt has done the pause.
-                plan.pause.clear();
-            }
-            plan.run(&mut outcome)
+        self.make_host_room(&heaps_of(pause).collect::<Vec<_>>(), &request.options);
+        let mut attempt = |must_spill| {
+            self.with_room(true, || {
+                let mut plan = request.plan(&pending.progress, on_start);
+                plan.options.must_spill = must_spill;
+                if outcome.has_paused {
+                    // An earlier attempt has done the pause.
+                    plan.pause.clear();
+                }
+                plan.run(&mut outcome)
+            })
+        };
+        let can_spill = || heaps_of(pause).any(|it| it.kind.policy.backup == BackupKind::Auto);
+        let result = attempt(false).or_else(|error| match error.cause() {
+            Error::OutOfHostMemory { .. } if can_spill() => attempt(true),
+            _ => Err(error),
         });
+        if result.is_ok() {
+            // A lease is granted once its tag is not paused, and its holder must find no seal.
+            for tag in resume {
+                self.reseal(&tag.name);
+            }
+        }
 
         let is_whole = matches!(amount, Amount::All) && outcome.has_paused;
         let has_left = |tag: &Tag| is_whole || outcome.shrunk.contains(&tag.name);
@@ -273,16 +360,6 @@ impl Request {
             progress,
             on_start,
         }
-    }
-
-    /// Tells the waiters how the switch has ended, and then lets the next switch begin.
-    fn end(self, result: Result<Report>) -> Result<Report> {
-        let result = result.map_err(|error| Arc::new(error.during(self.describe())));
-        for tag in &self.resume {
-            *tag.failed_resume.lock() = result.clone().err();
-        }
-        self.pending.end(result.clone());
-        result.map_err(Error::Shared)
     }
 
     fn describe(&self) -> String {

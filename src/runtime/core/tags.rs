@@ -6,13 +6,49 @@ use super::{Core, Route};
 use crate::base::error::{Error, MISUSE, Result};
 use crate::base::policy::{BackupKind, Policy};
 use crate::base::settings::Packing;
-use crate::base::units::Bytes;
+use crate::base::units::{Address, Bytes};
 use crate::driver::{DeviceId, Devices};
 use crate::runtime::tag::{Mistake, Tag};
 
 impl Core {
+    /// Makes `tag` known, without choosing a policy for it.
+    pub fn declare(&self, tag: &str) -> Result<()> {
+        self.named(tag).map(drop)
+    }
+
     /// A route into `tag`, which is known from now on.
     pub fn route(&self, tag: &str, policy: Policy) -> Result<Route> {
+        let tag = self.named(tag)?;
+        let mut usual = tag.policy.lock();
+        if usual.is_none() || !policy.discards() {
+            *usual = Some(policy);
+        }
+        drop(usual);
+        Ok(Route { tag, policy })
+    }
+
+    /// The policy for memory that is to be in `tag`, and that is now at `address` if it exists.
+    ///
+    /// What the caller has not chosen is never taken away. Memory that is in the tag keeps its policy.
+    /// Other memory gets the tag's backup, or else keeps its own. It is discarded only if the tag has
+    /// never been asked for anything else.
+    pub fn policy_for(
+        &self,
+        tag: &str,
+        address: Option<Address>,
+        backup: Option<BackupKind>,
+        retain: Option<bool>,
+    ) -> Policy {
+        let (own, of_tag) = (address.and_then(|it| self.backup_at(it)), self.policy_of_tag(tag));
+        let heap = address.and_then(|it| self.heap_at(it)).filter(|heap| &**heap.tag() == tag);
+        let usual = match heap {
+            Some(heap) => own.or(Some(heap.kind.policy)),
+            None => of_tag.filter(|policy| !policy.discards()).or(own).or(of_tag),
+        };
+        usual.unwrap_or(Policy::AUTO).with(backup, retain)
+    }
+
+    fn named(&self, tag: &str) -> Result<Arc<Tag>> {
         if tag.is_empty() {
             return Err(Error::InvalidArgument("a tag must not be empty".into()));
         }
@@ -22,10 +58,7 @@ impl Core {
         if known.is_removed() {
             *known = new();
         }
-        if policy.backup != BackupKind::None {
-            *known.backup.lock() = Some(policy);
-        }
-        Ok(Route { tag: known.clone(), policy })
+        Ok(known.clone())
     }
 
     /// The route of memory that no pause takes.
@@ -36,14 +69,12 @@ impl Core {
     /// Warns if the policy of `route` cannot do on `devices` what it is chosen for.
     pub fn review(&self, Route { tag, policy }: &Route, devices: Devices) {
         let name = &tag.name;
-        if policy.retain
-            && policy.backup == BackupKind::None
-            && tag.is_new(Mistake::RetainedNothing)
+        if policy.retain == Some(true) && policy.discards() && tag.is_new(Mistake::RetainedNothing)
         {
             tracing::warn!(
                 target: MISUSE,
                 "tag {name:?} has retain=True but no backup, so a pause discards its contents; \
-                 add backup=\"host\" or backup=\"disk\""
+                 leave backup=None out"
             );
         }
         let stays_in_ram = || match policy.backup {
@@ -60,9 +91,13 @@ impl Core {
         }
     }
 
-    /// The last policy with a backup that a route into `tag` has had, even if its blocks are gone.
-    pub fn backup_of_tag(&self, tag: &str) -> Option<Policy> {
-        *self.tags.read().get(tag)?.backup.lock()
+    /// Whether the last backup that was chosen for `tag` is on disk, even if its blocks are gone.
+    pub(crate) fn backs_up_to_disk(&self, tag: &str) -> bool {
+        self.policy_of_tag(tag).is_some_and(|policy| policy.backup == BackupKind::Disk)
+    }
+
+    fn policy_of_tag(&self, tag: &str) -> Option<Policy> {
+        *self.tags.read().get(tag)?.policy.lock()
     }
 
     /// Refuses blocks that would take the live bytes of `tag`, known from now on, over `limit`.
@@ -72,7 +107,7 @@ impl Core {
         let others = tags.keys().take(100).map(AsRef::as_ref);
         let unknown = (!tags.contains_key(tag)).then(|| Error::unknown_tag(tag, others));
         drop(tags);
-        self.route(tag, Policy::default())?.tag.set_limit(limit);
+        self.named(tag)?.set_limit(limit);
         if let Some(error) = unknown {
             tracing::warn!(target: MISUSE, "a limit is set on {error}");
         }

@@ -19,7 +19,6 @@ use self::pipeline::{Pipeline, Traffic};
 use self::split::{Room, Split, Tier, Weight};
 use crate::base::error::{Error, Result};
 use crate::base::policy::{BackupKind, Policy};
-use crate::base::system::headroom;
 use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::driver::{Class, Device, DeviceId, Stream};
 use crate::heap::Heap;
@@ -36,9 +35,9 @@ pub struct OffloadTerms<'a> {
     pub budget: Bytes,
     /// Where the weights are used.
     pub device: DeviceId,
-    /// Where the image goes. By default that is host RAM, unless the device is the CPU, the tag's
+    /// Where the image goes. For `Auto` that is host RAM, unless the device is the CPU, the tag's
     /// backups go to disk, or the host has too little RAM.
-    pub backup: Option<BackupKind>,
+    pub backup: BackupKind,
     /// The sizes of the ordinary blocks that come with the weights, and that the budget covers too.
     pub companions: &'a [Bytes],
 }
@@ -97,7 +96,8 @@ impl Offload {
             let reserved = memory_for(terms.companions, device);
             let largest = lens().max().unwrap_or_default();
             let room = room_in(budget, reserved, largest, device, "the largest weight")?;
-            let policy = Policy { backup: backup_for(&core, tag, terms, total)?, retain: true };
+            let policy =
+                Policy { backup: backup_for(&core, tag, terms, total)?, retain: Some(true) };
             let route = core.route(tag, policy)?;
             // SAFETY: as the caller promises.
             let (heap, image) = unsafe { core.write_image(&route, device, sources, room.len) }?;
@@ -389,18 +389,16 @@ fn backup_for(core: &Core, tag: &str, terms: &OffloadTerms<'_>, len: Bytes) -> R
     let is_cpu = terms.device == DeviceId::Cpu;
     let refuse = |reason: &str| Err(Error::InvalidArgument(reason.into()));
     match terms.backup {
-        Some(BackupKind::Host) if is_cpu => {
+        BackupKind::Host if is_cpu => {
             refuse(r#"on the CPU the budget is RAM, so the backup must be "disk""#)
         }
-        Some(kind @ (BackupKind::Host | BackupKind::Disk)) => Ok(kind),
-        Some(_) => refuse(r#"the backup must be "host" or "disk""#),
-        None if is_cpu
-            || core.backup_of_tag(tag).is_some_and(|it| it.backup == BackupKind::Disk) =>
-        {
-            Ok(BackupKind::Disk)
+        kind @ (BackupKind::Host | BackupKind::Disk) => Ok(kind),
+        BackupKind::None | BackupKind::Mapped => {
+            refuse(r#"the backup must be "host" or "disk", or else "auto""#)
         }
-        None if len <= headroom::available() => Ok(BackupKind::Host),
-        None => {
+        BackupKind::Auto if is_cpu || core.backs_up_to_disk(tag) => Ok(BackupKind::Disk),
+        BackupKind::Auto if core.has_host_room(len)? => Ok(BackupKind::Host),
+        BackupKind::Auto => {
             tracing::warn!("the host has no room for {len} of weights, so they stream from disk");
             Ok(BackupKind::Disk)
         }

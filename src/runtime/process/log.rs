@@ -64,6 +64,9 @@ mod tests {
     fn a_panic_during_a_free_is_logged() {
         crate::runtime::process::core();
         assert_eq!(log_panic(|| panic!("a broken heap")), None::<()>);
-        assert!(super::take().iter().any(|entry| entry.message.ends_with("a broken heap")));
+        let mut entries = super::take();
+        entries.retain(|entry| entry.message.ends_with("a broken heap"));
+        assert!(entries.iter().any(|entry| entry.message.contains(file!())));
+        assert!(entries.iter().any(|entry| entry.message.contains("was not freed")));
     }
 }

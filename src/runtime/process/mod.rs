@@ -18,7 +18,7 @@ use crate::base::error::{Error, Result};
 use crate::base::settings::Launch;
 use crate::base::system::background;
 use crate::driver::DeviceId;
-use crate::runtime::core::Core;
+use crate::runtime::core::{Core, Listener};
 
 /// The framework whose tensors the core serves. It is called with no lock held.
 pub(crate) trait Host: Send + Sync {
@@ -45,6 +45,7 @@ struct Process {
 /// Never freed: the driver may be gone by the time that destructors run.
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 static HOST: OnceLock<Box<dyn Host>> = OnceLock::new();
+static LISTENER: OnceLock<Box<dyn Listener>> = OnceLock::new();
 static LAUNCH: OnceLock<std::result::Result<Launch, Arc<Error>>> = OnceLock::new();
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -55,6 +56,21 @@ pub(crate) fn core() -> &'static Arc<Core> {
 /// Once, and for forked children's cores too.
 pub(crate) fn set_host(host: impl Host + 'static) {
     let _ = HOST.set(Box::new(host));
+}
+
+/// Once, and for forked children's cores too.
+pub(crate) fn set_listener(listener: impl Listener + 'static) {
+    let _ = LISTENER.set(Box::new(listener));
+}
+
+impl Listener for &OnceLock<Box<dyn Listener>> {
+    fn reseal(&self, tag: &str) {
+        self.get().inspect(|listener| listener.reseal(tag));
+    }
+
+    fn expect_arrivals(&self) {
+        self.get().inspect(|listener| listener.expect_arrivals());
+    }
 }
 
 pub(crate) fn is_filling_a_pool() -> bool {
@@ -90,8 +106,8 @@ fn current() -> &'static Process {
 fn start() -> &'static Process {
     static HOOKS: Once = Once::new();
     HOOKS.call_once(|| {
-        // A panic reaches the caller as an error, and is not printed.
-        std::panic::set_hook(Box::new(|_| ()));
+        // A panic reaches the caller as an error. Its message and place are logged, and not printed.
+        std::panic::set_hook(Box::new(|panic| tracing::error!("tms has {panic}")));
         let _ = tracing::subscriber::set_global_default(log::Keeper);
         // SAFETY: the library is never unloaded.
         unsafe {
@@ -102,6 +118,7 @@ fn start() -> &'static Process {
     let fresh = Box::<Process>::default();
     fresh.core.set_reclaimer(|device| _ = HOST.get().inspect(|host| host.reclaim(device)));
     fresh.core.set_prelude(|| _ = HOST.get().inspect(|host| host.settle()));
+    fresh.core.set_listener(&LISTENER);
     fresh.core.set_whole_blocks(launch().is_ok_and(|it| it.whole_blocks == Some(true)));
     if let Some(launch) = launch().ok().filter(|launch| launch.captures_all) {
         *fresh.everywhere.write() = RegionSettings::initial(launch).region(&fresh.core).ok();

@@ -38,7 +38,7 @@ impl RegionSettings {
 
     /// What a process starts with.
     pub fn initial(launch: Launch) -> Self {
-        let policy = Policy { backup: launch.backup, retain: false };
+        let policy = launch.policy;
         Self { is_on: false, tag: "default".into(), policy, devices: Devices::EveryCuda }
     }
 

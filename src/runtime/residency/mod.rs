@@ -7,6 +7,7 @@
 mod backoff;
 mod budget;
 mod managed;
+mod pass;
 mod planner;
 mod scheduler;
 mod sharing;
@@ -21,6 +22,7 @@ use parking_lot::{Condvar, Mutex};
 use smallvec::SmallVec;
 
 use self::budget::Sizes;
+pub use self::pass::PassLease;
 use self::sharing::Sharing;
 use self::table::{LeaseTable, Status};
 use crate::base::error::{Error, Result};
@@ -64,6 +66,9 @@ pub enum Readiness {
     Resident,
     /// It has its room, and its resume has begun. The holder waits for each part before using it.
     Arriving,
+    /// The same, for a forward pass. If its tags have a lease of another kind, it is granted at once,
+    /// because the holder of that lease may be waiting for the pass.
+    Pass,
 }
 
 /// What a [`Residency`] keeps to.
@@ -111,13 +116,6 @@ struct Shared {
     answered: Condvar,
 }
 
-impl Shared {
-    fn wake_everyone(&self) {
-        self.watcher.wake();
-        self.answered.notify_all();
-    }
-}
-
 /// Decides which of the tags that it has been told of are resident.
 pub struct Residency {
     shared: Arc<Shared>,
@@ -157,7 +155,8 @@ impl Residency {
 
     /// Manages `tag`, as a request does. A tag with no backup is evicted only if `may_discard`.
     pub fn add(&self, tag: &str, may_discard: bool) -> Result<()> {
-        self.manage(&[tag], |table, _| table.tags.update(tag, |it| it.may_discard = may_discard))
+        self.shared
+            .manage(&[tag], |table, _| table.tags.update(tag, |it| it.may_discard = may_discard))
     }
 
     /// Stops managing `tag`, which stays as it is. Its leases stay good, and waits for it fail.
@@ -177,14 +176,12 @@ impl Residency {
 
     /// Asks for one lease on all of `tags`, without waiting for it.
     pub fn request(&self, tags: &[&str], owner: Owner, readiness: Readiness) -> Result<Lease> {
-        let hit = self.shared.table.lock().try_hit(tags, owner, readiness);
-        let enqueue = || self.manage(tags, |table, names| table.enqueue(names, owner, readiness));
-        Ok(Lease { number: hit.map_or_else(enqueue, Ok)?, shared: self.shared.clone() })
+        self.shared.request(tags, owner, readiness)
     }
 
     /// Resumes `tags` once no one is waiting, if evicting idle tags makes room for them.
     pub fn prefetch(&self, tags: &[&str]) -> Result<()> {
-        self.manage(tags, LeaseTable::prefetch)
+        self.shared.manage(tags, LeaseTable::prefetch)
     }
 
     /// What the residency holds and has done.
@@ -199,14 +196,32 @@ impl Residency {
         self.shared.wake_everyone();
         let _ = self.scheduler.lock().take().map(JoinHandle::join);
     }
+}
+
+impl Shared {
+    fn wake_everyone(&self) {
+        self.watcher.wake();
+        self.answered.notify_all();
+    }
+
+    fn request(
+        self: &Arc<Self>,
+        tags: &[&str],
+        owner: Owner,
+        readiness: Readiness,
+    ) -> Result<Lease> {
+        let hit = self.table.lock().try_hit(tags, owner, readiness);
+        let enqueue = || self.manage(tags, |table, names| table.enqueue(names, owner, readiness));
+        Ok(Lease { number: hit.map_or_else(enqueue, Ok)?, shared: self.clone() })
+    }
 
     /// Checks that the tags could ever be resident together, manages them, and then calls `write`.
     fn manage<T>(
-        &self,
+        self: &Arc<Self>,
         names: &[&str],
         write: impl FnOnce(&mut LeaseTable, Names) -> T,
     ) -> Result<T> {
-        let (core, terms) = (&self.shared.core, self.shared.table.lock().terms);
+        let (core, terms) = (&self.core, self.table.lock().terms);
         let tags = core.find(names)?;
         let fit = || Sizes::needed(&tags, terms.devices, terms.budget);
         let fit_when_trimmed = |error| {
@@ -222,14 +237,15 @@ impl Residency {
         };
         fit().or_else(fit_when_trimmed).map_err(|error| error.during(using(names)))?;
 
-        let mut table = self.shared.table.lock();
+        let mut table = self.table.lock();
         if table.is_closed {
             return Err(closed());
         }
         for tag in &tags {
             table.tags.add(tag);
+            *tag.manager.lock() = Some(Arc::<Self>::downgrade(self));
         }
-        self.shared.watcher.wake();
+        self.watcher.wake();
         Ok(write(&mut table, tags.iter().map(|tag| tag.name.clone()).collect()))
     }
 }

@@ -31,6 +31,7 @@ struct Holder {
     _leases: SmallVec<[Leased; 1]>,
     /// The lease was granted while one of its tags was draining.
     is_reentrant: bool,
+    is_pass: bool,
 }
 
 /// What has become of a request.
@@ -88,7 +89,7 @@ impl LeaseTable {
     /// The number of a new lease, if all of `tags` take one now.
     pub fn try_hit(&mut self, tags: &[&str], owner: Owner, readiness: Readiness) -> Option<u64> {
         let holder = self.lease(tags, owner, readiness)?;
-        self.counts.hits += 1;
+        self.counts.hits += usize::from(!self.is_inside_a_lease(tags, readiness));
         self.newest += 1;
         self.holders.insert(self.newest, holder);
         self.report_use();
@@ -217,6 +218,13 @@ impl LeaseTable {
         }
     }
 
+    /// Whether the request is a pass over tags that all have a lease of another kind.
+    fn is_inside_a_lease(&self, tags: &[impl AsRef<str>], readiness: Readiness) -> bool {
+        let leased = || self.holders.values().filter(|it| !it.is_pass).flat_map(|it| &it.tags);
+        readiness == Readiness::Pass
+            && tags.iter().all(|name| leased().any(|other| &**other == name.as_ref()))
+    }
+
     fn report_use(&mut self) {
         if std::mem::take(&mut self.reports_next_use) {
             self.watcher.wake();
@@ -231,13 +239,14 @@ impl LeaseTable {
         readiness: Readiness,
     ) -> Option<Holder> {
         let is_reentrant = tags.iter().any(|name| self.draining.contains(name.as_ref()));
-        if self.is_closed || (is_reentrant && !self.is_in_the_way(owner)) {
+        let is_inside = self.is_inside_a_lease(tags, readiness);
+        if self.is_closed || (is_reentrant && !is_inside && !self.is_in_the_way(owner)) {
             return None;
         }
         let (mut names, mut leases) = (Names::new(), SmallVec::new());
         for name in tags {
             let managed = self.tags.get(name.as_ref())?;
-            let is_early = readiness == Readiness::Arriving && managed.is_arriving;
+            let is_early = is_inside || readiness != Readiness::Resident && managed.is_arriving;
             let lease =
                 (is_early || managed.admitted_at.is_some()).then(|| managed.tag.lease())??;
             // Only with the lease in hand is the tag sure not to be paused.
@@ -247,6 +256,7 @@ impl LeaseTable {
             );
             names.push(managed.tag.name.clone());
         }
-        Some(Holder { tags: names, owner, since: Instant::now(), _leases: leases, is_reentrant })
+        let (since, is_pass) = (Instant::now(), readiness == Readiness::Pass);
+        Some(Holder { tags: names, owner, since, _leases: leases, is_reentrant, is_pass })
     }
 }

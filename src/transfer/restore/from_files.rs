@@ -105,7 +105,8 @@ impl<'a> SlotReader<'a> {
             record.origin.iter().try_for_each(|it| it.read_unverified(&mut self.files, chunk))?;
         }
         let half = Address::of(half.as_mut_ptr());
-        copy_in(self.lane, None, HostEnd::Slot(half), batch)?;
+        // SAFETY: the caller vouches for the chunks, and this half of the slot is free.
+        unsafe { copy_in(self.lane, None, HostEnd::Slot(half), batch) }?;
         // SAFETY: as the caller promises.
         self.queued.push_back((batch, unsafe { verifier.survey(&self.lane.stream, batch) }?));
         self.start = HALF_SLOT - self.start;

@@ -72,7 +72,8 @@ impl Restore {
         let (surveyed, others): (Vec<_>, Vec<_>) =
             self.records.iter().cloned().partition(is_surveyed);
         if !others.is_empty() {
-            self.queue_from_store(&others, transfer, store, progress, &mut map)?;
+            // SAFETY: as the caller promises.
+            unsafe { self.queue_from_store(&others, transfer, store, progress, &mut map) }?;
         }
         if let Some(room) = room {
             // SAFETY: as the caller promises.
@@ -83,7 +84,9 @@ impl Restore {
         Ok(stored_bytes(&self.records))
     }
 
-    fn queue_from_store(
+    /// # Safety
+    /// As for [`Self::queue`].
+    unsafe fn queue_from_store(
         &self,
         records: &Batch,
         transfer: &mut Transfer,
@@ -102,10 +105,12 @@ impl Restore {
         let lanes = &mut transfer.lanes[..shape.lanes];
         match direct {
             Some(ram) if !transfer.device.traits.is_host => {
-                fetch_ahead(lanes, &slots, ram, batches, announce)
+                // SAFETY: as the caller promises.
+                unsafe { fetch_ahead(lanes, &slots, ram, batches, announce) }
             }
             _ => parallel::drain(lanes.iter_mut().zip(slots), batches, |(lane, staging), batch| {
-                fetch(lane, *staging, store, direct, batch)?;
+                // SAFETY: the caller vouches for the chunks, and each lane has a slot of its own.
+                unsafe { fetch(lane, *staging, store, direct, batch) }?;
                 lane.stream.record().map(|event| announce(batch, event.into()))
             }),
         }
@@ -116,7 +121,10 @@ impl Restore {
 ///
 /// The first lane has all the copies, and the others unpack. Copies on several lanes would finish
 /// out of order, and the link idles whenever one lane has to hand it to the next.
-fn fetch_ahead<'a>(
+///
+/// # Safety
+/// As for [`Restore::queue`].
+unsafe fn fetch_ahead<'a>(
     lanes: &[Lane],
     slots: &[Option<Address>],
     ram: &Ram,
@@ -128,48 +136,67 @@ fn fetch_ahead<'a>(
         let (batch, turn) = (batch?, number % slots.len());
         let (link, unpacker) = (&lanes[0], kernel_lane(lanes, number));
         emptied[turn].iter().try_for_each(|emptied| link.stream.wait_for(emptied))?;
-        copy_in(link, slots[turn], HostEnd::Store(ram), batch)?;
-        unpacker.stream.wait_for(&link.stream.record()?)?;
-        unpack(unpacker, slots[turn].unwrap_or_default(), batch)?;
+        // SAFETY: the caller vouches for the chunks, and the link has waited for the slot.
+        unsafe {
+            copy_in(link, slots[turn], HostEnd::Store(ram), batch)?;
+            unpacker.stream.wait_for(&link.stream.record()?)?;
+            unpack(unpacker, slots[turn].unwrap_or_default(), batch)?;
+        }
         announce(batch, emptied[turn].insert(unpacker.stream.record()?.into()).clone());
     }
     Ok(())
 }
 
 /// Queues one batch wholly on one lane.
-fn fetch(
+///
+/// # Safety
+/// As for [`copy_in`].
+unsafe fn fetch(
     lane: &mut Lane,
     staging: Option<Address>,
     store: &Store,
     direct: Option<&Ram>,
     batch: &Batch,
 ) -> Result<()> {
-    if let Some(ram) = direct {
-        copy_in(lane, staging, HostEnd::Store(ram), batch)?;
-        return unpack(lane, staging.unwrap_or_default(), batch);
+    let (host, packed) = if let Some(ram) = direct {
+        (HostEnd::Store(ram), Address::default())
+    } else {
+        // The batch before this one has to leave the slot.
+        lane.stream.finish()?;
+        let slot = lane.slot()?;
+        store.read(batch, slot)?;
+        let slot = Address::of(slot.as_mut_ptr());
+        (HostEnd::Slot(slot), slot)
+    };
+    // SAFETY: as the caller promises.
+    unsafe {
+        copy_in(lane, staging, host, batch)?;
+        unpack(lane, staging.unwrap_or(packed), batch)
     }
-    // The batch before this one has to leave the slot.
-    lane.stream.finish()?;
-    let slot = lane.slot()?;
-    store.read(batch, slot)?;
-    let slot = Address::of(slot.as_mut_ptr());
-    copy_in(lane, staging, HostEnd::Slot(slot), batch)?;
-    unpack(lane, staging.unwrap_or(slot), batch)
 }
 
-fn copy_in(lane: &Lane, staging: Option<Address>, host: HostEnd<'_>, batch: &Batch) -> Result<()> {
+/// # Safety
+/// The batch's chunks are mapped, and they and its slots are its own, until the work has run.
+unsafe fn copy_in(
+    lane: &Lane,
+    staging: Option<Address>,
+    host: HostEnd<'_>,
+    batch: &Batch,
+) -> Result<()> {
     crossings(batch, staging, host).into_iter().try_for_each(|(to, from)| {
-        // SAFETY: the caller of `Restore::queue` vouches for the chunks and the store. The slots
-        // belong to this batch.
+        // SAFETY: as the caller promises.
         unsafe { lane.stream.submit(Work::Copy(Span::new(from, to.len()), to.start)) }
     })
 }
 
 /// `slot` is not read unless the batch has packed records.
-fn unpack(lane: &Lane, slot: Address, batch: &Batch) -> Result<()> {
+///
+/// # Safety
+/// As for [`copy_in`].
+unsafe fn unpack(lane: &Lane, slot: Address, batch: &Batch) -> Result<()> {
     match &*tasks(batch, slot) {
         [] => Ok(()),
-        // SAFETY: as in `copy_in`.
+        // SAFETY: as the caller promises.
         tasks => unsafe { lane.stream.submit(Work::Unpack(tasks)) },
     }
 }

@@ -15,13 +15,13 @@ pub use self::probe::{Held, Probe};
 
 pub const CUDA: DeviceId = DeviceId::Cuda(0);
 
-pub const DISCARD: Policy = Policy { backup: BackupKind::None, retain: false };
-pub const HOST: Policy = Policy { backup: BackupKind::Host, retain: false };
-pub const RETAINED: Policy = Policy { backup: BackupKind::Host, retain: true };
-pub const DISK: Policy = Policy { backup: BackupKind::Disk, retain: false };
-pub const RETAINED_DISK: Policy = Policy { backup: BackupKind::Disk, retain: true };
-pub const MAPPED: Policy = Policy { backup: BackupKind::Mapped, retain: false };
-pub const RETAINED_MAPPED: Policy = Policy { backup: BackupKind::Mapped, retain: true };
+pub const DISCARD: Policy = Policy { backup: BackupKind::None, retain: Some(false) };
+pub const HOST: Policy = Policy { backup: BackupKind::Host, retain: Some(false) };
+pub const RETAINED: Policy = Policy { backup: BackupKind::Host, retain: Some(true) };
+pub const DISK: Policy = Policy { backup: BackupKind::Disk, retain: Some(false) };
+pub const RETAINED_DISK: Policy = Policy { backup: BackupKind::Disk, retain: Some(true) };
+pub const MAPPED: Policy = Policy { backup: BackupKind::Mapped, retain: Some(false) };
+pub const RETAINED_MAPPED: Policy = Policy { backup: BackupKind::Mapped, retain: Some(true) };
 pub const BACKED: [Policy; 6] = [HOST, RETAINED, DISK, RETAINED_DISK, MAPPED, RETAINED_MAPPED];
 
 pub struct Block {

@@ -11,6 +11,7 @@ import torch
 
 import tms
 from tms._library import ops
+from tms._methods import tags_with_addresses
 from tms._tensors import parts_of, plain_tensors
 
 from ._segments import without_expandable_segments
@@ -93,7 +94,8 @@ class TorchMemorySaver:
     ) -> Iterator[None]:
         """Inside, this thread's new tensors join `tag`."""
         backup = _backup(enable_cpu_backup, enable_disk_backup, cpu_backup_backend)
-        with self._backend(cpu_backup_backend), tms.region(tag, backup=backup):
+        tags_with_addresses.add(tag)
+        with self._backend(cpu_backup_backend), tms.region(tag, backup=backup, retain=False):
             yield
 
     @contextmanager
@@ -109,12 +111,15 @@ class TorchMemorySaver:
     ) -> Iterator[None]:
         """`torch.cuda.graph`, with the graph's memory in `tag`."""
         backup = _backup(enable_cpu_backup, False, cpu_backup_backend)
+        tags_with_addresses.add(tag)
         options = {"stream": stream, "capture_error_mode": capture_error_mode}
         with self._backend(cpu_backup_backend), ExitStack() as stack:
 
             def capture(pool: Any) -> None:
                 stack.enter_context(
-                    tms.graph(cuda_graph, tag=tag, backup=backup, pool=pool, **options)
+                    tms.graph(
+                        cuda_graph, tag=tag, backup=backup, retain=False, pool=pool, **options
+                    )
                 )
 
             try:
@@ -142,6 +147,7 @@ class TorchMemorySaver:
         """Of all tags by default. An unknown tag has nothing to pause."""
         self._ensure_initialized()
         if tags := _known(tag):
+            tags_with_addresses.update(tags)
             tms.pause(*tags)
 
     def resume(self, tag: str | None = None) -> None:
@@ -157,8 +163,8 @@ class TorchMemorySaver:
         self._ensure_initialized()
         if zero_copy and (view := _view_of_backup(x)) is not None:
             return view
-        starts = (part.untyped_storage().data_ptr() for part in plain_tensors(x))
-        return tms.read_backup(x) if any(map(ops._paused_tag_at, starts)) else None
+        storages = (part.untyped_storage() for part in plain_tensors(x))
+        return tms.read_backup(x) if any(map(ops._paused_tag, storages)) else None
 
     def set_disk_backup_dir(self, path: str | os.PathLike[str]) -> None:
         """It is created if it is missing."""

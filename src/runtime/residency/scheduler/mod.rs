@@ -17,7 +17,7 @@ use super::planner::{Demand, Obstacle, Plan, Planner};
 use super::sharing::Sharing;
 use super::table::LeaseTable;
 use super::{Name, Names, Shared, using};
-use crate::base::error::{Error, Result, contain_panic};
+use crate::base::error::{Error, MISUSE, Result, contain_panic};
 use crate::base::units::Bytes;
 use crate::heap::Amount;
 use crate::runtime::core::Core;
@@ -48,7 +48,22 @@ struct Scheduler<'a> {
     failed_at: Option<Instant>,
 }
 
+/// Serves until the residency is closed. A panic closes it, so that no request waits for ever.
 pub(super) fn run(shared: &Shared, sharing: Option<Sharing>) {
+    let served = contain_panic(|| {
+        serve_until_closed(shared, sharing);
+        Ok(())
+    });
+    if let Err(error) = served {
+        tracing::warn!(target: MISUSE, "a residency has closed because of an {error}");
+        let mut table = shared.table.lock();
+        table.fail(|_| true, error);
+        table.close();
+        shared.answered.notify_all();
+    }
+}
+
+fn serve_until_closed(shared: &Shared, sharing: Option<Sharing>) {
     let (were_draining, refused_since, failed_at) = Default::default();
     let table = shared.table.lock();
     let mut it = Scheduler { shared, table, sharing, were_draining, refused_since, failed_at };
@@ -208,7 +223,11 @@ impl Scheduler<'_> {
                 return false;
             }
             Err(error) => {
-                tracing::warn!("{error}");
+                if demand.since.is_some() {
+                    tracing::warn!("{error}");
+                } else {
+                    tracing::warn!(target: MISUSE, "a prefetch has failed: {error}");
+                }
                 self.fail(&demand.tags.into(), error);
             }
         }
@@ -275,8 +294,12 @@ impl Scheduler<'_> {
     }
 
     /// Claims `share` from the group, and does `work`.
-    fn unlocked(&mut self, share: Bytes, work: impl FnOnce(&Core) -> Result<()>) -> Result<()> {
-        let (core, budget, record) = (&*self.shared.core, self.table.terms.budget, self.record());
+    fn unlocked(
+        &mut self,
+        share: Bytes,
+        work: impl FnOnce(&Arc<Core>) -> Result<()>,
+    ) -> Result<()> {
+        let (core, budget, record) = (&self.shared.core, self.table.terms.budget, self.record());
         let claim = self.sharing.as_mut().zip(record);
         let work = || {
             claim.map_or(Ok(()), |(sharing, record)| sharing.claim(record, share, budget))?;

@@ -1,0 +1,35 @@
+/// Keeping tags as they are while one of tms's own calls uses their tensors.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "storage.h"
+
+namespace tms::access {
+
+/// Waits for the switches of the tensors' tags and of `tags`. Later switches wait until it is
+/// destroyed.
+inline rust::Box<core::Hold> hold(c10::ArrayRef<at::Tensor> tensors,
+                                  const std::vector<std::string>& tags = {}) {
+  std::vector<std::size_t> starts;
+  for (const at::Tensor& tensor : tensors) {
+    if (c10::StorageImpl* storage = storage_of(tensor)) {
+      starts.push_back(start_of(*storage));
+    }
+  }
+  return checked(
+      [&] { return core::hold_tags(Names(tags).slice(), {starts.data(), starts.size()}); });
+}
+
+inline rust::Box<core::Hold> hold_named(const NamedTensors& some, const NamedTensors& more = {}) {
+  std::vector<at::Tensor> tensors;
+  for (const NamedTensors* named : {&some, &more}) {
+    for (const auto& [name, tensor] : *named) {
+      tensors.push_back(tensor);
+    }
+  }
+  return hold(tensors);
+}
+
+}  // namespace tms::access

@@ -1,0 +1,58 @@
+/// What must happen before an op uses a tensor: nothing, a wait, a load or a refusal.
+///
+/// Ops are seen through torch's `RecordFunction` callbacks, which cover every thread and change no
+/// dispatch key. A callback is registered only while something needs it, and the first op that
+/// finds it idle removes it. A paused tensor needs none, because its seal refuses.
+#pragma once
+
+#include <c10/core/StorageImpl.h>
+#include <c10/core/Stream.h>
+
+#include <atomic>
+#include <optional>
+
+namespace tms::access {
+
+/// Ops' inputs are observed while a tag is arriving, while a paused tag has unseen storages, and
+/// while one of these exists.
+class InputDemand {
+ public:
+  InputDemand();
+  InputDemand(const InputDemand& /*other*/) : InputDemand() {}
+  InputDemand& operator=(const InputDemand&) = default;
+  ~InputDemand();
+};
+
+/// Ops' outputs are observed while a region is open, and while one of these exists.
+class OutputDemand {
+ public:
+  OutputDemand();
+  OutputDemand(const OutputDemand& /*other*/) : OutputDemand() {}
+  OutputDemand& operator=(const OutputDemand&) = default;
+  ~OutputDemand();
+};
+
+/// Call these after making the callback needed in another way than by a demand.
+void observe_inputs();
+void observe_outputs();
+
+bool are_inputs_needed();
+
+/// Readies a storage for work on `stream`, by default the current one. If the storage is arriving,
+/// that stream waits for it, or on the CPU the caller does. If it is paused, it stays sealed.
+void before_use(c10::StorageImpl& storage, std::optional<c10::Stream> stream = std::nullopt);
+
+/// How many ops, on all threads, are being refused.
+extern std::atomic<int> refused_ops;
+
+void throw_own_refusal();
+
+/// Torch swallows what a callback throws. So a refused op fails at its first allocation, with the
+/// error's own type, or else at the seal.
+inline void throw_if_refused() {
+  if (C10_UNLIKELY(refused_ops.load(std::memory_order_relaxed) > 0)) {
+    throw_own_refusal();
+  }
+}
+
+}  // namespace tms::access

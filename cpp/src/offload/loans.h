@@ -1,0 +1,55 @@
+/// Lending offloaded weights to one op.
+///
+/// The op keeps its own arguments. So what autograd saves is the weight itself, which is lent again
+/// when the backward pass reads it.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include "access/arguments.h"
+#include "offload/weight.h"
+
+namespace tms {
+
+/// The weights stay open, and their sets locked, until this is destroyed.
+class Loans : Scoped {
+ public:
+  Loans() = default;
+  ~Loans();
+
+  void add(c10::StorageImpl& storage, access::Access access);
+
+  /// Opens the weights for the op of this name, or throws.
+  void take(std::string_view op);
+
+  /// Seals the weights with `message`, also those that an outer op has opened.
+  void refuse(const std::string& message);
+
+ private:
+  struct Borrowed {
+    c10::Storage storage;
+    std::shared_ptr<WeightSet> set;
+    bool is_written;
+    /// This op has opened it, rather than an op that this one is a part of.
+    bool is_opened = false;
+
+    [[nodiscard]] c10::StorageImpl& impl() const { return *storage.unsafeGetStorageImpl(); }
+  };
+
+  struct Loan {
+    std::shared_ptr<WeightSet> set;
+    std::unique_lock<std::recursive_mutex> lock;
+    std::size_t stream = 0;
+    std::size_t acquired = 0;
+  };
+
+  void lock_sets();
+  void open(Loan& loan);
+
+  c10::SmallVector<Borrowed, 2> weights_;
+  c10::SmallVector<Loan, 1> loans_;
+  std::optional<bool> did_autocast_cache_;
+  bool is_refused_ = false;
+};
+
+}  // namespace tms

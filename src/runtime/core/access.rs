@@ -1,0 +1,135 @@
+//! Which addresses may be used now, and keeping that so for the length of a call.
+//!
+//! The host seals the tensors at *closed* addresses, where a touch would fault or give wrong contents.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::thread;
+
+use super::Core;
+use crate::base::span_set::SpanSet;
+use crate::base::units::{Address, Span};
+use crate::heap::{Contents, Heap};
+use crate::runtime::tag::{OpenRegion, Tag};
+use crate::runtime::turns::{Intent, Turn};
+use crate::switch::Pending;
+
+/// Hears of switches, on the thread that causes them and with no lock held but their turns.
+pub trait Listener: Send + Sync {
+    /// The answer of [`Core::closed`] for `tag` may have changed.
+    fn reseal(&self, tag: &str);
+    /// [`Core::is_any_arriving`] has become true.
+    fn expect_arrivals(&self);
+}
+
+/// What [`Core::closed`] says of a tag.
+#[derive(Default)]
+pub struct Closed {
+    /// All the addresses that the tag has reserved.
+    pub ranges: Vec<Span>,
+    /// Those of them that must not be touched, in order.
+    pub spans: Vec<Span>,
+}
+
+/// Keeps tags as they are, paused or resident. Their switches wait until it is dropped.
+pub struct Hold {
+    _turn: Turn,
+    /// Residencies pass over a tag with an open region, rather than wait for its turn.
+    _regions: Vec<OpenRegion>,
+}
+
+impl Core {
+    /// Sets who hears of switches. Only the first call counts.
+    pub fn set_listener(&self, listener: impl Listener + 'static) {
+        let _ = self.listener.set(Box::new(listener));
+    }
+
+    /// Whether a resume has been asked for and has not ended.
+    pub fn is_any_arriving(&self) -> bool {
+        Arc::strong_count(&self.arrivals) > 1
+    }
+
+    /// The addresses of `tag` that must not be touched now.
+    pub fn closed(&self, tag: &str) -> Closed {
+        let (mut ranges, mut spans) = (Vec::new(), SpanSet::default());
+        let heaps = self.tags.read().get(tag).map(|tag| tag.heaps()).unwrap_or_default();
+        let granted = self.current_resume(tag).map(|it| it.progress.granted()).unwrap_or_default();
+        for heap in heaps {
+            let state = heap.lock();
+            ranges.extend(state.ranges());
+            if is_closing(&heap) {
+                spans.extend(state.ranges());
+            } else {
+                spans.extend(state.away().flat_map(|run| granted.gaps(run)));
+            }
+        }
+        Closed { ranges, spans: spans.iter().collect() }
+    }
+
+    /// The tag that `span` belongs to, if any of it must not be touched now.
+    pub fn paused_tag_of(&self, span: Span) -> Option<Arc<str>> {
+        let heap = self.heap_at(span.start)?;
+        // The granted pages are read before the heap, because a resume clears them only after it has
+        // marked the heap resident.
+        let is_granted =
+            || self.current_resume(heap.tag()).is_some_and(|it| it.progress.is_granted(span));
+        let is_away =
+            || matches!(heap.lock().contents(span), Contents::Stored | Contents::Discarded);
+        let is_closed =
+            is_closing(&heap) || heap.footprint().is_paused && !is_granted() && is_away();
+        is_closed.then(|| heap.tag().clone())
+    }
+
+    /// The resume that is bringing `address` back, if there is one and this thread can wait for it.
+    pub fn resume_of(&self, address: Address) -> Option<Arc<Pending>> {
+        let heap = self.heap_at(address).filter(|it| it.footprint().is_paused || is_closing(it))?;
+        match self.turns.last_switch(heap.tag())? {
+            Intent::Resume(pending) if !self.turns.is_held_here(heap.tag()) => Some(pending),
+            _ => None,
+        }
+    }
+
+    /// Waits for the switches of `tags` and of the tags that have `addresses`, and holds later ones back.
+    pub fn hold(&self, tags: &[&str], addresses: &[Address]) -> Hold {
+        let owners = addresses.iter().filter_map(|&address| self.tag_of(address));
+        let names: BTreeSet<_> = owners.chain(tags.iter().map(|&name| name.into())).collect();
+        let known = |name: &Arc<str>| self.tags.read().get(name).cloned();
+        let unheld = names.iter().filter(|name| !self.turns.is_held_here(name));
+        let tags: Vec<_> = unheld.filter_map(known).collect();
+        let regions = tags.iter().map(Tag::open_region).collect();
+        let intent = Intent::Hold(thread::current().id());
+        let turn = self.turns.join(tags.iter().map(|tag| (tag.name.clone(), intent.clone())));
+        turn.wait();
+        Hold { _turn: turn, _regions: regions }
+    }
+
+    /// Closes all of `tag` ahead of a pause, or else just what its switches have left paused.
+    pub(super) fn set_closing(&self, tag: &Tag, is_closing: bool) {
+        tag.account.is_closing.store(is_closing, Release);
+        self.reseal(&tag.name);
+    }
+
+    pub(super) fn reseal(&self, tag: &str) {
+        self.listener.get().inspect(|listener| listener.reseal(tag));
+    }
+
+    /// Counts a resume as under way, for as long as the result is held.
+    pub(super) fn expect_arrival(&self) -> Arc<()> {
+        let arrival = self.arrivals.clone();
+        self.listener.get().inspect(|listener| listener.expect_arrivals());
+        arrival
+    }
+
+    fn current_resume(&self, tag: &str) -> Option<Arc<Pending>> {
+        match self.turns.current(tag)? {
+            Intent::Resume(pending) => Some(pending),
+            _ => None,
+        }
+    }
+}
+
+/// A mapped backup stays usable, so a pause does not close it.
+fn is_closing(heap: &Heap) -> bool {
+    heap.account.is_closing.load(Acquire) && !heap.kind.is_mapped()
+}
