@@ -50,6 +50,7 @@ add_library(tms SHARED
   cpp/src/access/graphs.cpp
   cpp/src/access/methods.cpp
   cpp/src/access/observer.cpp
+  cpp/src/access/profiler.cpp
   cpp/src/access/seal.cpp
   cpp/src/access/storages.cpp
   cpp/src/adopt.cpp

@@ -144,7 +144,6 @@ void adopt(c10::ArrayRef<at::Tensor> tensors, std::string_view tag, std::optiona
   const auto hold = access::hold(tensors, {std::string(tag)});
   const std::vector<c10::StorageImpl*> storages = storages_of(tensors, "adopt");
   require_apart(storages);
-  // A move may change the tag's policy, so all are chosen first.
   std::vector<std::pair<c10::StorageImpl*, std::optional<core::Policy>>> changes;
   std::set<c10::StorageImpl*> seen;
   for (c10::StorageImpl* storage : storages) {
@@ -155,6 +154,9 @@ void adopt(c10::ArrayRef<at::Tensor> tensors, std::string_view tag, std::optiona
       TORCH_CHECK_VALUE(reason == nullptr, "tms: cannot adopt a tensor of ", storage->nbytes(),
                         " bytes: ", reason);
     }
+  }
+  if (backup) {
+    make_route(tag, policy_for(tag, backup, retain));
   }
   std::set<c10::DeviceType> vacated;
   for (const auto& [storage, policy] : changes) {

@@ -4,6 +4,7 @@
 
 #include "access/observer.h"
 #include "cuda/support.h"
+#include "python.h"
 #include "scopes.h"
 #include "storage.h"
 
@@ -102,7 +103,7 @@ void overlap::note_use(c10::StorageImpl& storage) {
 void overlap::before_any_use() {
   reporting_once([] {
     for (const Pass& pass : passes) {
-      hold_current_streams(pass.pending);
+      python::without_gil([&] { hold_current_streams(pass.pending); });
     }
   });
 }

@@ -144,13 +144,21 @@ void refresh_regions() noexcept {
   PyGILState_Release(state);
 }
 
-void without_gil(const std::function<void()>& wait) {
+void without_gil(c10::function_ref<void()> wait) {
   const bool has_gil =
       Py_IsInitialized != nullptr && Py_IsInitialized() != 0 && PyGILState_Check() != 0;
   void* state = has_gil ? PyEval_SaveThread() : nullptr;
-  wait();
+  std::exception_ptr error;
+  try {
+    wait();
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
   if (has_gil) {
     PyEval_RestoreThread(state);
+  }
+  if (error) {
+    std::rethrow_exception(error);
   }
 }
 

@@ -1,8 +1,9 @@
 /// What the library does for a Python host alone.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <cstdint>
-#include <functional>
 
 namespace tms::python {
 
@@ -32,7 +33,7 @@ void refresh_regions_in_allocator() noexcept;
 /// interpreter down.
 void park_at_exit();
 
-/// Runs `wait`, which must not throw. If this thread has the GIL, it lets go of it meanwhile.
-void without_gil(const std::function<void()>& wait);
+/// Runs `wait`. If this thread has the GIL, it lets go of it meanwhile.
+void without_gil(c10::function_ref<void()> wait);
 
 }  // namespace tms::python

@@ -18,6 +18,13 @@ void leave(Exit exit) noexcept {
   }
 }
 
+std::uint64_t enter_route(const core::Route& route, core::Devices devices) {
+  python::refresh_regions();
+  const std::uint64_t id = core::enter_region(route, devices);
+  access::observe_outputs();
+  return id;
+}
+
 }  // namespace
 
 static_assert(static_cast<int>(Backup::Host) == static_cast<int>(core::Backup::Host) &&
@@ -65,10 +72,7 @@ core::Devices covered(std::optional<c10::Device> device) {
 std::uint64_t enter_region(std::string_view tag, core::Policy policy,
                            std::optional<c10::Device> device) {
   const core::Devices devices = covered(device);
-  python::refresh_regions();
-  const std::uint64_t id = core::enter_region(*make_route(tag, policy), devices);
-  access::observe_outputs();
-  return id;
+  return enter_route(*make_route(tag, policy), devices);
 }
 
 std::uint64_t enter_outside() {
@@ -123,7 +127,8 @@ void exit_guard() {
 }
 
 PolicyRegion::PolicyRegion(std::string_view tag, core::Policy policy, c10::Device device) {
-  enter_region(tag, policy, device);
+  const core::Devices devices = covered(device);
+  enter_route(*checked([&] { return core::side_route(text(tag), policy); }), devices);
 }
 
 PolicyRegion::~PolicyRegion() { leave(exit_region); }

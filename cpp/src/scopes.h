@@ -28,7 +28,7 @@ std::uint64_t enter_region(std::string_view tag, core::Policy policy,
 std::uint64_t enter_outside();
 void exit_region();
 
-/// A `Region` with a policy that is settled.
+/// A `Region` with a policy that is settled, and that does not become the tag's own.
 class PolicyRegion : Scoped {
  public:
   PolicyRegion(std::string_view tag, core::Policy policy, c10::Device device);

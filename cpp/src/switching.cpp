@@ -1,5 +1,6 @@
 #include <torch/csrc/profiler/stubs/base.h>
 
+#include "access/storages.h"
 #include "adopt.h"
 #include "callbacks.h"
 #include "cuda/support.h"
@@ -123,6 +124,7 @@ void remove(std::string_view tag) {
     cuda::empty_torch_cache();
   }
   checked([&] { core::remove_tag(text(tag)); });
+  access::reseal(std::string(tag));
 }
 
 void set_limit(std::string_view tag, std::optional<std::int64_t> bytes) {

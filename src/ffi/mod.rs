@@ -237,6 +237,7 @@ mod bridge {
 
         fn parse_backup(name: &str) -> Result<Backup>;
         fn route(tag: &str, policy: Policy) -> Result<Box<Route>>;
+        fn side_route(tag: &str, policy: Policy) -> Result<Box<Route>>;
         fn backup_at(address: usize) -> Policy;
         /// As [`crate::Core::policy_for`]. The backup counts only if `has_backup`, and an address may be 0.
         fn policy_for(tag: &str, address: usize, has_backup: bool, asked: Policy) -> Policy;

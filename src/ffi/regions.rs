@@ -22,6 +22,10 @@ pub(super) fn route(tag: &str, policy: bridge::Policy) -> Result<Box<Route>> {
     enter(|core| core.route(tag, policy.into())).map(Box::new)
 }
 
+pub(super) fn side_route(tag: &str, policy: bridge::Policy) -> Result<Box<Route>> {
+    enter(|core| core.side_route(tag, policy.into())).map(Box::new)
+}
+
 pub(super) fn backup_at(address: usize) -> bridge::Policy {
     process::core().backup_at(Address(address)).unwrap_or_default().into()
 }

@@ -70,8 +70,8 @@ pub(crate) struct Account {
     /// Each heap updates these when it is unlocked.
     pub counters: Counters,
     pub watchers: Watchers,
-    /// A pause has begun, and has yet to say which blocks it takes.
-    pub is_closing: AtomicBool,
+    /// How many pauses have been begun, and have yet to say which blocks they take.
+    pub closings: AtomicUsize,
 }
 
 /// What all the heaps of a core share.

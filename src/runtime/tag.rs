@@ -111,7 +111,7 @@ impl Tag {
                 name: name.clone(),
                 counters,
                 watchers: Watchers::default(),
-                is_closing: AtomicBool::new(false),
+                closings: AtomicUsize::new(0),
             }),
             name,
             limit: AtomicUsize::new(usize::MAX),

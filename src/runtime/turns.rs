@@ -94,15 +94,10 @@ pub(crate) struct Turn {
 
 impl Turn {
     pub fn wait(&self) {
-        self.turns.moved.wait_while(&mut self.turns.queues.lock(), |it| !self.has_come_in(it));
+        self.turns.moved.wait_while(&mut self.turns.queues.lock(), |it| !self.has_come(it));
     }
 
-    /// Whether [`Self::wait`] would return at once.
-    pub fn has_come(&self) -> bool {
-        self.has_come_in(&self.turns.queues.lock())
-    }
-
-    fn has_come_in(&self, queues: &Queues) -> bool {
+    fn has_come(&self, queues: &Queues) -> bool {
         self.tags.iter().all(|tag| {
             let queue = &queues.by_tag[tag];
             let mut holds = queue.iter().take_while(|(_, it)| matches!(it, Intent::Hold(_)));

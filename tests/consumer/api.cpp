@@ -39,13 +39,20 @@ void exercise(c10::Device device) {
   TORCH_CHECK(tms::pause(weights_tag).bytes == 4 << 20);
   TORCH_CHECK(tms::is_paused(weights_tag) && tms::stats(weights_tag).resident_bytes == 0);
   TORCH_CHECK(tms::read_backup(weights).equal(expected.cpu()));
-  {
-    const tms::Guard guard;
-    TORCH_CHECK(throws<c10::Error>([&] { return weights.sum(); }));
-  }
+  TORCH_CHECK(throws<c10::Error>([&] { return weights.sum(); }));
+  TORCH_CHECK(throws<c10::Error>([&] { return weights.data_ptr(); }));
   TORCH_CHECK(tms::swap(other_tag, {weights_tag}).bytes == 8 << 20);
   TORCH_CHECK(tms::resume_async({other_tag, weights_tag}).wait().bytes == 4 << 20);
   TORCH_CHECK(weights.data_ptr() == address && weights.equal(expected) && other.equal(expected));
+
+  const std::string default_tag = "default " + device.str();
+  const at::Tensor kept = [&] {
+    const tms::Region region(default_tag, std::nullopt, std::nullopt, device);
+    return expected.clone();
+  }();
+  tms::pause(default_tag);
+  tms::resume_async(default_tag);
+  TORCH_CHECK(kept.equal(expected));
 
   TORCH_CHECK(throws<c10::ValueError>([] { tms::pause("unknown"); }));
   TORCH_CHECK(throws<c10::ValueError>([] { tms::pause("\xff"); }));

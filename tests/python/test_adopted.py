@@ -38,6 +38,25 @@ def test_a_pause_frees_a_module_that_was_cast(switch, backup, compute):
     assert torch.equal(model[0].weight, expected)
 
 
+def test_a_module_is_followed_after_its_wrapper_has_gone():
+    tms.adopt(nn.Sequential(model := layer()), "a")
+    model.half()
+    assert tms.pause().bytes == SIZE // 2
+
+
+def test_a_pause_frees_sparse_gradients():
+    tms.adopt(model := nn.Embedding(1024, 1024, sparse=True), "a")
+    (model(torch.arange(1024)) * 2).sum().backward()
+    assert tms.pause().bytes >= 2 * SIZE
+
+
+def test_a_residency_says_that_it_does_not_free_strays():
+    tms.adopt(model := layer(), "a")
+    model.half()
+    with pytest.warns(UserWarning, match="does not free 2.0 MiB.*adopt the module again"):
+        tms.Residency(1e9, device="cpu").use("a")
+
+
 def test_a_pause_frees_new_parts_and_gradients(compute):
     tms.adopt(model := nn.Sequential(layer(compute)), "a")
     tms.adopt(elsewhere := layer(compute), "b")
@@ -111,6 +130,7 @@ def loaded(tensor):
         (torch.clone, np.from_dlpack),
         (torch.clone, lambda tensor: np.from_dlpack(tensor[1:])),
         (nn.Parameter, lambda tensor: np.from_dlpack(tensor.detach())),
+        (nn.Parameter, lambda tensor: torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor))),
         (loaded, np.from_dlpack),
         (loaded, lambda tensor: tensor.numpy()),
     ],

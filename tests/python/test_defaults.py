@@ -65,6 +65,14 @@ def test_a_tag_keeps_its_choice_unless_a_region_says_otherwise(device):
     assert not is_discarded(tagged(source, device))
 
 
+def test_adopt_discards_only_when_it_is_told_to(device):
+    cache = tagged(noise(MIB), device, backup=None)
+    assert not is_discarded(adopted(noise(MIB), device))
+    tms.adopt(cache, "a")
+    assert is_discarded(cache)
+    assert is_discarded(tagged(noise(MIB), device))
+
+
 @pytest.mark.filterwarnings("ignore:tms. a limit is set")
 def test_naming_a_tag_chooses_nothing_for_it(device):
     tms.set_limit("a", 1e9)

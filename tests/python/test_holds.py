@@ -166,3 +166,37 @@ def test_an_offload_may_be_removed_while_other_threads_use_it():
         with repeating(lambda: torch.testing.assert_close(model(inputs), expected)):
             time.sleep(0.01)
             handle.remove()
+
+
+def test_a_pass_that_its_own_thread_s_lease_leaves_no_room_raises():
+    _first, (_, is_right) = waking("a", "cpu"), waking("b", "cpu")
+    residency = tms.Residency(tms.stats("a")["resident_bytes"], device="cpu")
+    tms.pause()
+    residency.add("b")
+    with residency.use("a"), pytest.raises(torch.OutOfMemoryError, match='tags "a", "b"'):
+        is_right()
+    assert is_right()
+
+
+def test_a_model_may_pause_itself_after_each_pass():
+    model, is_right = waking("a", "cpu")
+    model.register_forward_hook(lambda *_: tms.pause("a") and None)
+    assert all(is_right() and tms.is_paused("a") for _ in range(2))
+
+
+def test_a_forked_child_can_run_a_model_that_wakes_itself():
+    torch.set_num_threads(1)
+    _model, is_right = waking("a", "cpu")
+    (child := torch.multiprocessing.get_context("fork").Process(target=is_right)).start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_a_wait_for_an_arrival_lets_go_of_the_gil():
+    small, large = tagged(noise(8), "cpu"), tagged(noise(64 * MIB), "cpu")
+    expected, queue = small.tolist(), torch.multiprocessing.get_context("spawn").Queue()
+    tms.pause()
+    queue.put(large)
+    time.sleep(0.01)
+    tms.resume_async()
+    assert small.tolist() == expected

@@ -24,7 +24,7 @@ def test_llama_gives_the_same_logits_after_every_cycle(compute):
     with tms.region("weights", backup="host", retain=True, device=compute), torch.device(compute):
         model = transformers.LlamaForCausalLM(config).to(torch.bfloat16).eval()
     cache = transformers.StaticCache(config=config, max_cache_len=64)
-    with tms.region("kv_cache", device=compute):
+    with tms.region("kv_cache", backup=None, device=compute):
         cache.early_initialization(2, 4, 64, torch.bfloat16, torch.device(compute))
 
     @torch.no_grad()

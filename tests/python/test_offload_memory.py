@@ -254,6 +254,6 @@ def test_a_triton_kernel_is_refused():
 
     _, tensors, _ = offloaded("cuda")
     target = torch.empty_like(tensors[1])
-    with pytest.raises(ValueError, match="cannot be accessed"):
+    with pytest.raises(RuntimeError, match="offloaded"):
         copy_first[1,](tensors[1], target)
     torch.cuda.synchronize()

@@ -28,7 +28,7 @@ def snapshot():
     found += [dict(it) for name, it in hooks.items() if name.endswith("_registration_hooks")]
     get_function = ctypes.pythonapi.PyCFunction_GetFunction
     get_function.restype, get_function.argtypes = ctypes.c_void_p, [ctypes.py_object]
-    found += [get_function(torch.empty(0).data_ptr), get_function(torch._C._from_dlpack)]
+    found += [get_function(torch.empty(0).data_ptr), get_function(torch._C._to_dlpack)]
     return [*found, list(torch.serialization._package_registry), threading.getprofile()]
 
 
@@ -115,6 +115,16 @@ def test_torch_s_transforms_work_with_every_feature_on(name, compute):
             tms.pause("other", *["woken", "offload"] * is_paused)
             for model in woken, offloaded, twin:
                 torch.testing.assert_close(model(how, x), expected)
+
+
+def test_a_model_that_wakes_itself_can_be_traced():
+    tms.adopt(model := nn.Linear(WIDTH, WIDTH), "a")
+    expected = model(x := torch.ones(WIDTH))
+    tms.overlap(model)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert model(x).shape == expected.shape
+    tms.pause()
+    assert torch.equal(make_fx(model)(x)(x), expected)
 
 
 def test_a_region_s_extent_does_not_depend_on_names():

@@ -2,9 +2,11 @@
 
 import copy
 import ctypes
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -117,8 +119,19 @@ def test_a_tensor_that_no_op_has_seen_has_no_address(device):
         tensor.data_ptr()
 
 
-def test_a_tensor_over_a_numpy_view_is_refused():
-    alias = torch.from_numpy(tagged(source := noise(MIB), "cpu").numpy())
+@pytest.mark.parametrize(
+    "second_storage",
+    [
+        lambda tensor: torch.from_numpy(tensor.numpy()),
+        lambda tensor: torch.from_numpy(np.from_dlpack(tensor)),
+        lambda tensor: torch.asarray(torch.utils.dlpack.to_dlpack(tensor)),
+        torch._lazy_clone,
+    ],
+)
+def test_a_second_storage_over_the_same_memory_is_refused(second_storage):
+    tensor = tagged(source := noise(MIB), "cpu")
+    torch.ones(1)  # The observer of outputs ends at the first op after a region.
+    alias = second_storage(tensor)
     tms.pause()
     with refused():
         alias.sum()
@@ -158,6 +171,28 @@ def test_compiled_code_is_refused(compiler, compute):
     call(refuses_compiled_code, compiler, compute, cuda=compute == "cuda")
 
 
+@pytest.mark.gpu
+def test_a_triton_kernel_is_refused_and_waits():
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def copy_first(source, target):
+        tl.store(target, tl.load(source))
+
+    tensor = tagged(source := noise(64 * MIB), "cuda")
+    target = torch.zeros_like(tensor[:1])
+    kernel = copy_first[1, 1, 1](target, target)
+    tms.pause()
+    with refused():
+        copy_first[1,](tensor, target)
+    with pytest.warns(match='tag "a"'), pytest.raises(TypeError):
+        kernel[1, 1, 1](tensor, target)
+    tms.resume_async()
+    copy_first[1,](tensor[-16:], target)
+    assert same(target, source[-16:-15])
+
+
 def test_only_what_a_pause_has_taken_is_refused(device):
     source = noise(20 * MIB)
     first, second = (tagged(source, device) for _ in range(2))
@@ -185,9 +220,48 @@ def test_a_storage_that_is_freed_while_paused_can_be_used_again(device):
     assert same(tensor.copy_(source := noise(MIB)), source)
 
 
-def test_a_tag_is_refused_as_soon_as_its_swap_has_been_asked_for(device):
+def test_a_refused_resize_leaves_the_shape(device):
+    tensor = tagged(source := noise(1024), device)
+    tms.pause()
+    with refused():
+        tensor.resize_(64 * MIB)
+    tms.resume()
+    assert same(tensor, source)
+
+
+def test_a_forked_child_is_refused_too():
+    (tensor := tagged(noise(MIB), "cpu")).numpy()
+    tms.pause()
+    if (child := os.fork()) == 0:
+        with refused():
+            tensor[0].item()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def profiles(options):
+    paused, offloaded = (nn.Linear(512, 512).requires_grad_(False) for _ in range(2))
+    tms.adopt(paused, "a")
+    tms.offload(offloaded, 4 * MIB, device="cpu")
+    with torch.profiler.profile(**options) as profile:
+        tms.pause("a")
+        with refused():
+            paused(torch.ones(512))
+        tms.overlap(paused)
+        offloaded(paused(torch.ones(512)))
+    assert sum(event.name == "aten::linear" for event in profile.events()) == 3
+
+
+@pytest.mark.parametrize("option", ["with_stack", "record_shapes"])
+def test_the_profiler_may_look_at_sealed_tensors(option):
+    call(profiles, {option: True}, cuda=False, KINETO_LOG_LEVEL="99")
+
+
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_a_tag_is_refused_as_soon_as_its_swap_has_been_asked_for(device, is_queued):
     leaving, _arriving = (tagged(noise(32 * MIB), device, tag) for tag in "ab")
     tms.pause("b")
+    tms.resume_async("b" if is_queued else [])
     tms.swap_async(pause="a", resume="b")
     with refused():
         leaving.data_ptr()

@@ -4,22 +4,24 @@ A cast, cuDNN's flattening of an RNN or a backward pass gives a module tensors t
 These *strays* join the module's tag at its next pause.
 """
 
+import itertools
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary, WeakSet
+from operator import itemgetter, methodcaller
+from typing import Any
 
 import torch
 
-from ._library import ops
+from ._library import ops, unseen
 from ._logs import warn
-from ._methods import unseen
 from ._table import size_text
 from ._tensors import plain_tensors
 
 _Lists = defaultdict[str, list[torch.Tensor]]
 
-_PLAIN = torch.nn.Parameter, torch.Tensor
+_PLAIN = {torch.nn.Parameter, torch.Tensor}
 _WITHOUT_MEMORY = type(None), torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer
 _IN_A_GRAPH = (
     "a CUDA graph that was captured since may depend on their addresses; "
@@ -27,73 +29,114 @@ _IN_A_GRAPH = (
 )
 
 
-@dataclass
-class _Adoption:
+@dataclass(eq=False)
+class Adoption:
     tag: str
+    root: weakref.ref[torch.nn.Module]
+    parts: list[weakref.ref[torch.nn.Module]]
+    """They are followed in their turn if they outlive the root, as under a wrapper they do."""
     captures: int
     """How many graphs had been captured when the module last had no strays."""
     has_warned: bool = False
 
 
-_adoptions: WeakKeyDictionary[torch.nn.Module, _Adoption] = WeakKeyDictionary()
-_by_tag: defaultdict[str, WeakSet[torch.nn.Module]] = defaultdict(WeakSet)
+_by_tag: dict[str, dict[int, Adoption]] = {}
+"""The adoptions of each tag, by the ids of their roots."""
+
+_tags: dict[int, str] = {}
+"""The tag of each root, by its id."""
 
 
-def follow(parts: list[torch.nn.Module], tag: str) -> None:
+def follow(parts: list[torch.nn.Module], tag: str, captures: int | None = None) -> None:
     """`parts` has each module that was adopted into `tag`, ahead of its own parts."""
     inner = {id(child) for part in parts for child in part._modules.values()}
-    for index, part in enumerate(parts):
-        # A module that defines `__eq__` has no hash.
-        if type(part).__hash__ is None:
-            continue
-        if old := _adoptions.pop(part, None):
-            _by_tag[old.tag].discard(part)
-        if index == 0 or id(part) not in inner:
-            _adoptions[part] = _Adoption(tag, ops._captures())
-            _by_tag[tag].add(part)
+    for part in parts:
+        if old := _by_tag.get(_tags.pop(id(part), ""), {}).pop(id(part), None):
+            _hand_down(old)
+    for root in (part for part in parts if part is parts[0] or id(part) not in inner):
+        own = [weakref.ref(part) for level in _levels(root, {}) for part in level]
+        since = ops._captures() if captures is None else captures
+        _by_tag.setdefault(tag, {})[id(root)] = Adoption(tag, own[0], own[1:], since)
+        _tags[id(root)] = tag
+
+
+def _hand_down(adoption: Adoption) -> None:
+    if adoption.root() is None:
+        parts = (part() for part in adoption.parts)
+        heirs = [part for part in parts if part is not None and id(part) not in _tags]
+        follow(heirs, adoption.tag, adoption.captures)
 
 
 def forget(tag: str) -> None:
-    for module in _by_tag.pop(tag, ()):
-        del _adoptions[module]
+    for root in _by_tag.pop(tag, ()):
+        del _tags[root]
 
 
-def modules_of(tags: Iterable[str] | None) -> list[torch.nn.Module]:
-    """The adopted modules of `tags`, or of all tags."""
-    return list(_adoptions) if tags is None else [it for tag in tags for it in _by_tag.get(tag, ())]
+def adoptions_of(tags: Iterable[str] | None) -> list[Adoption]:
+    """The adoptions of `tags`, or of all tags."""
+    found: list[Adoption] = []
+    for own in list(_by_tag.values()) if tags is None else (_by_tag.get(tag, {}) for tag in tags):
+        for root in [root for root, adoption in list(own.items()) if adoption.root() is None]:
+            _tags.pop(root, None)
+            if dead := own.pop(root, None):
+                _hand_down(dead)
+        found += own.values()
+    return found
 
 
-def _tensors_of(root: torch.nn.Module, roots: set[int]) -> list[torch.Tensor]:
-    """Each pause makes this walk, which is quicker than `Search` and stops at other `roots`."""
-    found: list[torch.Tensor | None] = []
-    parts, seen = [root], {id(None), *roots}
-    for part in parts:
-        attributes = part.__dict__
-        found += attributes["_parameters"].values()
-        found += attributes["_buffers"].values()
-        for child in attributes["_modules"].values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                parts.append(child)
-    wrapped = [it for it in found if type(it) not in _PLAIN and not isinstance(it, _WITHOUT_MEMORY)]
-    return [it for it in found if type(it) in _PLAIN] + plain_tensors(wrapped)  # type: ignore[return-value]
+def modules_of(adoptions: list[Adoption]) -> Iterator[torch.nn.Module]:
+    roots = (adoption.root() for adoption in adoptions)
+    return (part for root in roots if root is not None for part in root.modules())
 
 
-def find_strays(modules: list[torch.nn.Module]) -> dict[str, list[torch.Tensor]]:
-    """By tag, the strays that can move. It warns of the others, once for each module."""
-    movable, roots, captures = _Lists(list), set(map(id, _adoptions)), ops._captures()
-    for module in modules:
-        adoption, stuck = _adoptions[module], _Lists(list)
-        for tensor, obstacle in unseen(ops._find_strays, _tensors_of(module, roots)):
-            if tensor.is_cuda and captures != adoption.captures:
-                obstacle = obstacle or _IN_A_GRAPH
-            (stuck[obstacle] if obstacle else movable[adoption.tag]).append(tensor)
+def _values(attributes: list[dict[str, Any]], name: str) -> Iterator[Any]:
+    tables = filter(None, map(itemgetter(name), attributes))
+    return itertools.chain.from_iterable(map(methodcaller("values"), tables))
+
+
+def _levels(root: torch.nn.Module, roots: Iterable[int]) -> Iterator[list[torch.nn.Module]]:
+    """The parts of `root` by depth, down to any other `roots`. Each pause makes this walk."""
+    level, seen = [root], {id(None), id(root), *roots}
+    while level:
+        yield level
+        children = list(_values(list(map(vars, level)), "_modules"))
+        ids = list(map(id, children))
+        is_all_new = seen.isdisjoint(ids)
+        level = children if is_all_new else [part for part in children if id(part) not in seen]
+        seen.update(ids)
+
+
+def _strays_of(adoption: Adoption) -> list[tuple[torch.Tensor, str]]:
+    """Each stray, with what keeps it from moving."""
+    if (root := adoption.root()) is None:
+        return []
+    attributes = list(map(vars, itertools.chain.from_iterable(_levels(root, _tags))))
+    found = [*_values(attributes, "_parameters"), *_values(attributes, "_buffers")]
+    if not set(map(type, found)) <= _PLAIN:
+        others = (it for it in found if type(it) not in _PLAIN)
+        wrapped = [it for it in others if not isinstance(it, _WITHOUT_MEMORY)]
+        wrapped += [it.grad for it in wrapped if it.is_leaf and it.grad is not None]
+        found = [it for it in found if type(it) in _PLAIN] + plain_tensors(wrapped)
+    return unseen(ops._find_strays, found)  # type: ignore[no-any-return]
+
+
+def find_strays(adoptions: list[Adoption], obstacle: str = "") -> dict[str, list[torch.Tensor]]:
+    """By tag, the strays that can move, which none can if there is an `obstacle`.
+
+    It warns of the others, once for each module.
+    """
+    movable, captures = _Lists(list), ops._captures()
+    for adoption in adoptions:
+        stuck, in_a_graph = _Lists(list), _IN_A_GRAPH * (captures != adoption.captures)
+        for tensor, own in _strays_of(adoption):
+            cause = own or obstacle or in_a_graph * tensor.is_cuda
+            (stuck[cause] if cause else movable[adoption.tag]).append(tensor)
         if not stuck:
             adoption.captures, adoption.has_warned = captures, False
         elif not adoption.has_warned:
             adoption.has_warned = True
-            for obstacle, tensors in stuck.items():
-                warn_of_unfreed(adoption.tag, tensors, obstacle)
+            for cause, tensors in stuck.items():
+                warn_of_unfreed(adoption.tag, tensors, cause)
     return movable
 
 

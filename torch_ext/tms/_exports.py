@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ._library import ops
+from ._library import ops, unseen
 from ._methods import storage_of
 
 
@@ -43,7 +43,11 @@ def _exported(storage: int, tensors: list[torch.Tensor], held: set[int]) -> list
     """Those of a storage's `tensors` that C++ holds for no known reason. `held` is one reason."""
     # Each view holds its base, and so does each tensor that only C++ has, if it is a view.
     spare = _users(storage) - len(tensors) + sum(it._is_view() for it in tensors)
-    extra = {it: _holders(it) - 1 - (id(it) in held) for it in tensors if not it.requires_grad}
+    extra = {it: _holders(it) - 1 - (id(it) in held) for it in tensors}
+    # Autograd and DDP hold a parameter any number of times.
+    extra = {
+        it: count for it, count in extra.items() if count and not unseen(ops._is_in_autograd, it)
+    }
     return [it for it, count in extra.items() if count > 0] if sum(extra.values()) > spare else []
 
 
@@ -60,7 +64,7 @@ def _under_numpy(tensors: list[torch.Tensor], given: set[int]) -> list[torch.Ten
     return [it for it in aliases if id(it) not in held and _holders(it) == 1]
 
 
-@dataclass
+@dataclass(eq=False)
 class Export:
     """The old memory of one storage, which is kept while any of its suspects is."""
 
@@ -74,7 +78,7 @@ class Export:
         return all(it is None or _holders(it) < count for it, count in tensors)
 
 
-_exports: list[Export] = []
+_exports: set[Export] = set()
 
 
 def find(tensors: list[torch.Tensor], held: set[int]) -> list[Export]:
@@ -99,9 +103,9 @@ def find(tensors: list[torch.Tensor], held: set[int]) -> list[Export]:
 
 
 def keep(exports: list[Export]) -> None:
-    _exports.extend(exports)
+    _exports.update(exports)
 
 
 def release() -> None:
     """Frees the old memory that no array can point at any more."""
-    _exports[:] = [it for it in _exports if not it.is_over()]
+    _exports.difference_update([export for export in list(_exports) if export.is_over()])

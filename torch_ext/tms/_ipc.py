@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ._library import ops
-from ._methods import Trigger, handles, unseen
+from ._library import ops, unseen
+from ._methods import Trigger, handles
 
 _Storage: Any = torch._C.StorageBase
 

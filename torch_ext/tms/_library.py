@@ -78,3 +78,15 @@ def _load() -> Any:
 ops = _load()
 # Otherwise a daemon thread that is inside an op at exit would abort the process.
 atexit.register(ops._park_at_exit)
+
+_TRACER = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("Tracer"))
+
+
+def unseen(op: Any, *arguments: object) -> Any:
+    """Calls one of tms's ops, hidden from tracers and from modes such as `FakeTensorMode`."""
+    with (
+        torch._C._ExcludeDispatchKeyGuard(_TRACER),
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+    ):
+        return op(*arguments)

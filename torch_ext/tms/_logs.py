@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from ._library import ops
+from ._library import ops, unseen
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def warn(message: str) -> None:
 
 @atexit.register
 def forward_log() -> None:
-    entries = ops._take_log()
+    entries = unseen(ops._take_log)
     for level, time, message, _ in entries:
         if logger.isEnabledFor(level):
             record = logger.makeRecord(logger.name, level, "core", 0, message, (), None)

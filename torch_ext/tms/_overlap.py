@@ -17,9 +17,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ._library import ops
+from ._library import ops, unseen
 from ._logs import forward_log, warn
-from ._methods import unseen
 from ._opaque import is_opaque, is_scripted, stored_tensors
 from ._patches import on_registration
 from ._tensors import plain_tensors
@@ -170,7 +169,7 @@ class Overlap:
     def _wait_for_all(self) -> None:
         lease = _lease(self._tags)
         try:
-            unseen(ops.wait, unseen(ops.wake, self._tags))
+            unseen(ops.wait, unseen(ops.wake, unseen(ops._tags_to_wake, self._tags)))
         finally:
             unseen(ops._end_pass, lease)
             forward_log()
@@ -184,7 +183,9 @@ class Overlap:
             # Some modules compute in another way when they find hooks on their parts.
             self._hook_parts(False)
             if id(part) not in self._post_hooks:
-                hook = part.register_forward_hook(_Hook(self, "_after"), always_call=True)
+                hook = part.register_forward_hook(
+                    _Hook(self, "_after"), prepend=True, always_call=True
+                )
                 self._post_hooks[id(part)] = hook
         tags = unseen(ops._tags_to_wake, self._tags)
         if not tags and self._has_seen_a_pass:
@@ -280,11 +281,6 @@ def overlap(module: torch.nn.Module) -> Overlap:
 @on_registration
 def _registrations(module: torch.nn.Module, name: str, value: object) -> None:
     _changed.update(it for it in list(_all) if id(module) in it._contents)
-
-
-def tags_are_gone(tags: Iterable[str]) -> None:
-    for it in {it for tag in tags for it in _by_tag.get(tag, ())}:
-        it._scan()
 
 
 def tags_have_switched(tags: Iterable[str] | None) -> None:

@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ._library import ops
-from ._methods import storage_of, unseen
+from ._library import ops, unseen
+from ._methods import storage_of
 from ._patches import wrap
 
 

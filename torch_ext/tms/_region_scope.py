@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 import torch
 from torch._subclasses import FakeTensor
 
-from ._library import ops
+from ._library import ops, unseen
 from ._logs import forward_log
-from ._methods import unseen
 from ._owners import Owner, owner_of
 from ._patches import Patch, on_registration, wrap
 from ._scope import Scope

@@ -10,8 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ._library import ops
-from ._methods import unseen
+from ._library import ops, unseen
 from ._patches import Patch, wrap
 
 _uses: WeakKeyDictionary[torch.cuda.CUDAGraph, torch.ScriptObject] = WeakKeyDictionary()

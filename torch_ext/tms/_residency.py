@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from . import _adopted
 from ._arguments import Device, Tags, device_of, size, tag_names
 from ._completions import until_over
 from ._library import ops
@@ -112,8 +113,10 @@ class Residency:
         tags, seconds = tag_names(tag), _seconds(timeout)
         handle = ops.residency_request_all(self._handle, tags, 0, bool(overlap))
         try:
-            if not (_is_granted(handle, 0.0) or _wait(handle, seconds)):
-                raise _timed_out(handle, tags, timeout)
+            if not _is_granted(handle, 0.0):
+                _warn_of_strays(tags)
+                if not _wait(handle, seconds):
+                    raise _timed_out(handle, tags, timeout)
         except BaseException:
             ops.lease_release(handle)
             raise
@@ -134,6 +137,7 @@ class Residency:
             )
             try:
                 if not _is_granted(handle, 0.0):
+                    _warn_of_strays(tags)
                     release_abandoned_leases()
                     limit = seconds if math.isfinite(seconds) else None
                     await until_over(lambda token: ops._notify_leased(handle, token), limit)
@@ -155,6 +159,7 @@ class Residency:
         """Manage `tag`, as `use` does. A tag with no backup is evicted only if `may_discard`."""
         for name in tag_names(tag):
             ops.residency_add(self._handle, name, may_discard)
+            _warn_of_strays([name])
 
     def remove(self, tag: Tags) -> None:
         """Stop managing `tag`, which stays as it is. Its leases stay good, and its waits fail."""
@@ -178,6 +183,11 @@ class Residency:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _warn_of_strays(tags: list[str]) -> None:
+    cause = "a Residency cannot move tensors that may be in use; adopt the module again"
+    _adopted.find_strays(_adopted.adoptions_of(tags), cause)
 
 
 def _granted(handle: torch.ScriptObject, tags: list[str]) -> Lease:

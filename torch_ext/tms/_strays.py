@@ -56,14 +56,16 @@ _before_first_pause: dict[str, Weights] = {}
 _warned: set[str] = set()
 
 
-def check_before_pause(tags: Iterable[str] | None, adopted: list[torch.nn.Module]) -> None:
+def check_before_pause(
+    tags: Iterable[str] | None, adopted: Callable[[], Iterable[torch.nn.Module]]
+) -> None:
     """Checks the tags that are paused for the first time since a model was built. None is all.
 
     The pause itself deals with the modules that have been `adopted` since.
     """
     for tag in list(_before_first_pause) if tags is None else tags:
         if weights := _before_first_pause.pop(tag, None):
-            for part in (part for module in adopted for part in module.modules()):
+            for part in adopted():
                 weights._names.pop(part, None)
             weights.check_at_pause()
 

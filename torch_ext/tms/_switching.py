@@ -15,10 +15,10 @@ from . import _adopted, _exports, _replay, _strays
 from ._adopt import move
 from ._arguments import Tags, size, tag_names
 from ._completions import call_when_over, until_over
-from ._library import ops
+from ._library import ops, unseen
 from ._logs import forward_log, logged, warn
-from ._methods import storage_of, unseen
-from ._overlap import release_abandoned_leases, tags_are_gone, tags_have_switched
+from ._methods import storage_of, tags_with_addresses
+from ._overlap import release_abandoned_leases, tags_have_switched
 from ._tensors import Tensors, plain_tensors
 
 
@@ -53,36 +53,36 @@ def _switching(tags: list[str]) -> Iterator[None]:
         forward_log()
 
 
-def _before_pause(tags: list[str] | None) -> list[torch.nn.Module]:
-    """Returns the adopted modules of `tags`. None is all tags."""
+def _before_pause(tags: list[str] | None) -> list[_adopted.Adoption]:
+    """Returns the adoptions of `tags`. None is all tags."""
     release_abandoned_leases()
     _exports.release()
-    modules = _adopted.modules_of(tags)
-    _strays.check_before_pause(tags, modules)
-    return modules
+    adoptions = _adopted.adoptions_of(tags)
+    _strays.check_before_pause(tags, lambda: _adopted.modules_of(adoptions))
+    return adoptions
 
 
-def _pause_strays(strays: dict[str, list[torch.Tensor]], modules: list[torch.nn.Module]) -> Report:
+def _pause_strays(
+    strays: dict[str, list[torch.Tensor]], adoptions: list[_adopted.Adoption]
+) -> Report:
     """Moves strays into their tags, which are paused, and pauses them too."""
     report = _NOTHING
     for tag, tensors in strays.items():
         try:
-            move(tensors, tag, [part for module in modules for part in module.modules()])
+            move(tensors, tag, list(_adopted.modules_of(adoptions)))
         except (ValueError, torch.OutOfMemoryError) as error:
             _adopted.warn_of_unfreed(tag, tensors, str(error).removeprefix("tms: "))
-        # No one has asked for these to be discarded.
-        ops.keep(tensors)
         report += Report(*ops.pause_tags([tag]))
     return report
 
 
 def _pause_first_if_strayed(leaving: list[str], arriving: list[str]) -> Report:
     """Strays can move only once their tags are paused, and a swap may need their room."""
-    modules = _before_pause(leaving)
-    is_valid = bool(modules) and set(arriving) <= set(ops.tags()) - set(leaving)
-    if not is_valid or not (strays := _adopted.find_strays(modules)):
+    adoptions = _before_pause(leaving)
+    is_valid = bool(adoptions) and set(arriving) <= set(ops.tags()) - set(leaving)
+    if not is_valid or not (strays := _adopted.find_strays(adoptions)):
         return _NOTHING
-    return Report(*ops.pause_tags(leaving)) + _pause_strays(strays, modules)
+    return Report(*ops.pause_tags(leaving)) + _pause_strays(strays, adoptions)
 
 
 def pause(*tags: Tags, nbytes: float | None = None) -> Report:
@@ -98,17 +98,17 @@ def pause(*tags: Tags, nbytes: float | None = None) -> Report:
     names, least = tag_names(*tags), None if nbytes is None else size(nbytes)
     if tags and not names:
         return _NOTHING
-    modules = _before_pause(names if tags else None)
+    adoptions = _before_pause(names if tags else None)
     with _switching(names):
-        if least is not None or not modules:
+        if least is not None or not adoptions:
             return Report(*ops.pause_tags(names, least))
         # Looking through a large module takes about as long as an unchanged pause.
         pending = ops._pause_async(names)
         try:
-            strays = _adopted.find_strays(modules)
+            strays = _adopted.find_strays(adoptions)
         finally:
             report = Report(*ops.wait(pending))
-        return report + _pause_strays(strays, modules)
+        return report + _pause_strays(strays, adoptions)
 
 
 def resume(*tags: Tags) -> Report:
@@ -241,7 +241,7 @@ def remove(tag: Tags) -> None:
         _strays.forget(name)
         _adopted.forget(name)
         _replay.forget(name)
-    tags_are_gone(names)
+        tags_with_addresses.discard(name)
 
 
 @logged

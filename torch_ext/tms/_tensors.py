@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ._library import ops
-from ._methods import storage_of, unseen
+from ._library import ops, unseen
+from ._methods import storage_of
 
 Tensors: TypeAlias = Any
 """A tensor, a module, an optimizer or a pipeline, or any nesting of lists and dicts of them."""

@@ -153,7 +153,7 @@ class TMS_API GraphRegion : Scoped {
 /// storage stays in the tag when it is resized.
 ///
 /// Omitting `backup` never takes a backup away. Tensors that are in `tag` already stay as they are.
-/// The others get the tag's backup, or else keep their own, or else get what a `Region` would give.
+/// The others get the tag's backup, or else keep their own, or else get `Backup::Auto`.
 TMS_API void adopt(c10::ArrayRef<at::Tensor> tensors, std::string_view tag,
                    std::optional<Backup> backup = std::nullopt,
                    std::optional<Retain> retain = std::nullopt);

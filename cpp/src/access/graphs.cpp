@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "access/seal.h"
+#include "access/storages.h"
 #include "cuda/support.h"
 
 namespace tms::access {
@@ -40,8 +41,7 @@ void GraphUses::before_replay() const {
     }
     for (const Extent extent : extents) {
       checked([&] { core::wait_for_resume(extent.start); });
-      TORCH_CHECK(paused_tag_of(extent) != tag, "tms: this CUDA graph uses memory in tag \"", tag,
-                  "\", which is paused; resume it first, with tms.resume(\"", tag, "\")");
+      TORCH_CHECK(paused_tag_of(extent) != tag, paused_message(tag, "this CUDA graph uses memory"));
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "access/observer.h"
+#include "access/profiler.h"
 #include "access/seal.h"
 #include "bridge.h"
 
@@ -20,12 +21,16 @@ extern "C" {
 namespace tms::access {
 namespace {
 
-using Method = void* (*)(void* self, void* argument);
+/// Only a method with `kTakesKeywords` is given the third argument, and the others ignore it.
+using Method = void* (*)(void* self, void* argument, void* keywords);
+
+constexpr int kTakesKeywords = 2;
 
 /// The start of a `PyMethodDef`, which is part of Python's stable ABI.
 struct Definition {
   const char* name;
   Method method;
+  int flags;
 };
 
 struct Hook {
@@ -35,17 +40,17 @@ struct Hook {
   Trigger trigger;
 };
 
-constexpr std::size_t kMostHooks = 8;
+constexpr std::size_t kMostHooks = 12;
 
 std::array<Hook, kMostHooks> hooks{};
 std::size_t hook_count = 0;
 std::size_t hook_users = 0;
 
 /// The original's result, or null if the handler is to answer.
-void* try_original(const Hook& hook, void* self, void* argument) {
+void* try_original(const Hook& hook, void* self, void* argument, void* keywords) {
   void* result = nullptr;
   try {
-    result = hook.original(self, argument);
+    result = hook.original(self, argument, keywords);
   } catch (const c10::Error&) {
     // `is_shared` does not catch the seal's error, which would end the process.
     return nullptr;
@@ -61,16 +66,20 @@ void* try_original(const Hook& hook, void* self, void* argument) {
 }
 
 template <std::size_t Index>
-void* hooked(void* self, void* argument) {
+void* hooked(void* self, void* argument, void* third) {
   thread_local bool is_in_handler = false;
   const Hook& hook = hooks[Index];
+  void* keywords = (hook.definition->flags & kTakesKeywords) != 0 ? third : nullptr;
   if (is_in_handler) {
-    return hook.original(self, argument);
+    return hook.original(self, argument, keywords);
   }
-  void* result = hook.trigger == Trigger::Always ? nullptr : try_original(hook, self, argument);
+  void* result =
+      hook.trigger == Trigger::Always ? nullptr : try_original(hook, self, argument, keywords);
   if (result == nullptr) {
     is_in_handler = true;
-    result = PyObject_CallFunctionObjArgs(hook.handler, self, argument, nullptr);
+    result = self != nullptr
+                 ? PyObject_CallFunctionObjArgs(hook.handler, self, argument, keywords, nullptr)
+                 : PyObject_CallFunctionObjArgs(hook.handler, argument, keywords, nullptr);
     is_in_handler = false;
   }
   return result;
@@ -84,7 +93,10 @@ void update_hooks(std::index_sequence<Indices...> /*indices*/) {
   }
 }
 
-void update_hooks() { update_hooks(std::make_index_sequence<kMostHooks>()); }
+void update_hooks() {
+  update_hooks(std::make_index_sequence<kMostHooks>());
+  set_profiler_hook(hook_users > 0);
+}
 
 }  // namespace
 

@@ -15,8 +15,9 @@ enum class Trigger : std::uint8_t {
   Always,
 };
 
-/// `definition` is the `PyMethodDef` of a method with no argument or one. The caller keeps the
-/// callable `handler` alive. While it runs, the method on its thread is the original.
+/// `definition` is the `PyMethodDef` of a method that is not `METH_FASTCALL`. The handler gets what
+/// its C function does, less what is null. The caller keeps the callable `handler` alive. While it
+/// runs, the method on its thread is the original.
 void define_hook(void* definition, void* handler, Trigger trigger);
 
 /// The hooks are in place while one of these exists. Making or destroying one needs `mutex()`.

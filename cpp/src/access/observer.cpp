@@ -13,6 +13,7 @@
 #include "cuda/support.h"
 #include "offload/loans.h"
 #include "overlap.h"
+#include "python.h"
 #include "storage.h"
 
 namespace tms::access {
@@ -115,10 +116,18 @@ class Use final : public at::ObserverContext {
 std::unique_ptr<at::ObserverContext> before_op(const at::RecordFunction& op);
 void after_op(const at::RecordFunction& op, at::ObserverContext* /*context*/);
 
-Callback inputs{&are_inputs_needed,
-                [] { return at::RecordFunctionCallback(before_op).needsInputs(true); }};
-Callback outputs{[] { return output_demands > 0 || core::are_any_regions_open(); },
-                 [] { return at::RecordFunctionCallback(nullptr, after_op).needsOutputs(true); }};
+bool are_outputs_needed() { return output_demands > 0 || core::are_any_regions_open(); }
+
+at::RecordFunctionCallback for_inputs() {
+  return at::RecordFunctionCallback(before_op).needsInputs(true);
+}
+
+at::RecordFunctionCallback for_outputs() {
+  return at::RecordFunctionCallback(nullptr, after_op).needsOutputs(true);
+}
+
+Callback inputs{&are_inputs_needed, &for_inputs};
+Callback outputs{&are_outputs_needed, &for_outputs};
 
 std::unique_ptr<at::ObserverContext> before_op(const at::RecordFunction& op) {
   inputs.stop_if_idle();
@@ -195,6 +204,8 @@ void observe_inputs() { inputs.start(); }
 
 void observe_outputs() { outputs.start(); }
 
+bool are_outputs_observed() { return outputs.handle != at::INVALID_CALLBACK_HANDLE; }
+
 bool are_inputs_needed() {
   return input_demands > 0 || has_unseen_paused() || core::is_any_arriving();
 }
@@ -208,7 +219,8 @@ void before_use(c10::StorageImpl& storage, std::optional<c10::Stream> stream) {
   }
   overlap::reporting_once([&] {
     if (core::is_any_arriving()) {
-      wait_for_arrival(storage, stream);
+      // The resume may be queued behind a call that needs the GIL.
+      python::without_gil([&] { wait_for_arrival(storage, stream); });
     }
     // A resume opens its storages a moment after their data has arrived.
     if (is_sealed(storage) || has_unseen_paused()) {

@@ -37,6 +37,7 @@ void observe_inputs();
 void observe_outputs();
 
 bool are_inputs_needed();
+bool are_outputs_observed();
 
 /// Readies a storage for work on `stream`, by default the current one. If the storage is arriving,
 /// that stream waits for it, or on the CPU the caller does. If it is paused, it stays sealed.

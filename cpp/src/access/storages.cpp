@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <atomic>
 #include <map>
+#include <memory_resource>
 #include <optional>
 #include <set>
+#include <vector>
 
 #include "access/methods.h"
 #include "access/observer.h"
@@ -32,21 +34,34 @@ struct Entry {
   bool is_worth_a_search = false;
   bool is_sealed = false;
   bool has_message = false;
+  /// Torch may have made other storages over this one's memory, with no op.
+  bool may_have_aliases = false;
 
   /// Null if the block is unseen, or if its storage is gone.
   [[nodiscard]] c10::StorageImpl* live() const {
     return storage && !storage->expired() ? storage->_unsafe_get_target() : nullptr;
   }
 
+  void prefetch() const {
+    const auto* bytes =
+        reinterpret_cast<const char*>(storage ? storage->_unsafe_get_target() : nullptr);
+    for (std::size_t offset = 0; bytes != nullptr && offset < sizeof(c10::StorageImpl);
+         offset += 32) {
+      __builtin_prefetch(bytes + offset, /*rw=*/1);
+    }
+  }
+
   void seal(const std::string& message) {
     if (c10::StorageImpl* target = live(); target != nullptr && !std::exchange(is_sealed, true)) {
+      may_have_aliases |= has_numpy_view(*target) ||
+                          c10::impl::cow::is_cow_data_ptr(target->_mutable_data_ptr_no_checks());
       std::exchange(has_message, true) ? set_sealed(*target, true) : access::seal(*target, message);
     }
   }
 
   void open() {
-    if (c10::StorageImpl* target = live(); target != nullptr && std::exchange(is_sealed, false)) {
-      set_sealed(*target, false);
+    if (std::exchange(is_sealed, false) && live() != nullptr) {
+      set_sealed(*live(), false);
     }
   }
 };
@@ -103,38 +118,54 @@ class Table {
     const core::Closed closed = core::closed(text(tag));
     const std::string message = paused_message(tag);
     bool has_unseen = false;
+    std::vector<std::pair<Entries::iterator, bool>> decisions;
     for (const core::Span range : closed.ranges) {
       const core::Span* span = closed.spans.data();
       const core::Span* last = span + closed.spans.size();
       auto entry = entries_.lower_bound(range.start);
-      while (entry != entries_.end() && entry->first < range.start + range.len) {
-        auto& [start, it] = *entry;
-        c10::StorageImpl* storage = it.live();
-        if (it.storage && (storage == nullptr || raw_address(*storage) != start)) {
-          entry = erase(entry);
-          continue;
-        }
+      const auto end = entries_.lower_bound(range.start + range.len);
+      while (entry != end) {
+        const auto& [start, block] = *entry;
         while (span != last && span->start + span->len <= start) {
           ++span;
         }
-        if (span != last && span->start < start + it.len) {
-          it.seal(message);
-          has_unseen |= storage == nullptr || has_numpy_view(*storage);
-          if (std::exchange(it.is_worth_a_search, false)) {
-            is_search_requested = true;
-          }
-        } else {
-          it.open();
-        }
-        ++entry;
+        const bool is_closed = span != last && span->start < start + block.len;
+        decisions.emplace_back(entry++, is_closed);
       }
+    }
+    for (std::size_t index = 0; index < decisions.size(); ++index) {
+      // Each storage is a cache miss, and these can overlap.
+      if (index + kLookahead < decisions.size()) {
+        decisions[index + kLookahead].first->second.prefetch();
+      }
+      has_unseen |= update(decisions[index].first, decisions[index].second, message);
     }
     has_unseen ? void(with_unseen_.insert(tag)) : void(with_unseen_.erase(tag));
     is_any_unseen_paused = !with_unseen_.empty();
   }
 
  private:
-  using Entries = std::multimap<std::size_t, Entry>;
+  using Entries = std::pmr::multimap<std::size_t, Entry>;
+
+  static constexpr std::size_t kLookahead = 16;
+
+  /// Seals or opens an entry, or drops it if its storage is gone or has moved. It returns whether
+  /// the entry is closed and may have storages that are not sealed.
+  bool update(Entries::iterator entry, bool is_closed, const std::string& message) {
+    auto& [start, block] = *entry;
+    if (block.storage && block.is_sealed != is_closed) {
+      c10::StorageImpl* storage = block.live();
+      if (storage == nullptr || raw_address(*storage) != start) {
+        erase(entry);
+        return false;
+      }
+      is_closed ? block.seal(message) : block.open();
+    }
+    if (is_closed && std::exchange(block.is_worth_a_search, false)) {
+      is_search_requested = true;
+    }
+    return is_closed && (!block.storage || block.may_have_aliases);
+  }
 
   /// A storage that outlives its block is being resized or moved, with no op to show its next
   /// block.
@@ -169,7 +200,9 @@ class Table {
     next_sweep_ = 2 * resized_.size() + 64;
   }
 
-  Entries entries_;
+  /// The entries lie side by side, so that a pause walks through them quickly.
+  std::pmr::unsynchronized_pool_resource pool_;
+  Entries entries_{&pool_};
   std::map<c10::StorageImpl*, WeakStorage> resized_;
   std::size_t next_sweep_ = 0;
   std::set<std::string> with_unseen_;
@@ -177,8 +210,13 @@ class Table {
 };
 
 void reseal_entry(Entry& entry, c10::StorageImpl& storage) {
-  const std::string tag = paused_tag_of({raw_address(storage), storage.nbytes()});
-  tag.empty() ? entry.open() : entry.seal(paused_message(tag));
+  if (const std::string tag = paused_tag_of({raw_address(storage), storage.nbytes()});
+      !tag.empty()) {
+    entry.seal(paused_message(tag));
+  } else if (entry.is_sealed && !core::tag_of(raw_address(storage)).empty()) {
+    // A forked child knows no tag of its parent's, and must leave their seals in place.
+    entry.open();
+  }
 }
 
 class SwitchListener final : public core::Listener {
@@ -187,12 +225,18 @@ class SwitchListener final : public core::Listener {
   void expect_arrivals() const noexcept override { observe_inputs(); }
 };
 
-[[gnu::constructor]] void listen_to_switches() { core::set_listener(*new SwitchListener); }
+[[gnu::constructor]] void listen_to_switches() {
+  static const auto* const listener = new SwitchListener;
+  core::set_listener(*listener);
+}
 
 }  // namespace
 
 void expect_storage(std::size_t start, std::size_t len, Requester requester) {
-  observe_outputs();
+  // A region that the preload shim has opened shows only now.
+  if (!are_outputs_observed()) {
+    observe_outputs();
+  }
   const std::scoped_lock lock(mutex());
   Table::get().add(start, len).is_worth_a_search = requester == Requester::Torch;
 }
@@ -204,6 +248,13 @@ void note_storage(c10::StorageImpl& storage) {
     if (is_alias || has_unseen_paused()) {
       reseal_entry(entry, storage);
     }
+  }
+}
+
+void note_export(c10::StorageImpl& storage) {
+  if (is_in_heap(storage)) {
+    const std::scoped_lock lock(mutex());
+    Table::get().note(storage).first.may_have_aliases = true;
   }
 }
 
@@ -232,8 +283,8 @@ bool has_unseen_paused() { return is_any_unseen_paused.load(std::memory_order_re
 
 bool take_search_request() { return is_search_requested.exchange(false); }
 
-std::string paused_message(const std::string& tag) {
-  return c10::str("tms: this tensor is in tag \"", tag,
+std::string paused_message(const std::string& tag, const char* subject) {
+  return c10::str("tms: ", subject, " in tag \"", tag,
                   "\", which is paused; resume it first, with ", "tms.resume(\"", tag, "\")");
 }
 

@@ -18,6 +18,9 @@ void expect_storage(std::size_t start, std::size_t len, Requester requester);
 /// It does nothing for a storage that is in no tag, or that is offloaded.
 void note_storage(c10::StorageImpl& storage);
 
+/// Says that another library has the storage's address, and may give it back to torch.
+void note_export(c10::StorageImpl& storage);
+
 /// Call this before the block at `start` is freed.
 void forget_storages(std::size_t start);
 
@@ -33,7 +36,7 @@ bool has_unseen_paused();
 /// Whether a block that torch has asked for has been found unseen at a pause, since the last call.
 bool take_search_request();
 
-/// What the seal of a storage in `tag` says.
-std::string paused_message(const std::string& tag);
+/// The error for a use of `tag` while it is paused.
+std::string paused_message(const std::string& tag, const char* subject = "this tensor is");
 
 }  // namespace tms::access

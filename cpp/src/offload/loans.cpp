@@ -6,6 +6,7 @@
 
 #include "access/seal.h"
 #include "cuda/support.h"
+#include "python.h"
 
 namespace tms {
 
@@ -35,7 +36,8 @@ void Loans::take(std::string_view op) {
                 "\" after it returns. Give it a clone");
   }
   for (Loan& loan : loans_) {
-    open(loan);
+    // A loan may wait for a resume, which may be queued behind a call that needs the GIL.
+    python::without_gil([&] { open(loan); });
   }
   // Autocast would keep a converted copy of each weight until its scope ends.
   did_autocast_cache_ = at::autocast::is_autocast_cache_enabled();
@@ -80,8 +82,8 @@ void Loans::lock_sets() {
   if (!loans_.empty()) {
     return;
   }
-  std::stable_sort(weights_.begin(), weights_.end(),
-                   [](const Borrowed& a, const Borrowed& b) { return a.set < b.set; });
+  std::sort(weights_.begin(), weights_.end(),
+            [](const Borrowed& a, const Borrowed& b) { return a.set < b.set; });
   for (const Borrowed& weight : weights_) {
     if (loans_.empty() || loans_.back().set != weight.set) {
       loans_.push_back({weight.set, weight.set->lock()});

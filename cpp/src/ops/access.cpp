@@ -87,6 +87,8 @@ void define_storages(torch::Library& library) {
   define(library, "_note_storage(Storage storage) -> ()", [](const c10::Storage& storage) {
     access::note_storage(*storage.unsafeGetStorageImpl());
   });
+  define(library, "_note_export(Storage storage) -> ()",
+         [](const c10::Storage& storage) { access::note_export(*storage.unsafeGetStorageImpl()); });
   define(library, "_free_storage(Storage storage) -> ()", [](const c10::Storage& storage) {
     storage.set_data_ptr_noswap({nullptr, storage.device()});
     storage.set_nbytes(0);

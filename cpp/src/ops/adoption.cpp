@@ -2,6 +2,8 @@
 
 #include "adopt.h"
 
+#include <torch/csrc/autograd/variable.h>
+
 #include <map>
 
 #include "cuda/support.h"
@@ -19,6 +21,10 @@ struct OldMemory : torch::CustomClassHolder {
 using Strays = std::vector<std::tuple<at::Tensor, std::string>>;
 
 void add_if_stray(const at::Tensor& tensor, Strays& strays) {
+  if (tensor.defined() && tensor.is_sparse()) {
+    add_if_stray(tensor._indices(), strays);
+    add_if_stray(tensor._values(), strays);
+  }
   c10::StorageImpl* storage = storage_of(tensor);
   if (storage != nullptr && !core::is_claimed(raw_address(*storage)) &&
       (storage->device().is_cpu() || storage->device().is_cuda())) {
@@ -61,6 +67,10 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
            }
            return strays;
          });
+  define(library, "_is_in_autograd(Tensor tensor) -> bool", [](const at::Tensor& tensor) {
+    return !tensor.is_leaf() || torch::autograd::impl::try_get_grad_accumulator(tensor) != nullptr;
+  });
+  take_views_as_they_are(library, "_is_in_autograd");
   define(library, "_captures() -> int", [] { return cuda::captures(); });
   take_views_as_they_are(library, "_adopt");
   take_views_as_they_are(library, "_find_strays");

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread;
 
+use parking_lot::Mutex;
+
 use super::Core;
 use crate::base::span_set::SpanSet;
 use crate::base::units::{Address, Span};
@@ -31,6 +33,10 @@ pub struct Closed {
     /// Those of them that must not be touched, in order.
     pub spans: Vec<Span>,
 }
+
+/// The tags that one pause has closed: none, those that are not leased, or all of them.
+#[derive(Default)]
+pub(super) struct Closing(Mutex<Vec<Arc<Tag>>>);
 
 /// Keeps tags as they are, paused or resident. Their switches wait until it is dropped.
 pub struct Hold {
@@ -104,10 +110,21 @@ impl Core {
         Hold { _turn: turn, _regions: regions }
     }
 
-    /// Closes all of `tag` ahead of a pause, or else just what its switches have left paused.
-    pub(super) fn set_closing(&self, tag: &Tag, is_closing: bool) {
-        tag.account.is_closing.store(is_closing, Release);
-        self.reseal(&tag.name);
+    /// Makes `tags` the ones that `closing` keeps wholly closed, ahead of a pause.
+    pub(super) fn set_closing(&self, closing: &Closing, tags: &[Arc<Tag>]) {
+        let old = std::mem::replace(&mut *closing.0.lock(), tags.to_vec());
+        if old.len() == tags.len() {
+            return;
+        }
+        for tag in tags {
+            tag.account.closings.fetch_add(1, Release);
+        }
+        for tag in &old {
+            tag.account.closings.fetch_sub(1, Release);
+        }
+        for tag in if tags.is_empty() { &old } else { tags } {
+            self.reseal(&tag.name);
+        }
     }
 
     pub(super) fn reseal(&self, tag: &str) {
@@ -131,5 +148,5 @@ impl Core {
 
 /// A mapped backup stays usable, so a pause does not close it.
 fn is_closing(heap: &Heap) -> bool {
-    heap.account.is_closing.load(Acquire) && !heap.kind.is_mapped()
+    heap.account.closings.load(Acquire) > 0 && !heap.kind.is_mapped()
 }

@@ -1,10 +1,11 @@
 //! Pausing, resuming and swapping by name.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use super::Core;
+use super::access::Closing;
 use crate::base::error::{Error, MISUSE, Result, contain_panic};
 use crate::base::policy::BackupKind;
 use crate::base::settings;
@@ -13,7 +14,7 @@ use crate::base::system::parallel;
 use crate::base::units::{Bytes, PAGE, Span};
 use crate::driver::DeviceId;
 use crate::heap::{Amount, Heap};
-use crate::runtime::tag::{Leaving, Mistake, Tag};
+use crate::runtime::tag::{Mistake, Tag};
 use crate::runtime::trace::Event;
 use crate::runtime::turns::{Intent, Turn};
 use crate::switch::{Outcome, Pending, Plan, Report};
@@ -26,8 +27,7 @@ pub(super) struct Request {
     resume: Vec<Arc<Tag>>,
     options: Options,
     pending: Arc<Pending>,
-    /// It is set once the tags that leave are closed.
-    leaving: OnceLock<Vec<Leaving>>,
+    closing: Closing,
     _arrival: Option<Arc<()>>,
     turn: Turn,
 }
@@ -194,18 +194,8 @@ impl Core {
         let leaving = pause.iter().map(|tag| (tag.name.clone(), Intent::Pause));
         let arriving = resume.iter().map(|tag| (tag.name.clone(), Intent::Resume(pending.clone())));
         let turn = self.turns.join(leaving.chain(arriving));
-        let leaving = OnceLock::new();
-        Ok(Request { pause, amount, resume, options, pending, leaving, _arrival: arrival, turn })
-    }
-
-    /// Stops all new use of the tags that leave, unless one is leased. The request's turn has come.
-    fn close(&self, request: &Request) -> Result<()> {
-        if request.leaving.get().is_none() {
-            let leaving = request.pause.iter().map(Tag::leave).collect::<Result<_>>()?;
-            request.leaving.get_or_init(|| leaving);
-            request.pause.iter().for_each(|tag| self.set_closing(tag, true));
-        }
-        Ok(())
+        let closing = Closing::default();
+        Ok(Request { pause, amount, resume, options, pending, closing, _arrival: arrival, turn })
     }
 
     /// Runs `request` on a new thread.
@@ -243,10 +233,9 @@ impl Core {
             let _ = core.end(request, result);
         };
         parallel::named().spawn(work).map_err(Error::system("pthread_create"))?;
-        // The caller's next op must not race with the pause. The thread reports a leased tag.
-        if request.turn.has_come() {
-            let _ = self.close(&request);
-        }
+        // The caller's next op must not race with the pause. A leased tag makes the pause fail.
+        let unleased: Vec<_> = request.pause.iter().filter(|it| !it.is_leased()).cloned().collect();
+        self.set_closing(&request.closing, &unleased);
         let _ = send.send(request);
         Ok(pending)
     }
@@ -257,17 +246,15 @@ impl Core {
     }
 
     /// Tells the waiters how the switch has ended, and then lets the next switch begin.
-    fn end(self: &Arc<Self>, mut request: Request, result: Result<Report>) -> Result<Report> {
-        if let Some(_leaving) = request.leaving.take() {
-            request.pause.iter().for_each(|tag| self.set_closing(tag, false));
-        }
+    fn end(self: &Arc<Self>, request: Request, result: Result<Report>) -> Result<Report> {
+        self.set_closing(&request.closing, &[]);
         let result = result.map_err(|error| Arc::new(error.during(request.describe())));
         for tag in &request.resume {
             *tag.failed_resume.lock() = result.clone().err();
-            result.is_err().then(|| self.reseal(&tag.name));
         }
         self.watch_pressure(heaps_of(&request.pause).chain(heaps_of(&request.resume)));
         request.pending.end(result.clone());
+        drop(request);
         result.map_err(Error::Shared)
     }
 
@@ -275,10 +262,15 @@ impl Core {
         let start = Instant::now();
         let Request { pause, amount, resume, pending, turn, .. } = request;
         turn.wait();
-        self.close(request)?;
+        let _leaving = pause.iter().map(Tag::leave).collect::<Result<Vec<_>>>()?;
         self.ipc.catch_up();
         self.readers.clear();
         self.make_host_room(&heaps_of(pause).collect::<Vec<_>>(), &request.options);
+        // By then the pause has chosen its blocks, and has unmapped none.
+        let on_start = &|| {
+            self.set_closing(&request.closing, &[]);
+            on_start();
+        };
         let mut attempt = |must_spill| {
             self.with_room(true, || {
                 let mut plan = request.plan(&pending.progress, on_start);
@@ -286,6 +278,8 @@ impl Core {
                 if outcome.has_paused {
                     // An earlier attempt has done the pause.
                     plan.pause.clear();
+                } else {
+                    self.set_closing(&request.closing, pause);
                 }
                 plan.run(&mut outcome)
             })
@@ -295,11 +289,10 @@ impl Core {
             Error::OutOfHostMemory { .. } if can_spill() => attempt(true),
             _ => Err(error),
         });
-        if result.is_ok() {
-            // A lease is granted once its tag is not paused, and its holder must find no seal.
-            for tag in resume {
-                self.reseal(&tag.name);
-            }
+        // A lease is granted once its tag is neither paused nor leaving, and must find no seal.
+        self.set_closing(&request.closing, &[]);
+        for tag in resume.iter().chain(pause.iter().filter(|_| result.is_err())) {
+            self.reseal(&tag.name);
         }
 
         let is_whole = matches!(amount, Amount::All) && outcome.has_paused;

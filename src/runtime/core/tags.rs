@@ -16,22 +16,27 @@ impl Core {
         self.named(tag).map(drop)
     }
 
-    /// A route into `tag`, which is known from now on.
+    /// A route into `tag`, which is known from now on. A policy with a backup becomes the tag's own.
     pub fn route(&self, tag: &str, policy: Policy) -> Result<Route> {
-        let tag = self.named(tag)?;
-        let mut usual = tag.policy.lock();
-        if usual.is_none() || !policy.discards() {
-            *usual = Some(policy);
+        let route = self.side_route(tag, policy)?;
+        if !policy.discards() {
+            *route.tag.policy.lock() = Some(policy);
         }
-        drop(usual);
+        Ok(route)
+    }
+
+    /// The same for a policy that no one has chosen. It becomes the tag's own only if the tag has none.
+    pub fn side_route(&self, tag: &str, policy: Policy) -> Result<Route> {
+        let tag = self.named(tag)?;
+        tag.policy.lock().get_or_insert(policy);
         Ok(Route { tag, policy })
     }
 
     /// The policy for memory that is to be in `tag`, and that is now at `address` if it exists.
     ///
     /// What the caller has not chosen is never taken away. Memory that is in the tag keeps its policy.
-    /// Other memory gets the tag's backup, or else keeps its own. It is discarded only if the tag has
-    /// never been asked for anything else.
+    /// Other memory gets the tag's backup, or else keeps its own. Only new memory is discarded
+    /// unasked, in a tag that has never been asked for anything else.
     pub fn policy_for(
         &self,
         tag: &str,
@@ -43,7 +48,10 @@ impl Core {
         let heap = address.and_then(|it| self.heap_at(it)).filter(|heap| &**heap.tag() == tag);
         let usual = match heap {
             Some(heap) => own.or(Some(heap.kind.policy)),
-            None => of_tag.filter(|policy| !policy.discards()).or(own).or(of_tag),
+            None => of_tag
+                .filter(|policy| !policy.discards())
+                .or(own)
+                .or(of_tag.filter(|_| address.is_none())),
         };
         usual.unwrap_or(Policy::AUTO).with(backup, retain)
     }

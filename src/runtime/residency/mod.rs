@@ -211,7 +211,16 @@ impl Shared {
         readiness: Readiness,
     ) -> Result<Lease> {
         let hit = self.table.lock().try_hit(tags, owner, readiness);
-        let enqueue = || self.manage(tags, |table, names| table.enqueue(names, owner, readiness));
+        let enqueue = || {
+            if readiness == Readiness::Pass {
+                // A pass has no timeout, and the leases of its own thread would never end.
+                let own = self.table.lock().leased_to(owner);
+                let all: Vec<_> =
+                    own.iter().map(AsRef::as_ref).chain(tags.iter().copied()).collect();
+                self.manage(&all, |_, _| ())?;
+            }
+            self.manage(tags, |table, names| table.enqueue(names, owner, readiness))
+        };
         Ok(Lease { number: hit.map_or_else(enqueue, Ok)?, shared: self.clone() })
     }
 

@@ -17,7 +17,8 @@ pub struct PassLease {
 impl PassLease {
     /// Asks for the lease. It waits only for the pauses of tags that no residency manages.
     pub fn request(core: &Core, tags: &[&str]) -> Result<Self> {
-        let tags = core.find(tags)?;
+        // A tag may have been removed, or belong to the process that forked this one.
+        let tags: Vec<_> = tags.iter().filter_map(|&name| core.find(&[name]).ok()?.pop()).collect();
         let (mut groups, mut unmanaged) = (Vec::<(Arc<Shared>, Vec<&str>)>::new(), Vec::new());
         for tag in &tags {
             let Some(manager) = manager_of(tag) else {

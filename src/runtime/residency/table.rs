@@ -163,6 +163,12 @@ impl LeaseTable {
         self.holders.range(..=horizon).flat_map(|(_, it)| &it.tags).map(AsRef::as_ref).collect()
     }
 
+    /// The managed tags on which `owner` holds a lease.
+    pub fn leased_to(&self, owner: Owner) -> Vec<Name> {
+        let own = self.holders.values().filter(|it| it.owner == owner).flat_map(|it| &it.tags);
+        own.filter(|name| self.tags.get(name).is_some()).cloned().collect()
+    }
+
     /// Whether `owner` holds a lease on a draining tag, so that making it wait helps no one.
     /// Reentrant leases do not count, or one could follow another for ever.
     pub fn is_in_the_way(&self, owner: Owner) -> bool {
