@@ -36,6 +36,8 @@ function(compile_as_libtms target)
   target_include_directories(${target} PRIVATE cpp/include cpp/src)
   target_link_libraries(${target} PUBLIC tms::torch PRIVATE tms_core)
   target_compile_options(${target} PRIVATE -Wall -Wextra -fno-plt)
+  # Torch is built with this, and without it `RecordFunction` has another layout.
+  target_compile_definitions(${target} PRIVATE NDEBUG)
   set_target_properties(${target} PROPERTIES
     POSITION_INDEPENDENT_CODE ON
     CXX_VISIBILITY_PRESET hidden

@@ -115,7 +115,7 @@ def test_a_tensor_that_was_never_paused_has_no_view(device):
 
 def test_a_checkpoint_can_be_loaded_where_a_viewed_tensor_was(tmp_path):
     tms.save({"weight": (source := noise(32 * MIB))}, tmp_path)
-    _other, old = (tagged(noise(32 * MIB), "cuda", backup="host", retain=True) for _ in range(2))
+    _other, old = (tagged(noise(32 * MIB), "cuda", retain=True) for _ in range(2))
     address = old.data_ptr()
     tms.pause()
     _held = view(old)

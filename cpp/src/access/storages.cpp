@@ -1,5 +1,7 @@
 #include "access/storages.h"
 
+#include <c10/core/impl/COW.h>
+
 #include <algorithm>
 #include <atomic>
 #include <map>
