@@ -86,8 +86,9 @@ def work(group, budget, seed, addresses, answers):
         tensors.append(
             tagged(torch.zeros(SIZE // 2 // 8, dtype=torch.int64), "cpu", tag, backup="disk")
         )
-        addresses[int(tag)] = tensors[-1].data_ptr()
+        address = tensors[-1].data_ptr()
         tms.pause(tag)
+        addresses[int(tag)] = address
     residency = tms.Residency(budget, device="cpu", shared=group, partial=seed % 2 == 0)
     while True:
         chosen = rng.choice([[0], [1], [0], [1], [0, 1]])
