@@ -95,6 +95,7 @@ class Residency:
         self._handle = ops.residency(
             size(budget_bytes), device_of(device), idle_timeout, host, bool(partial), shared
         )
+        self._named: set[str] = set()
 
     def use(self, tag: Tags, *, timeout: float | None = None, overlap: bool = False) -> Lease:
         """Wait until `tag` is resident. Several tags become resident together or not at all.
@@ -113,10 +114,8 @@ class Residency:
         tags, seconds = tag_names(tag), _seconds(timeout)
         handle = ops.residency_request_all(self._handle, tags, 0, bool(overlap))
         try:
-            if not _is_granted(handle, 0.0):
-                _warn_of_strays(tags)
-                if not _wait(handle, seconds):
-                    raise _timed_out(handle, tags, timeout)
+            if not self._is_hit(handle, tags) and not _wait(handle, seconds):
+                raise _timed_out(handle, tags, timeout)
         except BaseException:
             ops.lease_release(handle)
             raise
@@ -136,8 +135,7 @@ class Residency:
                 self._handle, tags, id(asyncio.current_task()), bool(overlap)
             )
             try:
-                if not _is_granted(handle, 0.0):
-                    _warn_of_strays(tags)
+                if not self._is_hit(handle, tags):
                     release_abandoned_leases()
                     limit = seconds if math.isfinite(seconds) else None
                     await until_over(lambda token: ops._notify_leased(handle, token), limit)
@@ -150,6 +148,14 @@ class Residency:
             return _granted(handle, tags)
 
         return AsyncLease(acquire)
+
+    def _is_hit(self, handle: torch.ScriptObject, tags: list[str]) -> bool:
+        """Also looks for strays, unless this is a hit on known tags, which has to be quick."""
+        is_hit = _is_granted(handle, 0.0)
+        if not is_hit or not self._named.issuperset(tags):
+            self._named.update(tags)
+            _warn_of_strays(tags)
+        return is_hit
 
     def prefetch(self, tag: Tags) -> None:
         """Resume `tag` in the background, once no one is waiting, if idle tags can make room."""
@@ -165,6 +171,7 @@ class Residency:
         """Stop managing `tag`, which stays as it is. Its leases stay good, and its waits fail."""
         for name in tag_names(tag):
             ops.residency_remove(self._handle, name)
+            self._named.discard(name)
             tags_have_switched([name])
 
     @logged

@@ -60,11 +60,12 @@ void GraphUses::note(c10::Device device, Extent memory) {
     return;
   }
   const std::string tag(core::tag_of(memory.start));
+  if (tag.empty()) {
+    return;
+  }
   const std::scoped_lock lock(mutex());
   for (GraphUses* uses : collecting()) {
-    if (!tag.empty()) {
-      uses->by_tag_[tag].insert(memory);
-    }
+    uses->by_tag_[tag].insert(memory);
   }
 }
 

@@ -27,6 +27,7 @@ struct Callback {
   bool (*is_needed)();
   at::RecordFunctionCallback (*make)();
   std::atomic<at::CallbackHandle> handle{at::INVALID_CALLBACK_HANDLE};
+  std::atomic<int> demands{0};
 
   void start() {
     const std::scoped_lock lock(mutex());
@@ -44,9 +45,6 @@ struct Callback {
     }
   }
 };
-
-std::atomic<int> input_demands{0};
-std::atomic<int> output_demands{0};
 
 /// Why the op that this thread is in must fail.
 thread_local const std::exception_ptr* refusal = nullptr;
@@ -116,7 +114,7 @@ class Use final : public at::ObserverContext {
 std::unique_ptr<at::ObserverContext> before_op(const at::RecordFunction& op);
 void after_op(const at::RecordFunction& op, at::ObserverContext* /*context*/);
 
-bool are_outputs_needed() { return output_demands > 0 || core::are_any_regions_open(); }
+bool are_outputs_needed();
 
 at::RecordFunctionCallback for_inputs() {
   return at::RecordFunctionCallback(before_op).needsInputs(true);
@@ -128,6 +126,10 @@ at::RecordFunctionCallback for_outputs() {
 
 Callback inputs{&are_inputs_needed, &for_inputs};
 Callback outputs{&are_outputs_needed, &for_outputs};
+
+Callback& callback_for(Observed what) { return what == Observed::Inputs ? inputs : outputs; }
+
+bool are_outputs_needed() { return outputs.demands > 0 || core::are_any_regions_open(); }
 
 std::unique_ptr<at::ObserverContext> before_op(const at::RecordFunction& op) {
   inputs.stop_if_idle();
@@ -186,19 +188,12 @@ void wait_for_arrival(c10::StorageImpl& storage, std::optional<c10::Stream> stre
 
 }  // namespace
 
-InputDemand::InputDemand() {
-  ++input_demands;
-  inputs.start();
+void add_demand(Observed what) {
+  ++callback_for(what).demands;
+  callback_for(what).start();
 }
 
-InputDemand::~InputDemand() { --input_demands; }
-
-OutputDemand::OutputDemand() {
-  ++output_demands;
-  outputs.start();
-}
-
-OutputDemand::~OutputDemand() { --output_demands; }
+void drop_demand(Observed what) { --callback_for(what).demands; }
 
 void observe_inputs() { inputs.start(); }
 
@@ -207,7 +202,7 @@ void observe_outputs() { outputs.start(); }
 bool are_outputs_observed() { return outputs.handle != at::INVALID_CALLBACK_HANDLE; }
 
 bool are_inputs_needed() {
-  return input_demands > 0 || has_unseen_paused() || core::is_any_arriving();
+  return inputs.demands > 0 || has_unseen_paused() || core::is_any_arriving();
 }
 
 void before_use(c10::StorageImpl& storage, std::optional<c10::Stream> stream) {

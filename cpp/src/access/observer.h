@@ -9,28 +9,30 @@
 #include <c10/core/Stream.h>
 
 #include <atomic>
+#include <cstdint>
 #include <optional>
 
 namespace tms::access {
 
-/// Ops' inputs are observed while a tag is arriving, while a paused tag has unseen storages, and
-/// while one of these exists.
-class InputDemand {
+/// Ops' inputs are observed while a tag is arriving and while a paused tag has unseen storages.
+/// Their outputs are observed while a region is open.
+enum class Observed : std::uint8_t { Inputs, Outputs };
+
+void add_demand(Observed what);
+void drop_demand(Observed what);
+
+/// Has inputs or outputs observed for as long as it exists.
+template <Observed What>
+class Demand {
  public:
-  InputDemand();
-  InputDemand(const InputDemand& /*other*/) : InputDemand() {}
-  InputDemand& operator=(const InputDemand&) = default;
-  ~InputDemand();
+  Demand() { add_demand(What); }
+  Demand(const Demand& /*other*/) : Demand() {}
+  Demand& operator=(const Demand&) = default;
+  ~Demand() { drop_demand(What); }
 };
 
-/// Ops' outputs are observed while a region is open, and while one of these exists.
-class OutputDemand {
- public:
-  OutputDemand();
-  OutputDemand(const OutputDemand& /*other*/) : OutputDemand() {}
-  OutputDemand& operator=(const OutputDemand&) = default;
-  ~OutputDemand();
-};
+using InputDemand = Demand<Observed::Inputs>;
+using OutputDemand = Demand<Observed::Outputs>;
 
 /// Call these after making the callback needed in another way than by a demand.
 void observe_inputs();
