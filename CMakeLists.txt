@@ -44,7 +44,7 @@ function(compile_as_libtms target)
     VISIBILITY_INLINES_HIDDEN ON
     CXX_SCAN_FOR_MODULES OFF
     UNITY_BUILD ${TMS_UNITY}
-    UNITY_BUILD_BATCH_SIZE 18)
+    UNITY_BUILD_BATCH_SIZE 19)
 endfunction()
 
 add_library(tms SHARED
@@ -60,6 +60,7 @@ add_library(tms SHARED
   cpp/src/callbacks.cpp
   cpp/src/checkpoint/load.cpp
   cpp/src/checkpoint/save.cpp
+  cpp/src/checkpoint/scratch.cpp
   cpp/src/copy.cpp
   cpp/src/cpu_allocator.cpp
   cpp/src/inspection.cpp

@@ -25,11 +25,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     name = parser.parse_args().model
-    device = "cuda" if torch.cuda.is_available() else "cpu"
 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name)
-    tms.adopt(model.to(device), "weights")
+    model = tms.from_pretrained(transformers.AutoModelForCausalLM, name, tag="weights")
+    device = model.device.type
 
     def generate() -> str:
         prompt = tokenizer("The three primary colours are", return_tensors="pt").to(device)

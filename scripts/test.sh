@@ -17,7 +17,10 @@ test_from_source() {
   pip install --quiet --no-build-isolation --no-deps --force-reinstall ./torch_ext/compat
   install_engines
   cargo test --locked --test package
-  run_pytest
+  run_pytest --ignore tests/python/test_quantizers.py
+  # Other libraries import these whenever they can, and then print warnings.
+  uv pip install --quiet --no-deps --target "$VIRTUAL_ENV/quantizers" bitsandbytes "torchao<0.18"
+  PYTHONPATH=$VIRTUAL_ENV/quantizers pytest tests/python/test_quantizers.py
 }
 
 # What differs between versions is how tms hooks into torch. vLLM and SGLang pin 2.14 and 2.15.

@@ -39,7 +39,7 @@ pub use crate::base::units::{Address, Bytes, Span};
 pub use crate::base::watch::Completion;
 pub use crate::driver::{Class, Gauge, Ledger, Meter};
 pub use crate::heap::{Contents, Segment};
-pub use crate::runtime::core::{Closed, Core, Freed, Hold, Listener, Route};
+pub use crate::runtime::core::{Closed, Core, Destination, Freed, Hold, Listener, Route};
 pub use crate::runtime::ipc::{Export, Import};
 pub use crate::runtime::offload::{Offload, OffloadStats, OffloadTerms, Source};
 pub use crate::runtime::replay::{Replay, replay};

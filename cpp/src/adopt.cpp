@@ -4,6 +4,7 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/InferenceMode.h>
 #include <malloc.h>
 
 #include <algorithm>
@@ -117,6 +118,22 @@ at::Tensor view_of(const c10::Storage& storage, caffe2::TypeMeta dtype) {
   const c10::DispatchKeySet keys(
       c10::computeDispatchKey(std::nullopt, c10::kStrided, storage.device()));
   return at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, dtype);
+}
+
+at::Tensor bytes_of(const c10::Storage& storage) {
+  at::Tensor tensor = view_of(storage, caffe2::TypeMeta::Make<std::uint8_t>());
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous({count(storage.nbytes())});
+  return tensor;
+}
+
+void set_storage(const at::Tensor& tensor, const c10::Storage& storage) {
+  const c10::InferenceMode mode(tensor.is_inference());
+  const at::Tensor moved = view_of(storage, tensor.dtype());
+  moved.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                     tensor.storage_offset());
+  moved._set_conj(tensor.is_conj());
+  moved._set_neg(tensor.is_neg());
+  tensor.set_data(moved);
 }
 
 c10::Device one_device(std::optional<c10::Device> device) {

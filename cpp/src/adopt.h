@@ -26,6 +26,12 @@ void trim_malloc();
 /// An empty tensor over `storage`. Making it touches no memory, so the storage may be paused.
 at::Tensor view_of(const c10::Storage& storage, caffe2::TypeMeta dtype);
 
+/// All of `storage` as a tensor of bytes. The storage may be paused.
+at::Tensor bytes_of(const c10::Storage& storage);
+
+/// Makes `tensor` the same view of another storage, which may be paused or on another device.
+void set_storage(const at::Tensor& tensor, const c10::Storage& storage);
+
 /// Readies a device for the core's blocks, and returns it with its index. By default it is the
 /// current GPU if there is one, and otherwise the CPU.
 c10::Device one_device(std::optional<c10::Device> device);

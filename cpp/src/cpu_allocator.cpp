@@ -4,6 +4,7 @@
 
 #include "access/observer.h"
 #include "callbacks.h"
+#include "checkpoint/scratch.h"
 
 namespace tms {
 namespace {
@@ -25,7 +26,9 @@ class CpuAllocator final : public c10::Allocator {
     const core::Block block = is_ours ? take_block(kCpu, nullptr, len) : core::Block{};
     void* data = pointer(block.start);
     if (data == nullptr) {
-      return inner_->allocate(len);
+      data = allocate_scratch(len);
+      return data != nullptr ? c10::DataPtr(data, data, &release, c10::kCPU)
+                             : inner_->allocate(len);
     }
     report(data, count(block.len));
     return {data, data, &release, c10::kCPU};
@@ -52,7 +55,7 @@ class CpuAllocator final : public c10::Allocator {
   static void release(void* data) {
     if (core::is_claimed(address(data))) {
       report(data, -count(give_block(data).len));
-    } else {
+    } else if (!free_scratch(data)) {
       get().inner_->raw_deallocate(data);
     }
   }

@@ -15,6 +15,7 @@ Stats from(const rust::Vec<core::Figure>& figures) {
                                  {"paused_bytes", &Stats::paused_bytes},
                                  {"host_bytes", &Stats::host_bytes},
                                  {"disk_bytes", &Stats::disk_bytes},
+                                 {"checkpoint_bytes", &Stats::checkpoint_bytes},
                                  {"peak_live_bytes", &Stats::peak_live_bytes},
                                  {"peak_resident_bytes", &Stats::peak_resident_bytes},
                                  {"efficiency_percent", &Stats::efficiency_percent},

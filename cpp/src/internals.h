@@ -69,6 +69,10 @@ struct Internals {
     return count(checked([&] { return pending.state_->resume->outstanding(); }));
   }
 
+  static void cancel(const Pending& pending) {
+    checked([&] { pending.state_->resume->cancel(); });
+  }
+
   static std::string obstacles(const Lease& lease) {
     return std::string(checked([&] { return lease.state_->lease->obstacles(); }));
   }

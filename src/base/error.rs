@@ -105,6 +105,9 @@ pub enum Error {
     #[error("the stream is still using the memory that is wanted")]
     StreamBusy,
 
+    #[error("it was interrupted")]
+    Cancelled,
+
     /// The scheduler plans again.
     #[error("another process has taken the room")]
     RoomTaken,

@@ -20,6 +20,8 @@ pub struct Usage {
     pub host: Bytes,
     /// Disk space that backups hold.
     pub disk: Bytes,
+    /// The part of `live` whose backup is a checkpoint.
+    pub checkpoint: Bytes,
 }
 
 /// What allocating and freeing have taken.
@@ -53,7 +55,7 @@ pub struct Stats {
 
 impl Stats {
     /// The figures under their public names.
-    pub(crate) fn named(self) -> [(&'static str, usize); 15] {
+    pub(crate) fn named(self) -> [(&'static str, usize); 16] {
         let (usage, activity) = (self.usage, self.activity);
         let in_use = (usage.live - usage.paused).min(usage.resident);
         [
@@ -62,6 +64,7 @@ impl Stats {
             ("paused_bytes", usage.paused.0),
             ("host_bytes", usage.host.0),
             ("disk_bytes", usage.disk.0),
+            ("checkpoint_bytes", usage.checkpoint.0),
             ("peak_live_bytes", self.peak_live.0),
             ("peak_resident_bytes", self.peak_resident.0),
             ("efficiency_percent", (100 * in_use.0).checked_div(usage.resident.0).unwrap_or(100)),
@@ -133,6 +136,7 @@ impl Counters {
             usage.paused = usage.paused + after.paused - before.paused;
             usage.host = usage.host + after.host - before.host;
             usage.disk = usage.disk + after.disk - before.disk;
+            usage.checkpoint = usage.checkpoint + after.checkpoint - before.checkpoint;
             *peak_live = usage.live.max(*peak_live);
             *peak_resident = usage.resident.max(*peak_resident);
             activity.allocations += new.allocations;

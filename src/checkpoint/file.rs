@@ -15,6 +15,7 @@ use super::packed::{self, BLOCK, Table};
 use crate::base::error::{Error, Result};
 use crate::base::system::pages::is_on_tmpfs;
 use crate::base::system::writes::{Notifier, WriteDetector};
+use crate::base::units::Bytes;
 
 /// A safetensors file. A packed one stands for the file that it was packed from.
 pub struct File {
@@ -68,6 +69,12 @@ impl File {
         let has_no_holes = self.descriptor.metadata().is_ok_and(|it| it.blocks() * 512 >= len);
         (has_no_holes && is_on_tmpfs(&self.descriptor))
             .then(|| (self.descriptor.as_fd(), start..len))
+    }
+
+    /// Where the `len` bytes at this offset in a plain file are among its data, if they are data.
+    pub(super) fn offset_in_data(&self, offset: u64, len: Bytes) -> Option<u64> {
+        let Data::Plain(start) = self.data else { return None };
+        offset.checked_sub(start).filter(|_| offset + len.0 as u64 <= self.writes.len())
     }
 
     /// The error for a file whose contents are not what they were.

@@ -7,6 +7,7 @@
 mod file;
 mod header;
 mod locate;
+mod mapped;
 mod packed;
 mod writer;
 
@@ -18,7 +19,9 @@ pub use safetensors::Dtype;
 
 pub use self::file::{File, Reader};
 pub use self::header::Tensor;
-pub use self::writer::{Writer, convert};
+pub(crate) use self::locate::require_all_shards;
+pub(crate) use self::mapped::{Location, find_mapped};
+pub use self::writer::{Conversion, Writer};
 use crate::base::error::{Error, Result};
 use crate::base::system::writes::Notifier;
 

@@ -77,8 +77,9 @@ pub(super) fn container_header(json: &[u8], rows: &[Row]) -> Result<Vec<u8>> {
     Ok(header)
 }
 
+/// Either note is enough, so that damage to the other does not make the container pass for weights.
 pub(super) fn is_container(header: &Header) -> bool {
-    header.notes.contains_key(VERSION.0)
+    header.notes.contains_key(VERSION.0) || header.notes.contains_key(CHECKSUM)
 }
 
 pub(super) struct Table {
@@ -93,15 +94,15 @@ impl Table {
     /// The table of the container `file`, and the header of the file inside.
     pub fn read(file: &File, container: &Header) -> Result<(Self, Header)> {
         let bad = |problem: &str| Error::bad_checkpoint(file.path(), problem);
-        if let version = &container.notes[VERSION.0]
+        let damaged =
+            || bad("is damaged: its header or its table does not match its checksum or its size");
+        if let version = container.notes.get(VERSION.0).ok_or_else(damaged)?
             && version != VERSION.1
         {
             return Err(bad(&format!(
                 "is packed in version {version:?} of the format; upgrade tms"
             )));
         }
-        let damaged =
-            || bad("is damaged: its header or its table does not match its checksum or its size");
         let find =
             |name: &str| container.tensors.iter().find(|it| it.name == name).ok_or_else(damaged);
         let (header, blocks, table) = (find(PARTS[0])?, find(PARTS[1])?, find(PARTS[2])?);

@@ -4,6 +4,7 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::process::{Resource, getrlimit};
 use tempfile::NamedTempFile;
@@ -13,10 +14,13 @@ use super::packed::{self, BLOCK, CONTAINER_HEADER, Row};
 use super::{File, Reader, Tensor};
 use crate::base::error::{Error, Result};
 use crate::base::system::parallel;
-use crate::base::system::writes::Notifier;
+use crate::base::system::writes::{Notifier, write_back};
 
 /// How much data is packed, or converted, at a time.
 const BATCH: usize = 32 * BLOCK;
+
+/// The most that may be on its way to the disk, which bounds the wait at the end of a file.
+const MOST_UNSYNCED: u64 = 128 << 20;
 
 /// A file that takes its name when it is finished, and is deleted if it is dropped before.
 pub struct Writer {
@@ -36,10 +40,16 @@ struct Packing {
 }
 
 impl Writer {
-    /// Begins a file of `tensors`, whose offsets follow each other.
-    pub fn create(path: &Path, tensors: &[Tensor], is_packed: bool) -> Result<Self> {
+    /// Begins a file of `tensors`, whose offsets follow each other, with `notes` as its metadata.
+    pub fn create(
+        path: &Path,
+        tensors: &[Tensor],
+        notes: impl IntoIterator<Item = (String, String)>,
+        is_packed: bool,
+    ) -> Result<Self> {
         // Transformers wants to be told which framework has written a file.
-        let json = Header::write(tensors, [("format".into(), "pt".into())].into())?;
+        let notes = [("format".into(), "pt".into())].into_iter().chain(notes).collect();
+        let json = Header::write(tensors, notes)?;
         Self::with_header(path, json, tensors.iter().map(|it| it.len.0 as u64).sum(), is_packed)
     }
 
@@ -138,7 +148,11 @@ impl Writer {
             return Err(Error::file(&self.path)(io::ErrorKind::FileTooLarge.into()));
         }
         self.file.as_file().write_all_at(bytes, self.end).map_err(Error::file(&self.path))?;
-        self.end = end;
+        let start = std::mem::replace(&mut self.end, end);
+        if start / BATCH as u64 != end / BATCH as u64 {
+            write_back(self.file.as_file(), end.saturating_sub(MOST_UNSYNCED))
+                .map_err(Error::file(&self.path))?;
+        }
         Ok(())
     }
 }
@@ -147,20 +161,42 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Writes the file at `source` again, packed or plain. Unpacking gives back every byte of the original.
-pub fn convert(source: &Path, target: &Path, is_packed: bool) -> Result<()> {
-    let (file, header) = File::open(source, &Notifier::default())?;
-    let len = header.data_len();
-    let mut writer = Writer::with_header(target, header.json, len, is_packed)?;
-    let mut buffer = vec![0; BATCH.min(len as usize)];
-    for start in (0..len).step_by(BATCH) {
-        let batch = &mut buffer[..BATCH.min((len - start) as usize)];
-        parallel::for_each(
-            parallel::width(),
-            batch.chunks_mut(BLOCK).enumerate(),
-            |(index, block)| Reader::default().read(&file, start + (index * BLOCK) as u64, block),
-        )?;
-        writer.write(batch)?;
+/// Writes a file again, packed or plain, in steps. Unpacking gives back every byte of the original.
+pub struct Conversion {
+    source: Arc<File>,
+    len: u64,
+    /// It is `None` once the file is finished.
+    writer: Option<Writer>,
+    buffer: Vec<u8>,
+}
+
+impl Conversion {
+    /// Reads the header of `source`, and begins `target`.
+    pub fn new(source: &Path, target: &Path, is_packed: bool) -> Result<Self> {
+        let (source, header) = File::open(source, &Notifier::default())?;
+        let len = header.data_len();
+        let writer = Writer::with_header(target, header.json, len, is_packed)?;
+        fs::metadata(source.path())
+            .and_then(|original| writer.file.as_file().set_permissions(original.permissions()))
+            .map_err(Error::file(target))?;
+        Ok(Self { source, len, writer: Some(writer), buffer: vec![0; BATCH.min(len as usize)] })
     }
-    if file.is_unchanged() { writer.finish() } else { Err(file.changed()) }
+
+    /// Converts one batch or finishes the file, and returns whether there is more to do.
+    pub fn step(&mut self) -> Result<bool> {
+        let Some(mut writer) = self.writer.take() else { return Ok(false) };
+        if writer.missing == 0 {
+            self.source.is_unchanged().then_some(()).ok_or_else(|| self.source.changed())?;
+            return writer.finish().map(|()| false);
+        }
+        let start = self.len - writer.missing;
+        let batch = &mut self.buffer[..BATCH.min(writer.missing as usize)];
+        let blocks = batch.chunks_mut(BLOCK).enumerate();
+        parallel::for_each(parallel::width(), blocks, |(index, block)| {
+            Reader::default().read(&self.source, start + (index * BLOCK) as u64, block)
+        })?;
+        writer.write(batch)?;
+        self.writer = Some(writer);
+        Ok(true)
+    }
 }

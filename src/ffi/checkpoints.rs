@@ -9,14 +9,19 @@ use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes};
 use crate::checkpoint::{self, Dtype, Tensor};
 use crate::driver::{DeviceId, Stream};
+use crate::runtime::core::Destination;
+
+impl bridge::Destination<'_> {
+    fn get(&self) -> Destination<'_> {
+        let (device, stream) = (DeviceId::from_index(self.device), Stream(self.stream));
+        Destination { tag: self.tag, device, stream }
+    }
+}
 
 pub(super) fn place_checkpoint(
     path: &[u8],
-    tag: &str,
-    device: i16,
-    stream: usize,
+    to: &bridge::Destination<'_>,
 ) -> Result<Vec<bridge::Stored>> {
-    let (path, device) = (path_of(path), DeviceId::from_index(device));
     let convert =
         |(Tensor { name, dtype, shape, len, .. }, start): (_, Option<Address>)| bridge::Stored {
             name,
@@ -25,14 +30,67 @@ pub(super) fn place_checkpoint(
             start: start.unwrap_or_default().0,
             len: len.0,
         };
-    let placed = enter(|core| core.place_checkpoint(path, tag, device, Stream(stream)))?;
+    let placed = enter(|core| core.place_checkpoint(path_of(path), to.get()))?;
     Ok(placed.into_iter().map(convert).collect())
 }
 
-pub(super) fn convert_checkpoint(source: &[u8], target: &[u8], is_packed: bool) -> Result<()> {
-    let action = if is_packed { "pack" } else { "unpack" };
-    let convert = || checkpoint::convert(path_of(source), path_of(target), is_packed);
-    enter(|_| convert().map_err(|error| error.during(format!("{action} a checkpoint"))))
+/// # Safety
+/// The sources are host memory that stays as it is during the call.
+pub(super) unsafe fn place_mapped(
+    sources: &[bridge::Span],
+    to: &bridge::Destination<'_>,
+) -> Result<Vec<usize>> {
+    // SAFETY: as the caller promises.
+    let placed = enter(|core| core.place_mapped(&unsafe { slices(sources) }, to.get()))?;
+    Ok(placed.into_iter().map(|start| start.unwrap_or_default().0).collect())
+}
+
+/// # Safety
+/// As for [`place_mapped`].
+pub(super) unsafe fn place_copies(
+    sources: &[bridge::Span],
+    to: &bridge::Destination<'_>,
+) -> Result<Vec<usize>> {
+    // SAFETY: as the caller promises.
+    let placed = enter(|core| core.place_copies(&unsafe { slices(sources) }, to.get()))?;
+    Ok(placed.into_iter().map(|start| start.0).collect())
+}
+
+/// # Safety
+/// As for [`place_mapped`].
+unsafe fn slices(spans: &[bridge::Span]) -> Vec<&[u8]> {
+    // SAFETY: as the caller promises.
+    let slice = |it: &bridge::Span| unsafe {
+        std::slice::from_raw_parts(Address(it.start).as_ptr(), it.len)
+    };
+    spans.iter().map(slice).collect()
+}
+
+pub(super) fn map_scratch(len: usize) -> Result<usize> {
+    enter(|core| core.map_scratch(Bytes(len))).map(|start| start.0)
+}
+
+pub(super) fn require_all_shards(folder: &[u8]) -> Result<()> {
+    enter(|_| checkpoint::require_all_shards(path_of(folder)))
+}
+
+/// A conversion, and what to call it if it fails.
+pub(super) struct Conversion(checkpoint::Conversion, &'static str);
+
+pub(super) fn begin_converting(
+    source: &[u8],
+    target: &[u8],
+    packs: bool,
+) -> Result<Box<Conversion>> {
+    let action = if packs { "pack a checkpoint" } else { "unpack a checkpoint" };
+    during(action, || checkpoint::Conversion::new(path_of(source), path_of(target), packs))
+        .map(|it| Box::new(Conversion(it, action)))
+}
+
+impl Conversion {
+    pub(super) fn step(&mut self) -> Result<bool> {
+        during(self.1, || self.0.step())
+    }
 }
 
 pub(super) struct Writer(checkpoint::Writer);
@@ -40,6 +98,7 @@ pub(super) struct Writer(checkpoint::Writer);
 pub(super) fn begin_saving(
     path: &[u8],
     tensors: &[bridge::Stored],
+    notes: &[bridge::Note],
     is_packed: bool,
 ) -> Result<Box<Writer>> {
     let mut end = 0;
@@ -58,7 +117,8 @@ pub(super) fn begin_saving(
         })
     };
     let tensors: Result<Vec<_>> = tensors.iter().map(convert).collect();
-    saving(|| checkpoint::Writer::create(path_of(path), &tensors?, is_packed))
+    let notes = notes.iter().map(|note| (note.key.clone(), note.value.clone()));
+    saving(|| checkpoint::Writer::create(path_of(path), &tensors?, notes, is_packed))
         .map(|it| Box::new(Writer(it)))
 }
 
@@ -73,5 +133,9 @@ pub(super) fn finish_saving(writer: Box<Writer>) -> Result<()> {
 }
 
 fn saving<T>(step: impl FnOnce() -> Result<T>) -> Result<T> {
-    enter(|_| step().map_err(|error| error.during("save a checkpoint".into())))
+    during("save a checkpoint", step)
+}
+
+fn during<T>(action: &str, step: impl FnOnce() -> Result<T>) -> Result<T> {
+    enter(|_| step().map_err(|error| error.during(action.into())))
 }

@@ -100,6 +100,19 @@ mod bridge {
         is_partial: bool,
     }
 
+    /// Where new paused blocks go.
+    struct Destination<'a> {
+        tag: &'a str,
+        device: i16,
+        stream: usize,
+    }
+
+    /// An entry of a checkpoint's metadata.
+    struct Note {
+        key: String,
+        value: String,
+    }
+
     /// A tensor of a checkpoint, with the format's name for its dtype. `start` is its block, if it has one.
     struct Stored {
         name: String,
@@ -313,7 +326,8 @@ mod bridge {
         fn wait_for_span(span: Span, device: i16, stream: usize) -> Result<()>;
         /// Waits for the end of any resume that is bringing the address back.
         fn wait_for_resume(address: usize) -> Result<()>;
-        fn preload_around(tag: &str, spans: &[Span]) -> Result<()>;
+        fn overwrite_async(tag: &str, copies: &[Copy], preloads: bool) -> Result<Box<Pending>>;
+        fn cancel(self: &Pending) -> Result<()>;
         fn is_done(self: &Pending) -> Result<bool>;
         /// The bytes that have yet to arrive. It is the largest value unless all the switches are running.
         fn outstanding(self: &Pending) -> Result<usize>;
@@ -389,16 +403,24 @@ mod bridge {
     }
 
     extern "Rust" {
+        type Conversion;
         type Writer;
 
-        fn place_checkpoint(
+        fn place_checkpoint(path: &[u8], to: &Destination) -> Result<Vec<Stored>>;
+        /// A source that is in no file gets the address 0.
+        unsafe fn place_mapped(sources: &[Span], to: &Destination) -> Result<Vec<usize>>;
+        unsafe fn place_copies(sources: &[Span], to: &Destination) -> Result<Vec<usize>>;
+        /// Maps a new file where disk backups go, which lasts until it is unmapped.
+        fn map_scratch(len: usize) -> Result<usize>;
+        fn require_all_shards(folder: &[u8]) -> Result<()>;
+        fn begin_converting(source: &[u8], target: &[u8], packs: bool) -> Result<Box<Conversion>>;
+        fn step(self: &mut Conversion) -> Result<bool>;
+        fn begin_saving(
             path: &[u8],
-            tag: &str,
-            device: i16,
-            stream: usize,
-        ) -> Result<Vec<Stored>>;
-        fn convert_checkpoint(source: &[u8], target: &[u8], is_packed: bool) -> Result<()>;
-        fn begin_saving(path: &[u8], tensors: &[Stored], is_packed: bool) -> Result<Box<Writer>>;
+            tensors: &[Stored],
+            notes: &[Note],
+            is_packed: bool,
+        ) -> Result<Box<Writer>>;
         fn write(self: &mut Writer, data: &[u8]) -> Result<()>;
         fn finish_saving(writer: Box<Writer>) -> Result<()>;
     }

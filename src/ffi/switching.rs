@@ -68,9 +68,14 @@ pub(super) fn wait_for_resume(address: usize) -> Result<()> {
     enter(|core| core.resume_of(Address(address)).map_or(Ok(()), |it| it.wait().map(drop)))
 }
 
-pub(super) fn preload_around(tag: &str, spans: &[bridge::Span]) -> Result<()> {
-    enter(|core| {
-        core.preload_around(tag, &spans.iter().copied().map(Span::from).collect::<Vec<_>>())
+pub(super) fn overwrite_async(
+    tag: &str,
+    copies: &[bridge::Copy],
+    preloads: bool,
+) -> Result<Box<Pending>> {
+    let copy = |it: &bridge::Copy| (Span::new(Address(it.from), Bytes(it.len)), Address(it.to));
+    start(|core| {
+        Ok(vec![core.overwrite_async(tag, copies.iter().map(copy).collect(), preloads)?])
     })
 }
 
@@ -95,6 +100,10 @@ pub(super) struct Pending(Owned<Switches>);
 impl Pending {
     pub(super) fn is_done(&self) -> Result<bool> {
         enter(|_| Ok(self.0.get()?.iter().all(|it| it.is_done())))
+    }
+
+    pub(super) fn cancel(&self) -> Result<()> {
+        enter(|_| self.0.get().map(|switches| switches.iter().for_each(|it| it.cancel())))
     }
 
     pub(super) fn outstanding(&self) -> Result<usize> {

@@ -12,7 +12,7 @@ use crate::base::span_set::SpanSet;
 use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::driver::{Device, Memory, NoCapture, Place, Stream};
 use crate::pages::{Extent, PageState, Stitches};
-use crate::store::Backup;
+use crate::store::{Backup, Holdings};
 use crate::transfer::{self, Options, ReaderCache, Transfer};
 
 /// Dropping a checkout checks the heap in again.
@@ -54,33 +54,21 @@ impl Heap {
     }
 
     fn take_backup(self: &Arc<Self>, state: &mut Locked<'_>) -> Option<Checkout> {
+        let holdings = state.backup.holdings();
         let BackupSlot::Here(backup) = &mut state.backup else { return None };
         let backup = backup.take();
-        state.backup = BackupSlot::checked_out(backup.as_ref());
+        state.backup = BackupSlot::CheckedOut(holdings);
         let dead = state.recycle_freed();
         Some(Checkout { heap: self.clone(), backup, dead, stitches: Stitches::default() })
     }
 }
 
 impl BackupSlot {
-    pub(super) fn checked_out(backup: Option<&Backup>) -> Self {
-        let (in_ram, on_disk) = held(backup);
-        Self::CheckedOut(in_ram, on_disk)
-    }
-
-    /// The bytes that the backup holds in RAM and on disk.
-    pub(super) fn held(&self) -> (Bytes, Bytes) {
+    pub(super) fn holdings(&self) -> Holdings {
         match self {
-            Self::Here(backup) => held(backup.as_ref()),
-            &Self::CheckedOut(in_ram, on_disk) => (in_ram, on_disk),
+            Self::Here(backup) => backup.as_ref().map(Backup::holdings).unwrap_or_default(),
+            &Self::CheckedOut(holdings) => holdings,
         }
-    }
-}
-
-pub(super) fn held(backup: Option<&Backup>) -> (Bytes, Bytes) {
-    match backup {
-        Some(backup) if backup.store().is_disk() => (Bytes::ZERO, backup.held()),
-        _ => (backup.map_or(Bytes::ZERO, Backup::held), Bytes::ZERO),
     }
 }
 

@@ -53,15 +53,9 @@ impl Checkout {
     /// Restores up to `len` bytes of pages, and returns how many. Their blocks stay paused.
     pub fn preload(&mut self, len: Bytes, options: &Options) -> Result<Bytes> {
         let pages = self.heap.preloadable(len);
-        self.preload_within(&pages, options).map(|()| pages.len())
-    }
-
-    /// Restores those of `pages` that are absent. Their blocks stay paused.
-    pub fn preload_within(&mut self, pages: &SpanSet, options: &Options) -> Result<()> {
-        let incoming = Incoming::new(self, pages, options);
-        // The CPU has no other way to find out that it is full.
-        incoming.heap().device.require(incoming.shortfall())?;
-        incoming.load(options)
+        let incoming = Incoming::new(self, &pages, options);
+        incoming.require_room()?;
+        incoming.load(options).map(|()| pages.len())
     }
 
     /// Waits for the kernels that may be using a paused heap with a mapped backup.
@@ -123,6 +117,11 @@ impl<'a> Incoming<'a> {
     /// The device memory that has to be found.
     pub fn shortfall(&self) -> Bytes {
         self.tiling.unmapped_len() + self.checkout.missing_device_twins(&self.pages)
+    }
+
+    /// The CPU has no other way to find out that it is full.
+    pub(super) fn require_room(&self) -> Result<()> {
+        self.heap().device.require(self.shortfall())
     }
 
     pub fn needs(&self, options: &Options) -> Needs {
@@ -229,22 +228,36 @@ impl<'a> Incoming<'a> {
     }
 
     /// Restores the pages without reporting progress. Their blocks stay marked as paused.
-    pub(super) fn load(mut self, options: &Options) -> Result<()> {
-        let (supply, progress) = (Supply::closed(), Progress::default());
+    pub(super) fn load(self, options: &Options) -> Result<()> {
+        Self::load_all(vec![self], options, &Progress::default())
+    }
+
+    /// The same for several heaps, all or none.
+    pub(super) fn load_all(
+        mut heaps: Vec<Self>,
+        options: &Options,
+        progress: &Progress,
+    ) -> Result<()> {
+        let supply = Supply::closed();
         let mut load = || {
-            self.provide(&supply)?;
-            let mut transfers = Transfers::begin([(&self.heap().device, self.needs(options))])?;
-            self.queue(&mut transfers, &supply, &progress).and(transfers.finish())
+            heaps.iter_mut().try_for_each(|it| it.provide(&supply))?;
+            let needs = heaps.iter().map(|it| (&it.heap().device, it.needs(options)));
+            let mut transfers = Transfers::begin(needs)?;
+            let queue = |it: &mut Self| it.queue(&mut transfers, &supply, progress).map(drop);
+            heaps.iter_mut().try_for_each(queue).and(transfers.finish())
         };
-        if let Err(error) = load() {
-            self.roll_back(&SpanSet::default(), false);
-            return Err(error);
+        let result = load();
+        for incoming in heaps {
+            if result.is_err() {
+                incoming.roll_back(&SpanSet::default(), false);
+                continue;
+            }
+            drop(incoming.checkout.take_twins());
+            let mut state = incoming.checkout.heap.lock();
+            state.make_resident(&incoming.pages);
+            state.growth.has_nothing_to_evict = false;
         }
-        drop(self.checkout.take_twins());
-        let mut state = self.checkout.heap.lock();
-        state.make_resident(&self.pages);
-        state.growth.has_nothing_to_evict = false;
-        Ok(())
+        result
     }
 }
 

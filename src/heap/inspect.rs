@@ -11,6 +11,7 @@ use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Class, DeviceId, Place, Stream};
 use crate::pages::directory::AddressRange;
 use crate::pages::{Extent, PageState};
+use crate::store::Holdings;
 
 /// Where the contents of some addresses are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,9 +49,11 @@ impl HeapState {
         } else {
             Bytes::ZERO
         };
-        let (in_ram, disk) = self.stored_bytes();
+        let Holdings { in_ram, on_disk: disk, in_checkpoints } = self.holdings();
         let (live, paused) = (self.addresses.total().len, self.paused.len());
-        Usage { live, resident: resident - unmoved, paused, host: host + unmoved + in_ram, disk }
+        let (resident, host) = (resident - unmoved, host + unmoved + in_ram);
+        // A chunk of a checkpoint stays whole although some of its blocks are freed.
+        Usage { live, resident, paused, host, disk, checkpoint: in_checkpoints.min(live) }
     }
 
     /// Whether any of `span` is paused.

@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 
-use super::checkout::held;
 use super::{Heap, HeapState};
 use crate::base::error::Result;
 use crate::base::units::Bytes;
 use crate::pages::directory::AddressRange;
+use crate::store::Holdings;
 use crate::transfer::Image;
 use crate::transfer::load::WorkingSet;
 
@@ -34,11 +34,8 @@ impl HeapState {
         self.offloaded.as_ref()?.working_set.clone()
     }
 
-    /// The bytes that the heap's backup or image holds in RAM and on disk.
-    pub(super) fn stored_bytes(&self) -> (Bytes, Bytes) {
-        match self.image() {
-            Some(image) => held(Some(&image.backup)),
-            None => self.backup.held(),
-        }
+    /// What the heap's backup or image holds.
+    pub(super) fn holdings(&self) -> Holdings {
+        self.image().map_or_else(|| self.backup.holdings(), |image| image.backup.holdings())
     }
 }

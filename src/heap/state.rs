@@ -17,7 +17,7 @@ use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::driver::{self, Class, Device, Ledger, Meter, Stream};
 use crate::pages::directory::AddressRange;
 use crate::pages::{PageState, PageTable, Stitches};
-use crate::store::{Backup, View};
+use crate::store::{Backup, Holdings, View};
 
 /// On the CPU, an idle run this long goes back at once, as it would from `malloc`.
 const LONGEST_IDLE_ON_HOST: Bytes = Bytes::mib(32);
@@ -28,8 +28,8 @@ const MOST_UNUSED_WHILE_PAUSED: Bytes = Bytes(2 * PAGE.0);
 /// Where a heap's backup is.
 pub(super) enum BackupSlot {
     Here(Option<Backup>),
-    /// A [`super::Checkout`] has it. These are the bytes that it holds in RAM and on disk.
-    CheckedOut(Bytes, Bytes),
+    /// A [`super::Checkout`] has it.
+    CheckedOut(Holdings),
 }
 
 pub(crate) struct HeapState {

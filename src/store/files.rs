@@ -59,6 +59,28 @@ impl ScratchFiles {
     }
 }
 
+/// A writable mapping of a new file of `len` bytes, which lasts until it is unmapped.
+pub(crate) fn map_scratch(directory: &Path, len: Bytes) -> Result<Address> {
+    let failed = |source: io::Error| Error::Disk { directory: directory.into(), source };
+    let file = tempfile::tempfile_in(directory).map_err(failed)?;
+    // A write to a mapping kills the process if the disk turns out to be full.
+    require_within_size_limit(len.0)
+        .and_then(|()| {
+            retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, len.0 as u64))
+        })
+        .map_err(|errno| failed(errno.into()))?;
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the kernel picks an unused address.
+    let start = unsafe { mmap(std::ptr::null_mut(), len.0, access, MapFlags::SHARED, &file, 0) };
+    start.map(|start| Address::of(start)).map_err(Error::system("mmap"))
+}
+
+/// Passing this limit would kill the process with SIGXFSZ.
+fn require_within_size_limit(end: usize) -> rustix::io::Result<()> {
+    let is_beyond = getrlimit(Resource::Fsize).current.is_some_and(|limit| end as u64 > limit);
+    if is_beyond { Err(Errno::FBIG) } else { Ok(()) }
+}
+
 pub(super) struct ScratchFile {
     directory: PathBuf,
     file: File,
@@ -82,10 +104,7 @@ impl ScratchFile {
         let _ram = is_on_tmpfs(&self.file).then(|| Claim::new(len)).transpose()?;
         let places: Vec<_> = self.free.lock().take_lowest(len);
         let claim = |&place: &Span| {
-            // Passing this limit would kill the process with SIGXFSZ.
-            if getrlimit(Resource::Fsize).current.is_some_and(|limit| place.end.0 as u64 > limit) {
-                return Err(Errno::FBIG);
-            }
+            require_within_size_limit(place.end.0)?;
             match self.allocate(FallocateFlags::empty(), place) {
                 Err(Errno::OPNOTSUPP) => Ok(()),
                 result => result,

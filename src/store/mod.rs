@@ -7,6 +7,7 @@ mod origin;
 mod origin_file;
 mod ram;
 mod record;
+mod replacing;
 mod view;
 
 use std::collections::BTreeMap;
@@ -16,7 +17,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use self::disk::Disk;
-pub(crate) use self::files::ScratchFiles;
+pub(crate) use self::files::{ScratchFiles, map_scratch};
 pub(crate) use self::medium::Store;
 pub(crate) use self::origin::{Origin, Piece};
 pub(crate) use self::origin_file::OriginFile;
@@ -44,6 +45,14 @@ pub(crate) struct Placement {
     pub is_retained: bool,
 }
 
+/// How many bytes a backup has in each place.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Holdings {
+    pub in_ram: Bytes,
+    pub on_disk: Bytes,
+    pub in_checkpoints: Bytes,
+}
+
 /// The records of one heap's chunks, and the store that has their bytes.
 pub(crate) struct Backup {
     /// Whether the backup outlives a resume, so that fingerprints and pinning are worth their cost.
@@ -55,6 +64,8 @@ pub(crate) struct Backup {
     /// The viewed blocks, by their starts.
     views: BTreeMap<Address, Attached>,
     held: Bytes,
+    /// The total length of the chunks that have an [`Origin`].
+    in_checkpoints: Bytes,
 }
 
 impl Backup {
@@ -68,8 +79,8 @@ impl Backup {
     }
 
     fn empty(store: Store, is_retained: bool) -> Self {
-        let (records, spare, views) = Default::default();
-        Self { is_retained, records, store, spare, views, held: Bytes::ZERO }
+        let (records, spare, views, held, in_checkpoints) = Default::default();
+        Self { is_retained, records, store, spare, views, held, in_checkpoints }
     }
 
     /// A copy of the records within `pages`, whose chunks are still packed. The copy shares all the
@@ -81,7 +92,7 @@ impl Backup {
         files: &ScratchFiles,
     ) -> Result<Self> {
         let mut copy = Self::empty(Store::Disk(Disk::new(settings, files)?), false);
-        copy.add_from_checkpoint(self.records.values().filter(|it| it.origin.is_some()).cloned());
+        copy.insert(self.records.values().filter(|it| it.origin.is_some()).cloned());
         let wanted = pages.iter().flat_map(|run| self.records_in(run));
         let unsaved = copy.add(
             wanted.map(|it| Record::new(it.chunk, it.encoding, None)).collect(),
@@ -119,6 +130,11 @@ impl Backup {
         self.held
     }
 
+    pub fn holdings(&self) -> Holdings {
+        let on_disk = if self.store.is_disk() { self.held } else { Bytes::ZERO };
+        Holdings { in_ram: self.held - on_disk, on_disk, in_checkpoints: self.in_checkpoints }
+    }
+
     /// The bytes that the store holds for the records within `pages`, or for none.
     pub fn held_for(&self, pages: &SpanSet) -> Bytes {
         let places = self.records_outside(pages).flat_map(|record| &record.places);
@@ -127,12 +143,20 @@ impl Backup {
 
     /// Drops the records that start within `span` and are `chosen`. Their places become spare.
     pub fn remove(&mut self, span: Span, chosen: impl Fn(&Record) -> bool) -> Vec<Span> {
-        let going = self.records_in(span).filter(|record| chosen(record));
-        let starts: Vec<_> = going.map(|record| record.chunk.start).collect();
-        let mut removed: Vec<_> = starts.iter().filter_map(|it| self.records.remove(it)).collect();
+        let mut removed = self.take(span, chosen);
         removed.retain(|record| self.place_in_view(record.chunk).is_none());
         let places = removed.iter().flat_map(|record| record.places.clone());
         places.map(|place| self.spare.insert(place)).collect()
+    }
+
+    /// The same, except that the records keep their places.
+    pub fn take(&mut self, span: Span, chosen: impl Fn(&Record) -> bool) -> Vec<Arc<Record>> {
+        let taken: Vec<_> = self.records_in(span).filter(|it| chosen(it)).cloned().collect();
+        for record in &taken {
+            self.records.remove(&record.chunk.start);
+            self.in_checkpoints -= record.len_in_checkpoint();
+        }
+        taken
     }
 
     /// Drops the records within `span` that do not match one of `fresh`, which is in order.
@@ -203,10 +227,11 @@ impl Backup {
         ram.claim.take()
     }
 
-    /// Adds records that have an [`Origin`], in addresses that have no records.
-    pub fn add_from_checkpoint(&mut self, records: impl IntoIterator<Item = Arc<Record>>) {
+    /// Adds records that have their places or an [`Origin`], in addresses that have no records.
+    pub fn insert(&mut self, records: impl IntoIterator<Item = Arc<Record>>) {
         for record in records {
-            self.is_retained = true;
+            self.is_retained |= record.origin.is_some();
+            self.in_checkpoints += record.len_in_checkpoint();
             self.records.insert(record.chunk.start, record);
         }
     }

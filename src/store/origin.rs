@@ -65,6 +65,19 @@ impl Origin {
         Ok(())
     }
 
+    /// The pieces of the bytes `within` the chunk, for another chunk that is to have them from `start`.
+    pub fn moved(&self, within: Range<usize>, start: usize) -> impl Iterator<Item = Piece> {
+        let first = self.pieces.partition_point(|piece| piece.within.end <= within.start);
+        self.pieces[first..].iter().map_while(move |piece| {
+            let part = piece.within.start.max(within.start)..piece.within.end.min(within.end);
+            (!part.is_empty()).then(|| Piece {
+                from: piece.from.clone(),
+                offset: piece.offset + (part.start - piece.within.start) as u64,
+                within: start + (part.start - within.start)..start + (part.end - within.start),
+            })
+        })
+    }
+
     /// The files that the pieces are in.
     pub fn files(&self) -> impl Iterator<Item = &Arc<File>> {
         self.pieces.chunk_by(|a, b| Arc::ptr_eq(&a.from, &b.from)).map(|run| &run[0].from.file)

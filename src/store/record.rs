@@ -46,6 +46,10 @@ impl Record {
         self.encoding.stored_len(self.chunk.len())
     }
 
+    pub(super) fn len_in_checkpoint(&self) -> Bytes {
+        self.origin.as_ref().map_or(Bytes::ZERO, |_| self.chunk.len())
+    }
+
     /// The stored length, padded as the store needs it.
     pub fn footprint(&self) -> Bytes {
         match self.origin {

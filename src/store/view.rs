@@ -67,6 +67,11 @@ impl Backup {
         self.views.get(&block.start).map(|it| &it.view)
     }
 
+    /// Whether a viewed block touches `span`.
+    pub fn is_viewed(&self, span: Span) -> bool {
+        self.views.range(..span.end).next_back().is_some_and(|(_, it)| it.block.end > span.start)
+    }
+
     /// Stores `block` in `view` from now on. No record may touch `block`.
     pub fn attach(&mut self, block: Span, view: Arc<View>) {
         if let (Store::Ram(ram), Some(memory)) = (&mut self.store, view.memory.clone()) {

@@ -29,6 +29,11 @@ impl Pending {
         self.progress.has_ended()
     }
 
+    /// Asks a resume to stop. It then fails as for any other cause, unless it is nearly done.
+    pub fn cancel(&self) {
+        self.progress.cancel();
+    }
+
     /// Drops `completion` once [`Self::is_done`].
     pub fn notify(&self, completion: Completion) {
         let mut completions = self.completions.lock();

@@ -7,6 +7,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -48,6 +49,7 @@ struct State {
 pub(crate) struct Progress {
     state: Mutex<State>,
     advanced: Condvar,
+    is_cancelled: AtomicBool,
 }
 
 impl Progress {
@@ -83,6 +85,15 @@ impl Progress {
         let ended = State { stage: Stage::Ended(result), ..State::default() };
         let _running = std::mem::replace(&mut *self.state.lock(), ended);
         self.advanced.notify_all();
+    }
+
+    /// Makes the resume fail before its next batch, if it has one left.
+    pub fn cancel(&self) {
+        self.is_cancelled.store(true, Relaxed);
+    }
+
+    pub fn require_uncancelled(&self) -> Result<()> {
+        if self.is_cancelled.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }
 
     /// The pages that have been waited for since the caller last asked.

@@ -17,7 +17,8 @@ pub(super) fn scheduled<'a>(
     let mut schedule = Schedule::new(batches(records, slot).collect());
     std::iter::from_fn(move || {
         let batch = schedule.next(progress)?;
-        Some(batch.iter().try_for_each(|record| map(record.chunk)).map(|()| batch))
+        let mut map_all = || batch.iter().try_for_each(|record| map(record.chunk));
+        Some(progress.require_uncancelled().and_then(|()| map_all()).map(|()| batch))
     })
 }
 

@@ -8,10 +8,14 @@ use std::thread;
 use tempfile::TempDir;
 use tms::checkpoint::{Dtype, Tensor, Writer};
 use tms::driver::{PAGE, Stream};
-use tms::{Bytes, Error};
+use tms::{Bytes, Destination, Error};
 
 use crate::residency::SHORT;
 use crate::rig::{Block, CUDA, Contents, Rig};
+
+fn destination<'a>(rig: &Rig, tag: &'a str) -> Destination<'a> {
+    Destination { tag, device: rig.device, stream: Stream::default() }
+}
 
 /// A file of tensors whose ends fall inside chunks. It is on tmpfs, so that a GPU can pin it.
 pub struct Checkpoint {
@@ -31,7 +35,7 @@ impl Checkpoint {
             let (name, shape) = (len.to_string(), vec![len]);
             Tensor { name, dtype: Dtype::U8, shape, offset, len: Bytes(len) }
         });
-        let mut writer = Writer::create(&this.path(), &tensors, false).unwrap();
+        let mut writer = Writer::create(&this.path(), &tensors, [], false).unwrap();
         writer.write(&this.contents.concat()).unwrap();
         writer.finish().unwrap();
         this
@@ -43,7 +47,7 @@ impl Checkpoint {
 
     /// The tag is paused, and no chunk has been read.
     pub fn place(&self, rig: &Rig, tag: &str) -> Vec<Block> {
-        let placed = rig.core.place_checkpoint(&self.path(), tag, rig.device, Stream::default());
+        let placed = rig.core.place_checkpoint(&self.path(), destination(rig, tag));
         rig.core.pause(&[tag]).unwrap();
         let starts = placed.unwrap().into_iter().map(|(_, start)| start.unwrap());
         let pairs = starts.zip(self.contents.clone());

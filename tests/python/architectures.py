@@ -14,6 +14,15 @@ def decoder(**options):
     return LlamaForCausalLM(LlamaConfig(**defaults | options)).eval()
 
 
+def experts():
+    """A mixture of experts, whose loader fuses the checkpoint's tensors."""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    return MixtralForCausalLM(MixtralConfig(vocab_size=WORDS, **sizes, **heads)).eval()
+
+
 def encoder_decoder():
     """A T5, whose embedding is tied to three other weights."""
     from transformers import T5Config, T5ForConditionalGeneration

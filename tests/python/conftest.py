@@ -1,11 +1,15 @@
 """Each test runs in a process of its own, on a GPU if there is one and else on tests/fake_cuda."""
 
 import ctypes
+import gc
 import os
 import pickle
 import signal
 import traceback
 import uuid
+from importlib import import_module
+from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 
@@ -15,12 +19,38 @@ if not machine.HAS_GPU:
     # Ahead of torch, so that its CUDA calls bind to the fake.
     ctypes.CDLL(str(machine.fake_cuda()), ctypes.RTLD_GLOBAL)
 
+# Transformers would download kernels for a GPU, also for the fake.
+os.environ["USE_HUB_KERNELS"] = "0"
+
 TIME_LIMIT = 600
+SLOW_IMPORTS = [
+    "torch._inductor.compile_fx",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.llama.modeling_llama",
+    "peft",
+    "diffusers.models.unets.unet_2d",
+    "diffusers.pipelines.pipeline_utils",
+]
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs torch's kernels, which the fake cannot")
     config.addinivalue_line("markers", "alone: fills or measures the whole card")
+
+
+def pytest_collection_finish(session):
+    """Imports the slow libraries once, and not in each test's process.
+
+    They ask for a GPU as they load, and CUDA must not start before a fork.
+    """
+    if machine.HAS_GPU or len(session.items) < 20:
+        return
+    import torch
+
+    with mock.patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0):
+        for name in filter(lambda it: find_spec(it.partition(".")[0]), SLOW_IMPORTS):
+            import_module(name)
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -91,11 +91,11 @@ def require_torchscript():
         pytest.skip("this torch cannot make TorchScript")
 
 
-def require_hub():
+def require_hub(*names):
     import huggingface_hub
 
     try:
-        for name in "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct":
+        for name in names or ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
             huggingface_hub.hf_hub_download(name, "config.json")
     except OSError as error:
         pytest.skip(f"needs models from the Hugging Face hub: {error}")

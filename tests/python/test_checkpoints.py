@@ -1,6 +1,7 @@
 """Loading safetensors with the files as the backup, and saving them."""
 
 import argparse
+import contextlib
 import io
 import json
 import mmap
@@ -343,6 +344,56 @@ def test_packing_a_folder_overwrites_nothing(tmp_path):
         tms.load(tmp_path / "own", "b", device="cpu")
 
 
+def test_packing_follows_linked_folders_and_keeps_modes(tmp_path):
+    for folder in "model/unet", "shared":
+        tms.save(expected := usual(), f"{tmp_path}/{folder}/")
+    (tmp_path / "shared/model.safetensors").chmod(0o600)
+    (tmp_path / "shared/run.sh").touch(0o750)
+    (tmp_path / "model/vae").symlink_to("../shared")
+    pack(tmp_path / "model", tmp_path / "packed")
+    modes = {it.name: it.stat().st_mode & 0o777 for it in (tmp_path / "packed/vae").iterdir()}
+    assert modes == {"model.safetensors.packed": 0o600, "run.sh": 0o750}
+    assert equal(tms.load(tmp_path / "packed/vae", "a", device="cpu"), expected)
+    (tmp_path / "shared/loop").symlink_to("../model")
+    with pytest.raises(ValueError, match="is a link to a folder that it is in"):
+        pack(tmp_path / "model", tmp_path / "again")
+
+
+def test_a_folder_that_lacks_a_shard_is_not_packed(tmp_path):
+    snapshot = cached(tmp_path / "hub", usual())
+    for name in "model-00002-of-00003.safetensors", "model.safetensors.index.json":
+        (snapshot / name).unlink()
+        with pytest.raises(ValueError, match=r'00002-of-00003.safetensors" is a missing shard'):
+            pack(snapshot, tmp_path / "packed")
+    assert not (tmp_path / "packed").exists()
+
+
+def test_no_flipped_bit_in_a_packed_file_gives_other_tensors(file):
+    tms.save(expected := {"a": weights(256)}, file, packed=True)
+    good, unnoticed = file.read_bytes(), []
+    for bit in range(8 * len(good)):
+        file.unlink()
+        file.write_bytes((int.from_bytes(good, "little") ^ 1 << bit).to_bytes(len(good), "little"))
+        with contextlib.suppress(ValueError, RuntimeError):
+            tms.load(file, "a", device="cpu")
+            unnoticed.append(bit)
+    assert unnoticed == []
+    file.write_bytes(good)
+    assert equal(tms.load(file, "a", device="cpu"), expected)
+
+
+@pytest.mark.parametrize("has_index", [False, True])
+def test_capitals_shards_from_zero_and_nan_load(has_index, tmp_path):
+    expected = usual()
+    shards = {name: f"model-0000{n}-of-00003.SAFETENSORS" for n, name in enumerate(expected)}
+    for name, shard in shards.items():
+        save_file({name: expected[name]}, tmp_path / shard)
+    if has_index:
+        index = {"metadata": {"loss": float("nan")}, "weight_map": shards}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert equal(tms.load(tmp_path, "a", device="cpu"), expected)
+
+
 def test_a_save_keeps_the_mode_of_the_file_that_it_replaces(file):
     file.touch(0o600)
     tms.save(usual(), file)
@@ -379,7 +430,7 @@ def test_a_progress_bar_is_shown_only_when_asked_for(file):
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_save_leaves_no_folder_that_cannot_be_loaded(packed, tmp_path):
     tms.save(expected := usual(), tmp_path, packed=packed)
-    with pytest.raises(ValueError, match="a folder with both forms"):
+    with pytest.raises(ValueError, match="which a loader could read"):
         tms.save(usual(), tmp_path, packed=not packed)
     assert equal(tms.load(tmp_path, "a", device="cpu"), expected)
 

@@ -131,13 +131,13 @@ def test_state_that_is_no_tensor_is_not_left_out_in_silence():
 
     class Stateful(torch.nn.Linear):
         def get_extra_state(self):
-            return 1
+            return id(self)
 
     source, target = (Scaled(torch.ones(4, dtype=torch.int8), torch.ones(1)) for _ in range(2))
     source.zero_point, target.zero_point = 3, 5
     with pytest.raises(ValueError, match="nothing was copied"):
         tms.copy_state([source], [target])
-    with pytest.warns(UserWarning, match="neither a parameter nor a buffer"):
+    with pytest.raises(ValueError, match='differ in "_extra_state"'):
         tms.copy_state(Stateful(2, 2), Stateful(2, 2))
 
 

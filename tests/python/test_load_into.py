@@ -7,7 +7,9 @@ from accelerate import init_empty_weights
 import architectures
 import tms
 from architectures import answer, decoder, encoder_decoder
+from equality import assert_same_values
 from machine import MIB
+from tensors import noise, same
 
 
 def empty_twin(model):
@@ -155,3 +157,86 @@ def test_a_paused_module_keeps_its_weights_if_the_new_ones_do_not_fit(tmp_path):
     torch.cuda.set_per_process_memory_fraction(1.0)
     tms.resume()
     assert torch.equal(model.weight.cpu(), expected)
+
+
+@pytest.mark.parametrize("paused", [False, True])
+@pytest.mark.parametrize("state", ["resident", "paused", "discarded"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_that_are_in_the_tag_keep_their_addresses(dtype, state, paused, device, tmp_path):
+    def build():
+        sizes = (1024, 1000), (7, 3), (512, 2048)
+        return torch.nn.Sequential(*(torch.nn.Linear(*size) for size in sizes))
+
+    tms.save(new := build(), tmp_path)
+    model = build().to(dtype).to(device)
+    with tms.region("a", device=device):
+        neighbour = (expected := noise(1000)).to(device, copy=True)
+    tms.adopt(model, "a", backup=None if state == "discarded" else "auto")
+    aliases = [it.detach() for it in model.parameters()]
+    addresses = [it.data_ptr() for it in aliases]
+    if state != "resident":
+        tms.pause("a")
+    if paused and dtype != torch.float32:
+        with pytest.raises(ValueError, match="a paused load cannot convert it"):
+            tms.load(tmp_path, "a", into=model, paused=True)
+        return
+    tms.load(tmp_path, "a", into=model, paused=paused)
+    assert tms.is_paused("a") == paused
+    tms.resume("a")
+    assert [it.data_ptr() for it in model.parameters()] == addresses
+    for alias, source in zip(aliases, new.parameters(), strict=True):
+        assert same(alias, source.detach().to(dtype))
+    assert same(neighbour, expected)
+    assert tms.stats("a")["live_bytes"] < 1.01 * sum(it.nbytes for it in aliases)
+
+
+def test_a_head_that_differs_from_its_tied_embedding_is_refused(device, tmp_path):
+    state, twin = decoder().state_dict(), empty_twin(decoder(tie_word_embeddings=True))
+    tms.save(state, tmp_path)
+    with pytest.raises(ValueError, match=r"ties it to lm_head\.weight.*tms\.from_pretrained"):
+        tms.load(tmp_path, "a", into=twin, device=device)
+    tms.save(state | {"lm_head.weight": state["model.embed_tokens.weight"].clone()}, tmp_path)
+    tms.load(tmp_path, "a", into=twin, device=device)
+    assert twin.lm_head.weight is twin.model.embed_tokens.weight
+
+
+def test_layers_that_would_overflow_stay_in_float32(tmp_path):
+    (model := encoder_decoder()).save_pretrained(tmp_path)
+    tms.load(tmp_path, "a", into=(twin := empty_twin(model).half()), device="cpu")
+    assert_same_values(twin, type(model).from_pretrained(tmp_path, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_a_lenient_load_does_not_drop_the_scales_of_8_bit_weights(dtype, tmp_path):
+    tms.save({"0.weight": torch.ones(4, 4).to(dtype), "0.weight_scale": torch.ones(())}, tmp_path)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4, bias=False))
+    with pytest.raises(ValueError, match=r"0\.weight: it may need 0\.weight_scale"):
+        tms.load(tmp_path, "a", into=model, strict=False, device="cpu")
+
+
+def test_old_names_are_read_as_the_library_reads_them(tmp_path):
+    from transformers import BertConfig, BertModel
+
+    model = BertModel(BertConfig(hidden_size=24, num_hidden_layers=1, vocab_size=9))
+    state = model.state_dict()
+    tms.save(
+        {it.replace("Norm.weight", "Norm.gamma"): state[it].normal_() for it in state}, tmp_path
+    )
+    tms.load(tmp_path, "a", into=(twin := empty_twin(model)), device="cpu")
+    assert_same_values(twin, model)
+
+
+def test_a_checkpoint_that_its_loader_fuses_is_refused(tmp_path):
+    (model := architectures.experts()).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"its library converts this tensor.*from_pretrained"):
+        tms.load(tmp_path, "a", into=model, strict=False, device="cpu")
+
+
+def test_an_adapter_is_loaded_into_its_model(tmp_path):
+    source, model = architectures.with_lora(), architectures.with_lora()
+    tms.copy_state(
+        *({n: t for n, t in it.state_dict().items() if "lora" not in n} for it in (source, model))
+    )
+    source.save_pretrained(tmp_path)
+    tms.load(tmp_path, "a", into=model, device="cpu")
+    assert_same_values(model, source)

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import signal
 import sys
 from pathlib import Path
 
@@ -51,3 +52,5 @@ def main() -> None:
         getattr(importlib.import_module(f".{options.module}", __name__), options.name)(options)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"tms: {str(error).removeprefix('tms: ')}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

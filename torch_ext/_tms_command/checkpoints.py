@@ -3,9 +3,12 @@
 import argparse
 import os
 import shutil
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+from tms._checkpoint.folders import make_folders
+from tms._checkpoint.interrupts import run_job
 from tms._library import ops
 from tms._table import size_text
 
@@ -33,19 +36,41 @@ def _convert(source: Path, target: Path, *, packed: bool) -> None:
     is_in_place = target.exists() and target.samefile(source)
     if (revision := source / "refs/main").is_file():
         source = source / "snapshots" / revision.read_text().strip()
-    files = sorted(it for it in source.rglob("*") if not it.is_dir() and ".git" not in it.parts)
+    files = sorted(_files_in(source, ()))
     checkpoints = list(filter(_is_checkpoint, files))
+    for folder in {file.parent for file in files}:
+        ops._require_all_shards(os.fsencode(folder))
     if not checkpoints:
         raise ValueError(f"tms: {source} has no safetensors file")
     if not is_in_place:
         _convert_into(target, {it: it.relative_to(source) for it in files}, packed)
-    elif any(it.is_symlink() for it in checkpoints):
+    elif any(it.resolve() != source.resolve() / it.relative_to(source) for it in checkpoints):
         raise ValueError(f"tms: {source} has links, as the hub's cache does; name another target")
     else:
         for file in checkpoints:
-            _convert_file(file, converted := _renamed(file, packed), packed)
-            if converted != file:
-                file.unlink()
+            _convert_in_place(file, packed)
+
+
+def _files_in(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
+    """It follows links, and leaves out git's files and what a crashed save has left behind."""
+    if folder.resolve() in ancestors:
+        raise ValueError(f"tms: {folder} is a link to a folder that it is in")
+    for path in folder.iterdir():
+        if path.name == ".git" or path.name.startswith(".tms-"):
+            continue
+        yield from _files_in(path, (*ancestors, folder.resolve())) if path.is_dir() else [path]
+
+
+def _convert_in_place(file: Path, packed: bool) -> None:
+    """Also after Ctrl-C the folder has one of the two forms, since with both it would not load."""
+    converted = _renamed(file, packed)
+    if converted != file and converted.exists():
+        raise ValueError(f"tms: both {file} and {converted} exist; delete one")
+    try:
+        _convert_file(file, converted, packed)
+    finally:
+        if converted != file and converted.exists():
+            file.unlink()
 
 
 def _convert_into(folder: Path, names: dict[Path, Path], packed: bool) -> None:
@@ -55,27 +80,28 @@ def _convert_into(folder: Path, names: dict[Path, Path], packed: bool) -> None:
     with ExitStack() as undo:
         for file, name in names.items():
             copy = _renamed(folder / name, packed) if _is_checkpoint(file) else folder / name
-            for parent in reversed(copy.parents):
-                if not parent.is_dir():
-                    parent.mkdir()
-                    undo.callback(parent.rmdir)
+            make_folders(copy.parent, undo)
             undo.callback(copy.unlink, missing_ok=True)
             if _is_checkpoint(file):
                 _convert_file(file, copy, packed)
             else:
-                shutil.copyfile(file, copy)
+                shutil.copy(file, copy)
         undo.pop_all()
 
 
+def _original_name(file: Path) -> str:
+    return file.stem if file.suffix.lower() == _PACKED else file.name
+
+
 def _renamed(file: Path, packed: bool) -> Path:
-    return file.with_name(file.name.removesuffix(_PACKED) + _PACKED * packed)
+    return file.with_name(_original_name(file) + _PACKED * packed)
 
 
 def _is_checkpoint(file: Path) -> bool:
-    return file.name.removesuffix(_PACKED).endswith(".safetensors") and file.name[:2] != "._"
+    return _original_name(file).lower().endswith(".safetensors") and file.name[:2] != "._"
 
 
 def _convert_file(source: Path, target: Path, packed: bool) -> None:
     before = source.stat().st_size
-    ops._convert_checkpoint(os.fsencode(source), os.fsencode(target), packed)
+    run_job(ops._begin_converting(os.fsencode(source), os.fsencode(target), packed))
     print(f"{target}: {size_text(target.stat().st_size)}, from {size_text(before)}")

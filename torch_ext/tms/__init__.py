@@ -1,16 +1,15 @@
 """Give tensor memory back, and take it again at the same addresses.
 
-model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device)
-tms.adopt(model, "weights")
-tms.pause("weights")  # The model's memory is free.
-tms.resume("weights")  # The model is back where it was.
+model = tms.from_pretrained(AutoModelForCausalLM, "distilbert/distilgpt2")
+tms.pause()  # The model's memory is free.
+tms.resume()  # The model is back where it was.
 """
 
 from . import _ipc, _launch, distributed  # noqa: F401
 from ._adopt import adopt, keep
 from ._callbacks import MemoryEvent, Shortage, Subscription, observe, on_out_of_memory, set_limit
-from ._checkpoints import load, save
-from ._copy import copy_state, read_backup
+from ._checkpoint import from_pretrained, load, save
+from ._copy import copy_state
 from ._coverage import Coverage, coverage, tag_of
 from ._guard import guard
 from ._library import cmake_prefix_path, library_path
@@ -19,6 +18,7 @@ from ._overlap import Overlap, overlap
 from ._pin import Pin, pin
 from ._queries import device_stats, is_paused, reset_peak_stats, stats, tags
 from ._raw import pluggable_allocator
+from ._read_backup import read_backup
 from ._regions import Backup, capture_all, graph, outside, region, stop_capture
 from ._residency import AsyncLease, Lease, Residency
 from ._summary import summary
@@ -59,6 +59,7 @@ __all__ = [
     "device_stats",
     "distributed",
     "empty_cache",
+    "from_pretrained",
     "graph",
     "guard",
     "is_paused",

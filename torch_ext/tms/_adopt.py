@@ -6,9 +6,10 @@ from . import _adopted, _exports
 from ._arguments import AUTO, Backup, backup_name, retain_choice, tag_name
 from ._library import ops
 from ._logs import logged, warn
+from ._other_state import entries_of, held_tensors
 from ._overlap import tensors_have_moved
 from ._replay import check_replays
-from ._tensors import Search, Tensors, plain_tensors, unwrapped
+from ._tensors import Named, Search, Tensors, plain_tensors, unwrapped
 
 
 @logged
@@ -30,6 +31,7 @@ def adopt(
         gradients=True,
         on_stateless=lambda: _warn_of_stateless_optimizer(tag),
         on_module=modules.append,
+        other_state=_held_or_reported,
     )
     found = [tensor for _, tensor in unwrapped(search(module_or_tensors))]
     tensors = [tensor for tensor in found if not tensor.is_meta]
@@ -56,6 +58,14 @@ def move(
         tensors_have_moved(tensors)
     for device in {tensor.device for tensor in tensors}:
         check_replays(tag, device)
+
+
+def _held_or_reported(prefix: str, part: torch.nn.Module) -> Named:
+    """Torch's quantized layers keep their weights in C++ objects, whose memory cannot move."""
+    if any(isinstance(value, torch.ScriptObject) for value in vars(part).values()):
+        for name in entries_of(part).keys() - {"dtype"}:
+            warn(f'"{prefix}.{name}" is inside an object of torch\'s, so a pause does not free it')
+    return held_tensors(prefix, part)
 
 
 def _held_by_torch(modules: list[torch.nn.Module], tensors: list[torch.Tensor]) -> set[int]:

@@ -16,6 +16,7 @@ import torch
 
 from ._library import ops, unseen
 from ._logs import warn
+from ._other_state import held_tensors
 from ._table import size_text
 from ._tensors import plain_tensors
 
@@ -110,11 +111,14 @@ def _strays_of(adoption: Adoption) -> list[tuple[torch.Tensor, str]]:
     """Each stray, with what keeps it from moving."""
     if (root := adoption.root()) is None:
         return []
-    attributes = list(map(vars, itertools.chain.from_iterable(_levels(root, _tags))))
+    parts = list(itertools.chain.from_iterable(_levels(root, _tags)))
+    attributes = list(map(vars, parts))
     found = [*_values(attributes, "_parameters"), *_values(attributes, "_buffers")]
     if not set(map(type, found)) <= _PLAIN:
         others = (it for it in found if type(it) not in _PLAIN)
         wrapped = [it for it in others if not isinstance(it, _WITHOUT_MEMORY)]
+        # Quantizing gives a parameter of this kind new scales.
+        wrapped += [tensor for part in parts for _, tensor in held_tensors("", part)]
         wrapped += [it.grad for it in wrapped if it.is_leaf and it.grad is not None]
         found = [it for it in found if type(it) in _PLAIN] + plain_tensors(wrapped)
     return unseen(ops._find_strays, found)  # type: ignore[no-any-return]

@@ -1,16 +1,21 @@
-"""Reading tensors that may be paused."""
+"""Copying the state of one model, which may be paused, into another."""
 
 import numbers
 import re
 from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
+from ._backup_reads import reading_backups
 from ._library import ops
 from ._logs import logged, warn
+from ._other_state import EXTRA_STATE, carried_by, entries_of, held_tensors, overrides
 from ._regions import outside
-from ._tensors import Named, Search, Tensors, by_name, parts_of, plain_tensors
+from ._tensors import Named, Search, Tensors, by_name, joined, parts_of
 
 # What torch.compile, activation checkpointing and FSDP add to the name of a module that they wrap.
 WRAPPING = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -18,21 +23,116 @@ WRAPPING = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_mo
 
 @logged
 def copy_state(source: Tensors, target: Tensors) -> None:
-    """Copy each parameter and buffer of `source` into the one of the same name in `target`.
+    """Copy the state of `source` into the tensors of the same names in `target`.
 
     The source may be paused, and stays paused. Dtypes, strides and devices may differ. Buffers that
-    `state_dict` omits are copied too. Work that is queued afterwards on the target's current stream
-    sees the new values.
+    `state_dict` omits are copied too, and so is the rest of what it has, such as scales and extra
+    state. Work that is queued afterwards on the target's current stream sees the new values.
 
     Raises:
         ValueError: Names, shapes or states do not match. It lists them, and nothing is written.
     """
-    sides = [by_name(_described(Search(host_counters=True)(side))) for side in (source, target)]
-    if sides[0].keys() != sides[1].keys():
-        sides = [_without_wrapping(side) for side in sides]
-    ops.copy_state(*sides)
-    if isinstance(source, torch.nn.Module) and (problem := other_state(source)):
-        warn(f"{problem}, and copy_state does not copy that state")
+    given, own = _State.of(source), _State.of(target)
+    if given.tensors.keys() != own.tensors.keys():
+        given, own = given.without_wrapping(), own.without_wrapping()
+    unmatched = sorted(given.extra_states.keys() ^ own.extra_states.keys())
+    if refused := unmatched + _differing(given.fixed, own.fixed):
+        raise ValueError(
+            f"tms: nothing was copied, because the two sides differ in {_listed(refused)}, which "
+            "cannot be written in place. To copy only tensors, pass them in a dict"
+        )
+    extra_states = {name: _extra_state_of(part) for name, part in given.extra_states.items()}
+    ops.copy_state(given.tensors, own.tensors)
+    for name, state in extra_states.items():
+        own.extra_states[name].set_extra_state(state)
+    if skipped := _differing(given.values, own.values):
+        warn(f"copy_state copies only tensors, and so has not copied {_listed(skipped)}")
+
+
+@dataclass
+class _State:
+    """What one side of a copy has, by name."""
+
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    extra_states: dict[str, torch.nn.Module] = field(default_factory=dict)
+    """The modules that have `set_extra_state`."""
+    fixed: dict[str, Any] = field(default_factory=dict)
+    """The state of modules that cannot be written in place, such as a quantizer's block size."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """The values of dicts that are not tensors."""
+
+    @classmethod
+    def of(cls, side: Tensors) -> "_State":
+        state = cls()
+        search = Search(
+            host_counters=True, other_state=state._sort, on_other_value=state.values.__setitem__
+        )
+        state.tensors = by_name(_described(search(side)))
+        return state
+
+    def _sort(self, prefix: str, part: torch.nn.Module) -> Named:
+        """Yields the tensors of a module's other state, and notes the rest of that state."""
+        if not (entries := entries_of(part)):
+            return
+        if overrides(part, "set_extra_state"):
+            self.extra_states[joined(prefix, EXTRA_STATE)] = part
+            entries.pop(EXTRA_STATE, None)
+        writable = {id(tensor) for _, tensor in held_tensors(prefix, part)}
+        for name, parameter in part._parameters.items():
+            # The entries of a quantized parameter are made from what it carries.
+            if any(key.startswith(f"{name}.") for key in entries):
+                entries = {key: it for key, it in entries.items() if not key.startswith(f"{name}.")}
+                entries |= {joined(name, key): it for key, it in carried_by(parameter).items()}
+        for name, value in entries.items():
+            if id(value) in writable:
+                yield joined(prefix, name), value
+            else:
+                self.fixed[joined(prefix, name)] = value
+
+    def without_wrapping(self) -> "_State":
+        # DistributedDataParallel puts this before every name.
+        is_parallel = all(WRAPPING.sub("", name).startswith("module.") for name in self.tensors)
+
+        def renamed(table: dict[str, Any]) -> dict[str, Any]:
+            names = (WRAPPING.sub("", name).removeprefix("module." * is_parallel) for name in table)
+            return by_name(zip(names, table.values(), strict=True))
+
+        return _State(*map(renamed, vars(self).values()))
+
+
+def _differing(given: dict[str, Any], own: dict[str, Any]) -> list[str]:
+    return [name for name, value in given.items() if not _are_equal(value, own.get(name))]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names[:5]) + " and others" * (len(names) > 5)
+
+
+def _extra_state_of(part: torch.nn.Module) -> Any:
+    """A copy, because `set_extra_state` may keep what it is given."""
+
+    def copy(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return deepcopy(leaf)
+        copy_state(leaf, new := torch.empty_like(leaf))
+        return new
+
+    with reading_backups():
+        state = part.get_extra_state()
+    with outside():
+        return tree_map(copy, state)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    def same(one: Any, other: Any) -> bool:
+        if torch.is_tensor(one) and torch.is_tensor(other):
+            return one.dtype == other.dtype and torch.equal(one.cpu(), other.cpu())
+        if hasattr(one, "tolist") and hasattr(other, "tolist"):
+            return bool(one.tolist() == other.tolist())
+        return type(one) is type(other) and bool(one == other)
+
+    leaves = tree_leaves(first), tree_leaves(second)
+    return len(leaves[0]) == len(leaves[1]) and all(map(same, *leaves))
 
 
 def _described(tensors: Named) -> Named:
@@ -51,74 +151,3 @@ def _settings_of(tensor: torch.Tensor) -> Iterator[object]:
     yield from getattr(tensor, "placements", ())
     context = tensor.__tensor_flatten__()[1] if hasattr(tensor, "__tensor_flatten__") else None
     yield from (it for it in tree_leaves(context) if isinstance(it, numbers.Number))
-
-
-def other_state(module: torch.nn.Module) -> str | None:
-    """Torch's quantized layers, for one, keep their weights in neither parameters nor buffers."""
-    for name, part in module.named_modules():
-        kind = type(part)
-        has_other_state = kind.get_extra_state is not torch.nn.Module.get_extra_state or (
-            kind._save_to_state_dict is not torch.nn.Module._save_to_state_dict
-            and not isinstance(part, torch.jit.ScriptModule)
-            and not (part._parameters or part._buffers)
-        )
-        if has_other_state:
-            return f'"{name}" ({kind.__name__}) has state that is neither a parameter nor a buffer'
-    return None
-
-
-def _without_wrapping(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    names = [WRAPPING.sub("", name) for name in tensors]
-    # DistributedDataParallel puts this before every name.
-    if all(name.startswith("module.") for name in names):
-        names = [name.removeprefix("module.") for name in names]
-    return by_name(zip(names, tensors.values(), strict=True))
-
-
-@logged
-def read_backup(tensor: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
-    """A paused tensor's contents, copied from its backup into `out` or into a new CPU tensor.
-
-    `out` may have any device, dtype and strides. On a GPU the copy is queued on the current stream.
-    A wrapper subclass comes back as a wrapper of the same class.
-    """
-    for given in tensor, tensor if out is None else out:
-        if not isinstance(given, torch.Tensor):
-            raise TypeError(
-                f"tms: read_backup takes a tensor, not {type(given).__name__}; "
-                "copy_state takes whole models"
-            )
-    if tensor.is_meta or (out is not None and out.is_meta):
-        raise ValueError("tms: read_backup cannot use a tensor on the meta device")
-    if parts_of(tensor) or (out is not None and parts_of(out)):
-        return _read_wrapper(tensor, out)
-    if out is None:
-        return ops.read_backup(tensor)  # type: ignore[no-any-return]
-    ops.read_backup_into(tensor, out)
-    return out
-
-
-def _read_wrapper(tensor: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-    """One paused part is enough, since a small part such as a scale may be in no tag."""
-    tags = map(ops.tag_of, plain_tensors(tensor))
-    if not any(tag is not None and ops.is_paused(tag) for tag in tags):
-        raise RuntimeError(f"tms: cannot read a {type(tensor).__name__} that is not paused")
-    if out is None:
-        with outside():
-            out = _empty_on_cpu(tensor)
-    copy_state(tensor, out)
-    return out
-
-
-def _empty_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    parts = {name: _empty_on_cpu(part) for name, part in parts_of(tensor).items()}
-    if not parts:
-        return torch.empty_like(tensor, device="cpu")
-    layout = tensor.shape, tensor.stride()
-    if hasattr(tensor, "__tensor_flatten__") and hasattr(tensor, "__tensor_unflatten__"):
-        names, context = tensor.__tensor_flatten__()
-        contents = {name: getattr(tensor, name) for name in names} | parts
-        return type(tensor).__tensor_unflatten__(contents, context, *layout)  # type: ignore[no-any-return]
-    wrapper = torch.Tensor._make_wrapper_subclass(type(tensor), *layout, dtype=tensor.dtype)
-    vars(wrapper).update(vars(tensor) | parts)
-    return wrapper

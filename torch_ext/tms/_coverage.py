@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ._library import ops
 from ._logs import warn
+from ._other_state import held_tensors
 from ._table import name_text, size_text, table
 from ._tensors import Named, Search, Tensors, by_name, plain_tensors, unwrapped
 
@@ -42,7 +43,8 @@ def coverage(tensors: Tensors) -> Coverage:
 
     A module's gradients count, and so do tensors that it holds as plain attributes.
     """
-    found = by_name(_dense(unwrapped(Search(gradients=True, attributes=True)(tensors))))
+    search = Search(gradients=True, attributes=True, other_state=held_tensors)
+    found = by_name(_dense(unwrapped(search(tensors))))
     return Coverage(*ops.coverage(found))
 
 

@@ -9,6 +9,7 @@ import enum
 import sys
 import types
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +25,9 @@ _TRITON_LAUNCHER = "triton.backends."
 
 tags_with_addresses: set[str] = set()
 """The tags whose paused tensors give their `data_ptr`, as under the tools that tms replaces."""
+
+shows_all_addresses = ContextVar("tms.shows_all_addresses", default=False)
+"""Whether every paused tensor gives its `data_ptr`, by which libraries find tied weights."""
 
 
 class Trigger(enum.IntEnum):
@@ -75,6 +79,7 @@ def _address_of(storage: torch.UntypedStorage, caller: str) -> int | None:
         return None
     # Libraries ask for an address in order to find tied weights, but a kernel would fault there.
     is_shown = unseen(ops._is_offloaded, storage) or tag in tags_with_addresses
+    is_shown |= shows_all_addresses.get()
     is_for_kernel = caller.startswith(_KERNEL_LAUNCHERS)
     return address if has_memory or (is_shown and not is_for_kernel) else None
 

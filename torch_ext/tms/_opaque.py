@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-_FIELDS_OF_EVERY_MODULE = vars(torch.nn.Module()).keys()
+FIELDS_OF_EVERY_MODULE = vars(torch.nn.Module()).keys()
 
 
 def is_scripted(part: torch.nn.Module) -> bool:
@@ -35,7 +35,7 @@ def _has_compiled_method(kind: type) -> bool:
 def stored_tensors(parts: Iterable[torch.nn.Module]) -> Iterator[torch.Tensor]:
     """The tensors in plain attributes, lists and dicts, which may be aliases of weights."""
     for attributes in map(vars, parts):
-        for name in attributes.keys() - _FIELDS_OF_EVERY_MODULE:
+        for name in attributes.keys() - FIELDS_OF_EVERY_MODULE:
             value = attributes[name]
             if isinstance(value, dict):
                 value = list(value.values())

@@ -39,8 +39,8 @@ class Patch:
                 self._undo.close()
 
 
-def wrap(undo: ExitStack, owner: type, name: str, around: Callable[..., Any]) -> None:
-    """Has a method call `around`, with the original and then the method's own arguments."""
+def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:
+    """Has a method or a function call `around`, with the original and then its own arguments."""
     original, is_inherited = getattr(owner, name), name not in vars(owner)
 
     @functools.wraps(original)

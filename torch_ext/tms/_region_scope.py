@@ -115,8 +115,9 @@ def _parameters(module: torch.nn.Module, name: str, value: object) -> None:
         if entry.weights is not None:
             entry.weights.discard(module, name)
     for entry in _current()[-1:]:
-        entry.weights = entry.weights or Weights(str(entry.tag))
-        entry.weights.add(module, name)
+        if entry.tag is not None:
+            entry.weights = entry.weights or Weights(entry.tag)
+            entry.weights.add(module, name)
 
 
 def _join(entries: list[_Entry]) -> None:

@@ -16,7 +16,7 @@ Tensors: TypeAlias = Any
 
 Named: TypeAlias = Iterator[tuple[str, torch.Tensor]]
 
-_SETTINGS = type(None), numbers.Number, str, bytes, torch.dtype, torch.device
+SETTINGS = type(None), numbers.Number, str, bytes, torch.dtype, torch.device
 
 
 def joined(prefix: str, name: object) -> str:
@@ -40,6 +40,12 @@ class Search:
     """Called for an optimizer that has not made its state yet."""
     on_module: Callable[[torch.nn.Module], None] = field(default=lambda module: None)
     """Called for each module, before its parts."""
+    other_state: Callable[[str, torch.nn.Module], Iterable[tuple[str, Any]]] = field(
+        default=lambda name, module: ()
+    )
+    """Gives what else a module stands for, under names that begin with the module's."""
+    on_other_value: Callable[[str, object], None] = field(default=lambda name, value: None)
+    """Called for each value of a dict that holds no tensor, such as a number or an array."""
 
     def __call__(self, source: Tensors, name: str = "", in_mapping: bool = False) -> Named:
         if isinstance(source, torch.Tensor):
@@ -51,8 +57,8 @@ class Search:
         elif isinstance(source, Mapping):
             for key, value in source.items():
                 yield from self(value, joined(name, key), in_mapping=True)
-        elif (in_mapping and isinstance(source, _SETTINGS)) or (name and source is None):
-            return
+        elif (in_mapping and _is_plain_data(source)) or (name and source is None):
+            self.on_other_value(name, source)
         elif isinstance(source, Iterable) and not isinstance(source, str | bytes):
             for index, item in enumerate(source):
                 is_named = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
@@ -72,6 +78,7 @@ class Search:
             parameters = list(part.named_parameters(name, recurse=False, remove_duplicate=False))
             yield from parameters
             yield from part.named_buffers(name, recurse=False, remove_duplicate=False)
+            yield from self.other_state(name, part)
             if self.gradients:
                 yield from (
                     (f"{key}.grad", it.grad) for key, it in parameters if it.grad is not None
@@ -88,6 +95,10 @@ class Search:
             for name, tensor in self(state, joined(prefix, f"state.{index}")):
                 if self.host_counters or tensor.dim() > 0 or tensor.device == parameter.device:
                     yield name, tensor
+
+
+def _is_plain_data(value: object) -> bool:
+    return isinstance(value, SETTINGS) or hasattr(value, "__array__")
 
 
 def _parts(
@@ -124,6 +135,19 @@ def parts_of(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     with torch._C.DisableTorchFunctionSubclass():
         parts = _attributes(tensor)
         return parts if parts and not _has_memory(tensor) else {}
+
+
+def rebuilt(wrapper: torch.Tensor, parts: dict[str, torch.Tensor]) -> torch.Tensor:
+    """A wrapper like `wrapper`, over other parts and on their device."""
+    layout = wrapper.shape, wrapper.stride()
+    if hasattr(wrapper, "__tensor_flatten__") and hasattr(wrapper, "__tensor_unflatten__"):
+        names, context = wrapper.__tensor_flatten__()
+        contents = {name: getattr(wrapper, name) for name in names} | parts
+        return type(wrapper).__tensor_unflatten__(contents, context, *layout)  # type: ignore[no-any-return]
+    options = {"dtype": wrapper.dtype, "device": next(iter(parts.values())).device}
+    new = torch.Tensor._make_wrapper_subclass(type(wrapper), *layout, **options)  # type: ignore[arg-type]
+    vars(new).update(vars(wrapper) | parts)
+    return new
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:

@@ -78,8 +78,9 @@ struct Stats {
   std::int64_t frees = 0;
   std::int64_t stitches = 0;  ///< Made, rather than used again.
   std::int64_t stitch_microseconds = 0;
-  std::int64_t stream_waits = 0;  ///< Times that a stream waited to take another's idle memory.
-  std::int64_t driver_calls = 0;  ///< Memory calls made by allocating and freeing.
+  std::int64_t stream_waits = 0;      ///< Times that a stream waited to take another's idle memory.
+  std::int64_t driver_calls = 0;      ///< Memory calls made by allocating and freeing.
+  std::int64_t checkpoint_bytes = 0;  ///< The part of `live_bytes` whose backup is a checkpoint.
 };
 
 /// Who holds a CUDA device's memory.

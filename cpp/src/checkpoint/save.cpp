@@ -1,7 +1,8 @@
+#include "checkpoint/save.h"
+
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <map>
 #include <set>
 
 #include "access/hold.h"
@@ -11,7 +12,7 @@
 namespace tms {
 namespace {
 
-constexpr std::size_t kStaging = std::size_t{64} << 20;
+constexpr std::size_t kBuffer = std::size_t{64} << 20;
 
 core::Stored describe(const std::string& name, const at::Tensor& tensor) {
   const auto refuse = [&](const auto&... reason) {
@@ -35,83 +36,88 @@ core::Stored describe(const std::string& name, const at::Tensor& tensor) {
   return stored;
 }
 
-/// Passes tensors to a writer in row-major order, through a bounded buffer on the CPU.
-class Stager {
- public:
-  Stager(core::Writer& writer, std::size_t total)
-      : writer_(writer), staging_(at::empty({count(std::min(total, kStaging))}, at::kByte)) {}
-
-  /// The tensors must come with the widest elements first, so that each is aligned in the buffer.
-  void add(const at::Tensor& tensor) {
-    if (tensor.nbytes() > staging_.nbytes()) {
-      const std::size_t row = tensor.nbytes() / tensor.size(0);
-      for (const at::Tensor& part : row > staging_.nbytes()
-                                        ? tensor.unbind()
-                                        : tensor.split(count(staging_.nbytes() / row))) {
-        add(part);
-      }
-      return;
-    }
-    if (used_ + tensor.nbytes() > staging_.nbytes()) {
-      flush();
-    }
-    if (tensor.numel() > 0) {
-      const at::Tensor bytes = staging_.narrow(0, count(used_), count(tensor.nbytes()));
-      copies_.push_back({tensor, bytes.view(tensor.scalar_type()).view(tensor.sizes())});
-      used_ += tensor.nbytes();
-    }
-  }
-
-  void flush() {
-    run(std::exchange(copies_, {}));
-    const std::string_view data(static_cast<const char*>(staging_.const_data_ptr()),
-                                std::exchange(used_, 0));
-    checked([&] { writer_.write(bytes(data)); });
-  }
-
- private:
-  core::Writer& writer_;
-  at::Tensor staging_;
-  std::size_t used_ = 0;
-  std::vector<Copy> copies_;
-};
-
-}  // namespace
-
-void save(const NamedTensors& tensors, std::string_view path, Packed packed) {
+const NamedTensors& require_named_well(const NamedTensors& tensors) {
   std::set<std::string_view> names{"__metadata__"};
   for (const auto& [name, tensor] : tensors) {
     TORCH_CHECK_VALUE(names.insert(name).second, "tms: cannot save \"", name,
                       "\": that name is taken");
     TORCH_CHECK_VALUE(tensor.defined(), "tms: cannot save \"", name, "\", which is undefined");
   }
-  const auto hold = access::hold_named(tensors);
-  // The widest elements go first, so that every tensor is aligned in the file.
-  std::map<std::size_t, NamedTensors, std::greater<>> by_width;
+  return tensors;
+}
+
+}  // namespace
+
+Saving::Saving(const NamedTensors& tensors, std::string_view path, Packed packed,
+               const std::map<std::string, std::string>& metadata)
+    : hold_(access::hold_named(require_named_well(tensors))) {
+  // The widest elements go first, so that every tensor is aligned in the file and in the buffer.
+  std::multimap<std::size_t, const NamedTensors::value_type*, std::greater<>> by_width;
   for (const auto& named : tensors) {
-    by_width[named.second.itemsize()].push_back(named);
-  }
-  NamedTensors sorted;
-  for (const auto& [width, same] : by_width) {
-    sorted.insert(sorted.end(), same.begin(), same.end());
+    by_width.emplace(named.second.itemsize(), &named);
   }
   std::vector<core::Stored> described;
   std::size_t total = 0;
-  for (const auto& [name, tensor] : sorted) {
-    total += described.emplace_back(describe(name, tensor)).len;
+  for (const auto& [width, named] : by_width) {
+    total += described.emplace_back(describe(named->first, named->second)).len;
+  }
+  std::vector<core::Note> notes;
+  notes.reserve(metadata.size());
+  for (const auto& [key, value] : metadata) {
+    notes.push_back({std::string(text(key)), std::string(text(value))});
   }
 
   const Outside outside;
-  rust::Box<core::Writer> writer = checked([&] {
+  writer_ = checked([&] {
     return core::begin_saving(bytes(path), {described.data(), described.size()},
-                              packed == Packed::Yes);
+                              {notes.data(), notes.size()}, packed == Packed::Yes);
   });
-  Stager stager(*writer, total);
-  for (const auto& [name, tensor] : sorted) {
-    stager.add(tensor.detach());
+  buffer_ = at::empty({count(std::min(total, kBuffer))}, at::kByte);
+  for (const auto& [width, named] : by_width) {
+    queue(named->second.detach());
   }
-  stager.flush();
-  checked([&] { core::finish_saving(std::move(writer)); });
+}
+
+void Saving::queue(const at::Tensor& tensor) {
+  if (tensor.nbytes() > buffer_.nbytes()) {
+    const std::size_t row = tensor.nbytes() / tensor.size(0);
+    for (const at::Tensor& part :
+         row > buffer_.nbytes() ? tensor.unbind() : tensor.split(count(buffer_.nbytes() / row))) {
+      queue(part);
+    }
+  } else if (tensor.numel() > 0) {
+    parts_.push_back(tensor);
+  }
+}
+
+bool Saving::step() {
+  if (!writer_) {
+    return false;
+  }
+  if (parts_.empty()) {
+    rust::Box<core::Writer> writer = std::move(*writer_);
+    writer_.reset();
+    checked([&] { core::finish_saving(std::move(writer)); });
+    return false;
+  }
+  std::vector<Copy> copies;
+  std::size_t used = 0;
+  for (; !parts_.empty() && used + parts_.front().nbytes() <= buffer_.nbytes();
+       parts_.pop_front()) {
+    const at::Tensor& part = parts_.front();
+    const at::Tensor bytes = buffer_.narrow(0, count(used), count(part.nbytes()));
+    copies.push_back({part, bytes.view(part.scalar_type()).view(part.sizes())});
+    used += part.nbytes();
+  }
+  run(copies);
+  const std::string_view data(static_cast<const char*>(buffer_.const_data_ptr()), used);
+  checked([&] { (*writer_)->write(bytes(data)); });
+  return true;
+}
+
+void save(const NamedTensors& tensors, std::string_view path, Packed packed) {
+  for (Saving saving(tensors, path, packed); saving.step();) {
+  }
 }
 
 }  // namespace tms

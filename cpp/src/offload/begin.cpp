@@ -1,7 +1,5 @@
 /// Beginning an offload: moving tensors into it, all or none.
 
-#include <c10/core/InferenceMode.h>
-
 #include <algorithm>
 #include <map>
 #include <set>
@@ -123,8 +121,7 @@ c10::DataPtr copy_into(const WeightSet& set, const c10::Storage& storage) {
   if (storage.nbytes() == 0) {
     return {nullptr, set.device};
   }
-  const at::Tensor source = view_of(storage, caffe2::TypeMeta::Make<std::uint8_t>());
-  source.unsafeGetTensorImpl()->set_sizes_contiguous({count(storage.nbytes())});
+  const at::Tensor source = bytes_of(storage);
   const at::Tensor target = empty_in_tag(set.tag, set.device, storage.nbytes());
   target.copy_(is_in_backup(source) ? read_backup(source) : source);
   return target.storage().set_data_ptr({nullptr, set.device});
@@ -138,13 +135,7 @@ void move_to(Member& member, c10::Device device) {
   member.storage = c10::Storage(c10::Storage::use_byte_size_t(), member.storage.nbytes(),
                                 {nullptr, device}, &allocator_for(device.type()), true);
   for (const at::Tensor& tensor : member.tensors) {
-    const c10::InferenceMode mode(tensor.is_inference());
-    const at::Tensor moved = view_of(member.storage, tensor.dtype());
-    moved.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
-                                                       tensor.storage_offset());
-    moved._set_conj(tensor.is_conj());
-    moved._set_neg(tensor.is_neg());
-    tensor.set_data(moved);
+    set_storage(tensor, member.storage);
   }
 }
 

@@ -1,3 +1,4 @@
+#include "checkpoint/load.h"
 #include "cuda/support.h"
 #include "internals.h"
 #include "ops/define.h"
@@ -83,6 +84,15 @@ void define_switches(torch::Library& library) {
          [](const HeldPending& held) { return held->handle.done(); });
   define(library, "_outstanding(" + pending + " pending) -> int",
          [](const HeldPending& held) { return Internals::outstanding(held->handle); });
+  define(library, "_cancel(" + pending + " pending) -> ()",
+         [](const HeldPending& held) { Internals::cancel(held->handle); });
+  define(
+      library,
+      "_overwrite_async(str tag, Tensor[] sources, Tensor[] targets, bool preloads) -> " + pending,
+      [](Name tag, at::TensorList sources, at::TensorList targets, bool preloads) {
+        return HeldPending::make(overwrite_async(tag, sources, targets, preloads));
+      });
+  take_views_as_they_are(library, "_overwrite_async");
   define(library, "wait(" + pending + " pending) -> (int, int, float)",
          [](const HeldPending& held) { return tuple(held->handle.wait()); });
   define(library, "wait_stream(" + pending + " pending, Stream stream) -> ()",

@@ -3,6 +3,7 @@
 pub(crate) mod background;
 pub(crate) mod claims;
 pub(crate) mod headroom;
+pub(crate) mod mappings;
 mod numa;
 pub(crate) mod pages;
 pub(crate) mod parallel;

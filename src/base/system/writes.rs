@@ -1,4 +1,4 @@
-//! Noticing that a file has been written to.
+//! Noticing that a file has been written to, and pacing writes of our own.
 //!
 //! No one signal is enough. `cp -p` restores the modification time, a rename moves the change time,
 //! and a write through a mapping may move neither. But inotify reports each write and each writer
@@ -178,4 +178,20 @@ fn stamp(file: &File, watch: Option<&Watch>) -> io::Result<Stamp> {
         links: metadata.nlink(),
         events: watch.map(Watch::events).unwrap_or_default(),
     })
+}
+
+/// Starts to write all of `file` to its disk, and waits for the part before the offset `awaited`.
+pub(crate) fn write_back(file: &File, awaited: u64) -> io::Result<()> {
+    let sync = |len: u64, flags| {
+        // SAFETY: the call takes no pointer. A length of 0 means the whole file.
+        match unsafe { libc::sync_file_range(file.as_raw_fd(), 0, len.cast_signed(), flags) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    };
+    // A file system that lacks the call leaves all the work to `fsync`.
+    if sync(0, libc::SYNC_FILE_RANGE_WRITE).is_err() || awaited == 0 {
+        return Ok(());
+    }
+    sync(awaited, libc::SYNC_FILE_RANGE_WAIT_BEFORE)
 }

@@ -1,18 +1,34 @@
-//! Giving a checkpoint's tensors their places in a tag.
+//! Giving tensors paused blocks in a tag, and giving paused blocks new contents.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use super::Core;
-use crate::base::error::{Error, Result};
+use super::switching::heaps_of;
+use crate::base::error::{Error, Result, contain_panic};
 use crate::base::policy::{BackupKind, Policy};
-use crate::base::units::{Address, Bytes};
-use crate::checkpoint::{self, Tensor};
+use crate::base::system::parallel;
+use crate::base::units::{Address, Bytes, Span};
+use crate::checkpoint::{self, Location, Tensor};
 use crate::driver::{Class, DeviceId, Stream};
-use crate::heap::Kind;
+use crate::heap::{self, Checkout, Kind};
 use crate::runtime::trace::Event;
+use crate::runtime::turns::Intent;
+use crate::store;
+use crate::switch::{Pending, Report};
+use crate::transfer::Options;
+
+/// Where new blocks go.
+#[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "the types say it")]
+pub struct Destination<'a> {
+    pub tag: &'a str,
+    pub device: DeviceId,
+    pub stream: Stream,
+}
 
 impl Core {
-    /// Gives each tensor of the checkpoint at `path` a paused block, which the next resume of `tag`
+    /// Gives each tensor of the checkpoint at `path` a paused block, which the next resume of the tag
     /// fills from the files. An empty tensor gets no block.
     ///
     /// What changes later is saved to the disk if the tag's backups go there, and otherwise to an
@@ -20,43 +36,118 @@ impl Core {
     pub fn place_checkpoint(
         &self,
         path: &Path,
-        tag: &str,
-        device: DeviceId,
-        stream: Stream,
+        to: Destination<'_>,
     ) -> Result<Vec<(Tensor, Option<Address>)>> {
         let place = || {
-            let (all, device, options) =
-                (checkpoint::open(path, &self.notifier)?, self.device(device)?, self.options()?);
-            let backup =
-                if self.backs_up_to_disk(tag) { BackupKind::Disk } else { BackupKind::Auto };
-            let route = self.route(tag, Policy { backup, retain: Some(true) })?;
-            let tensors: Vec<_> = all.iter().filter(|(_, it)| it.len > Bytes::ZERO).collect();
-            let mut starts = Vec::new();
-            if !tensors.is_empty() {
-                let _turn = self.take_turn(&route.tag);
-                let kind = Kind { policy: route.policy, class: Class::Large };
-                let heap = route.tag.open_heap(device, kind, &self.heaps);
-                let heap =
-                    heap.ok_or_else(|| Error::InvalidState("the tag has been removed".into()))?;
-                let mut checkout = heap.check_out();
-                let lens = tensors.iter().map(|(_, it)| it.len.round_up(device.traits.alignment));
-                let _admission = route.tag.admit(lens.sum())?;
-                starts = checkout.place_from_checkpoint(&tensors, stream, &options)?;
-                for (start, (_, tensor)) in starts.iter().zip(&tensors) {
-                    let (address, bytes, device) = (start.0, tensor.len.0, device.id.index());
-                    self.recorder.record(
-                        Event::Allocate { address, bytes, device, stream: stream.0 },
-                        &heap.account,
-                    );
-                }
-            }
-            let mut starts = starts.into_iter();
-            let with_start = |(_, tensor): (_, Tensor)| {
-                let start = if tensor.len > Bytes::ZERO { starts.next() } else { None };
-                (tensor, start)
-            };
-            Ok(all.into_iter().map(with_start).collect())
+            let all = checkpoint::open(path, &self.notifier)?;
+            let located = all.iter().map(|(file, tensor)| {
+                (tensor.len > Bytes::ZERO).then(|| ((file.clone(), tensor.offset), tensor.len))
+            });
+            let starts = self.place_in_files(&located.collect::<Vec<_>>(), to)?;
+            Ok(all.into_iter().map(|(_, tensor)| tensor).zip(starts).collect())
         };
-        place().map_err(|error: Error| error.during(format!("load a checkpoint into tag {tag:?}")))
+        let action = || format!("load a checkpoint into tag {:?}", to.tag);
+        place().map_err(|error: Error| error.during(action()))
+    }
+
+    /// The same for each of `sources` that is mapped from a safetensors file and is unchanged.
+    pub fn place_mapped(
+        &self,
+        sources: &[&[u8]],
+        to: Destination<'_>,
+    ) -> Result<Vec<Option<Address>>> {
+        let found = checkpoint::find_mapped(sources, &self.notifier).into_iter().zip(sources);
+        let located: Vec<_> = found.map(|(it, source)| Some((it?, Bytes(source.len())))).collect();
+        let placed = self.place_in_files(&located, to);
+        placed.map_err(|error| error.during(format!("load a checkpoint into tag {:?}", to.tag)))
+    }
+
+    /// Gives each of `sources`, of which none is empty, a paused block with a copy in its backup.
+    pub fn place_copies(&self, sources: &[&[u8]], to: Destination<'_>) -> Result<Vec<Address>> {
+        let lens: Vec<_> = sources.iter().map(|source| Bytes(source.len())).collect();
+        let placed = self.place_paused(&lens, to, None, |checkout, blocks, options| {
+            checkout.back_with_copies(blocks, sources, options)
+        });
+        placed.map_err(|error| error.during(format!("back tensors up in tag {:?}", to.tag)))
+    }
+
+    /// Copies between the blocks of `tag`, which is paused, on a thread of its own. Each copy is a source
+    /// and its target. With `preloads` it also does the work of the tag's next resume, except for the
+    /// sources. If it fails or is cancelled, the tag is as it was.
+    pub fn overwrite_async(
+        self: &Arc<Self>,
+        tag: &str,
+        copies: Vec<(Span, Address)>,
+        preloads: bool,
+    ) -> Result<Arc<Pending>> {
+        let (tags, options) = (self.find(&[tag])?, self.options()?);
+        self.require_unheld(&tags[0])?;
+        let turn = self.turns.join([(tags[0].name.clone(), Intent::Other)]);
+        let (core, handle) = (self.clone(), Arc::new(Pending::default()));
+        let pending = handle.clone();
+        let work = move || {
+            turn.wait();
+            let attempt = || {
+                let mut checkouts: Vec<_> = heaps_of(&tags).map(|heap| heap.check_out()).collect();
+                heap::overwrite(&mut checkouts, &copies, preloads, &options, &pending.progress)
+            };
+            let result = contain_panic(|| core.with_room(true, attempt));
+            let explain = |error: Error| error.during(format!("load into tag {:?}", tags[0].name));
+            pending.end(result.map(|()| Report::default()).map_err(|error| explain(error).into()));
+        };
+        parallel::named().spawn(work).map_err(Error::system("pthread_create"))?;
+        Ok(handle)
+    }
+
+    /// Maps `len` bytes of a new scratch file, whose pages the kernel can write out and drop. The file
+    /// goes when the caller unmaps it.
+    pub fn map_scratch(&self, len: Bytes) -> Result<Address> {
+        store::map_scratch(&self.settings().disk_directory(), len)
+    }
+
+    fn place_in_files(
+        &self,
+        wanted: &[Option<(Location, Bytes)>],
+        to: Destination<'_>,
+    ) -> Result<Vec<Option<Address>>> {
+        let (locations, lens): (Vec<_>, Vec<_>) = wanted.iter().flatten().cloned().unzip();
+        let starts = self.place_paused(&lens, to, Some(true), |checkout, blocks, options| {
+            checkout.back_with_files(blocks, &locations, options)
+        });
+        let mut starts = starts?.into_iter();
+        Ok(wanted.iter().map(|it| it.as_ref().and_then(|_| starts.next())).collect())
+    }
+
+    /// Places paused blocks, and has `fill` give them their contents.
+    fn place_paused(
+        &self,
+        lens: &[Bytes],
+        Destination { tag, device, stream }: Destination<'_>,
+        retain: Option<bool>,
+        fill: impl FnOnce(&mut Checkout, &[Span], &Options) -> Result<()>,
+    ) -> Result<Vec<Address>> {
+        let (device, options) = (self.device(device)?, self.options()?);
+        let backup = if self.backs_up_to_disk(tag) { BackupKind::Disk } else { BackupKind::Auto };
+        let route = self.route(tag, Policy { backup, retain })?;
+        if lens.is_empty() {
+            return Ok(Vec::new());
+        }
+        let _turn = self.take_turn(&route.tag);
+        let kind = Kind { policy: route.policy, class: Class::Large };
+        let heap = route.tag.open_heap(device, kind, &self.heaps);
+        let heap = heap.ok_or_else(|| Error::InvalidState("the tag has been removed".into()))?;
+        let mut checkout = heap.check_out();
+        let total = lens.iter().map(|len| len.round_up(device.traits.alignment)).sum();
+        let _admission = route.tag.admit(total)?;
+        let blocks = checkout.place_paused(lens, stream)?;
+        for block in &blocks {
+            let (address, bytes, device) = (block.start.0, block.len().0, device.id.index());
+            let event = Event::Allocate { address, bytes, device, stream: stream.0 };
+            self.recorder.record(event, &heap.account);
+        }
+        let starts = blocks.iter().map(|block| block.start);
+        fill(&mut checkout, &blocks, &options)
+            .inspect_err(|_| starts.clone().for_each(|start| _ = self.free(start)))?;
+        Ok(starts.collect())
     }
 }

@@ -24,6 +24,7 @@ use rustc_hash::FxHashSet;
 
 pub use self::access::{Closed, Hold, Listener};
 pub use self::blocks::{Freed, Route};
+pub use self::loading::Destination;
 pub use self::offloading::Source;
 use self::pins::Pins;
 use crate::base::error::{Error, Result};

@@ -9,9 +9,8 @@ use super::access::Closing;
 use crate::base::error::{Error, MISUSE, Result, contain_panic};
 use crate::base::policy::BackupKind;
 use crate::base::settings;
-use crate::base::span_set::SpanSet;
 use crate::base::system::parallel;
-use crate::base::units::{Bytes, PAGE, Span};
+use crate::base::units::{Bytes, Span};
 use crate::driver::DeviceId;
 use crate::heap::{Amount, Heap};
 use crate::runtime::tag::{Mistake, Tag};
@@ -106,19 +105,6 @@ impl Core {
             let loaded = self.with_room(true, || heap.check_out().preload(room, &options));
             room -=
                 loaded.map_err(|error| error.during(format!("resume a part of tag {tag:?}")))?;
-        }
-        Ok(())
-    }
-
-    /// Does the work of `tag`'s next resume, except for the pages of `spans`. The tag stays paused.
-    pub fn preload_around(&self, tag: &str, spans: &[Span]) -> Result<()> {
-        let (tags, options) = (self.find(&[tag])?, self.options()?);
-        let _turn = self.take_turn(&tags[0]);
-        let spared: SpanSet = spans.iter().map(|span| span.round_out(PAGE)).collect();
-        let pages = spared.gaps(Span::ALL).collect();
-        for heap in heaps_of(&tags).filter(|heap| heap.can_preload()) {
-            let loaded = self.with_room(true, || heap.check_out().preload_within(&pages, &options));
-            loaded.map_err(|error| error.during(format!("resume tag {tag:?}")))?;
         }
         Ok(())
     }
@@ -227,9 +213,11 @@ impl Core {
             let Ok(request) = receive.recv() else { return };
             let result = contain_panic(|| core.run(&request, outcome, &|| ()));
             // The caller may never ask for the result, and may look at the log as soon as it is set.
-            result.as_ref().err().inspect(|error| {
-                tracing::warn!("in the background, cannot {}: {error}", request.describe());
-            });
+            result.as_ref().err().filter(|it| !matches!(it.cause(), Error::Cancelled)).inspect(
+                |error| {
+                    tracing::warn!("in the background, cannot {}: {error}", request.describe());
+                },
+            );
             let _ = core.end(request, result);
         };
         parallel::named().spawn(work).map_err(Error::system("pthread_create"))?;
@@ -314,7 +302,7 @@ impl Core {
     }
 }
 
-fn heaps_of(tags: &[Arc<Tag>]) -> impl Iterator<Item = Arc<Heap>> {
+pub(super) fn heaps_of(tags: &[Arc<Tag>]) -> impl Iterator<Item = Arc<Heap>> {
     tags.iter().flat_map(|tag| {
         let mut heaps = tag.heaps();
         // A partial pause takes from the front: first what it need not copy, and small blocks last.

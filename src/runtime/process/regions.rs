@@ -175,14 +175,13 @@ pub(crate) fn join(id: u64) {
     with_stack(|entries| entries.extend(entry.map(|it| Entry { origin: Origin::Joined, ..it })));
 }
 
-/// The ids of the regions that apply to this thread now, innermost last.
+/// The ids of the regions that apply to this thread now, innermost last. The first may be one that
+/// opts out of those beneath it.
 pub(crate) fn current() -> Vec<u64> {
     with_stack(|entries| {
-        let applying = entries.iter().rev().filter(|entry| entry.applies());
-        let regions = applying.take_while(|entry| matches!(entry.target, Target::In(_)));
-        let mut ids: Vec<_> = regions.map(|entry| entry.scope.id).collect();
-        ids.reverse();
-        ids
+        let applying: Vec<_> = entries.iter().filter(|entry| entry.applies()).collect();
+        let first = applying.iter().rposition(|entry| matches!(entry.target, Target::Outside(_)));
+        applying[first.unwrap_or(0)..].iter().map(|entry| entry.scope.id).collect()
     })
 }
 

@@ -1,0 +1,49 @@
+"""Letting code that only inspects a model, such as `state_dict`, run while the model is paused."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ._library import ops
+from ._methods import shows_all_addresses
+from ._regions import outside
+from ._tensors import parts_of
+
+
+class _ReadBackups(TorchDispatchMode):
+    """An op that would read a tensor in a tag gets a copy on the CPU instead."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        arguments = args, kwargs or {}
+        reads = func.namespace == "aten" and not (func.is_view or func._schema.is_mutable)
+        if reads and any(map(_is_tagged, tree_leaves(arguments))):
+            arguments = tree_map_only(torch.Tensor, _on_cpu, arguments)
+        return func(*arguments[0], **arguments[1])
+
+
+def _is_tagged(value: object) -> bool:
+    is_plain = isinstance(value, torch.Tensor) and not value.is_meta and not parts_of(value)
+    return is_plain and ops.tag_of(value) is not None
+
+
+def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    if not _is_tagged(tensor):
+        return tensor.cpu()
+    copy = torch.empty_like(tensor, device="cpu")
+    ops.copy_state({"tensor": tensor}, {"tensor": copy})
+    return copy
+
+
+@contextmanager
+def reading_backups() -> Iterator[None]:
+    """Inside, this thread's ops read paused and offloaded tensors, and give results on the CPU."""
+    token = shows_all_addresses.set(True)
+    try:
+        with outside(), _ReadBackups():
+            yield
+    finally:
+        shows_all_addresses.reset(token)

@@ -1,0 +1,135 @@
+"""Giving a checkpoint's tensors to a module, all or none."""
+
+import threading
+
+import torch
+
+from .. import _adopted
+from .._copy import copy_state
+from .._library import ops
+from .._overlap import tensors_have_moved
+from .._raw_reads import is_offloaded
+from .._regions import outside, region
+from .._tensors import parts_of
+from .interrupts import wait_or_cancel
+from .matching import Matching, Target, targets_of
+from .moving import Others
+
+
+class Filling:
+    """`match` and `overwrite` may fail, and then change nothing. `apply` does the rest."""
+
+    def __init__(self, module: torch.nn.Module, tag: str, *, strict: bool, paused: bool) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"tms: `into` takes a module, not {type(module).__name__}")
+        self._module, self._tag, self._is_strict, self._is_paused = module, tag, strict, paused
+        self._targets = targets_of(module)
+        if any(is_offloaded(target.tensor) for target in self._targets):
+            raise ValueError(
+                "tms: cannot load into an offloaded module. Load into a new one, and offload that"
+            )
+        saved = [target.tensor for target in self._targets if target.is_saved]
+        candidates = [*filter(self._is_in_tag, saved), *(it for it in saved if it.is_cuda)]
+        self.device = candidates[0].device if candidates else None
+        self._new: dict[Target, torch.Tensor] = {}
+        """The new data of each target, which is in the tag."""
+
+    def _is_in_tag(self, tensor: torch.Tensor) -> bool:
+        return not tensor.is_meta and not parts_of(tensor) and ops.tag_of(tensor) == self._tag
+
+    def match(self, tensors: dict[str, torch.Tensor], device: torch.device) -> None:
+        """Takes from `tensors` what the module needs, and frees the rest."""
+        for target in self._targets:
+            target.stays = self._is_in_tag(target.tensor) and target.tensor.device == device
+        Matching(self._module, self._targets, tensors, self._is_strict, not self._is_paused).run()
+        self._new = {it: tensors[it.source] for it in self._targets if it.source is not None}
+        tensors.clear()
+        self._copy_the_rest(device)
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether any tensor that keeps its address will have no memory when it gets its data."""
+        staying = [target.tensor for target in self._new if target.stays]
+        return bool(staying) and (self._is_paused or any(map(_is_away, staying)))
+
+    def _copy_the_rest(self, device: torch.device) -> None:
+        """Copies what has another dtype, and what only the module has. Either may be paused."""
+        sources, copies, overwrites = {}, {}, self.overwrites
+        with region(self._tag, device=device):
+            for target in self._targets:
+                source, name = self._new.get(target, target.tensor), target.names[0]
+                if target.stays and (overwrites or source is target.tensor):
+                    continue
+                if source is target.tensor or source.dtype != target.dtype:
+                    copy = torch.empty_like(source, dtype=target.dtype, device=device)
+                    sources[name], copies[name], self._new[target] = source, copy, copy
+        if sources:
+            copy_state(sources, copies)
+
+    def overwrite(self, is_interrupted: threading.Event) -> None:
+        """Gives the tensors that stay their data, in their backups. The tag is paused."""
+        away = []
+        for target in [target for target in self._new if target.stays]:
+            source, tensor = self._new[target], target.tensor
+            is_alike = source.dtype == tensor.dtype and tensor.is_contiguous()
+            if not (is_alike and _is_away(tensor)) and not is_interrupted.is_set():
+                with outside():
+                    self._new[target] = torch.empty_like(tensor, device="cpu")
+                copy_state(source, self._new[target])
+                if _is_away(tensor):
+                    ops._move_loaded([self._new[target]], self._tag, tensor.device, Others.STORED)
+            away += [target] * _is_away(tensor)
+        if is_interrupted.is_set():
+            raise KeyboardInterrupt
+        sources, tensors = [self._new[it] for it in away], [it.tensor for it in away]
+        pending = ops._overwrite_async(self._tag, sources, tensors, not self._is_paused)
+        wait_or_cancel(pending, is_interrupted)
+        torch.autograd.graph.increment_version(tensors)
+        for target in away:
+            del self._new[target]
+
+    def apply(self) -> dict[str, torch.Tensor]:
+        """Returns the module's tensors under the checkpoint's names."""
+        _copy_in_place({it.tensor: data for it, data in self._new.items() if it.stays})
+        moving = {target: data for target, data in self._new.items() if not target.stays}
+        old = [target.tensor for target in moving]
+        for target, data in moving.items():
+            target.tensor = _successor(target.tensor, data)
+            for table, key in target.places:
+                table[key] = target.tensor
+        tensors_have_moved(old)
+        self._new.clear()
+        _adopted.follow(list(self._module.modules()), self._tag)
+        return {it.source: it.tensor for it in self._targets if it.source is not None}
+
+    def close(self) -> None:
+        """Frees the new tensors, which a traceback would otherwise keep."""
+        self._new = {}
+
+
+def _is_away(tensor: torch.Tensor) -> bool:
+    """Whether a pause has taken the tensor's memory, which under a mapped backup it does not."""
+    _, _, has_memory = ops._before_raw_use(tensor.untyped_storage())
+    return not has_memory
+
+
+def _copy_in_place(sources: dict[torch.Tensor, torch.Tensor]) -> None:
+    """It waits for the GPUs, because the program's streams are not those of this thread."""
+    gpus = {tensor.device for tensor in sources if tensor.is_cuda}
+    for gpu in gpus:
+        torch.cuda.synchronize(gpu)
+    for tensor, source in sources.items():
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.copy_(source)
+    for gpu in gpus:
+        torch.cuda.synchronize(gpu)
+
+
+def _successor(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """`old` with new data, so that an optimizer still knows it. A meta tensor is replaced."""
+    if not old.is_meta:
+        old.grad, old.data = None, data
+        return old
+    new = torch.Tensor._make_subclass(type(old), data, old.requires_grad)
+    vars(new).update(vars(old))
+    return new

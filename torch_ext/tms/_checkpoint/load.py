@@ -1,0 +1,127 @@
+"""Loading safetensors into a tag."""
+
+import errno
+import gc
+import os
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+import torch
+
+from .. import _switching
+from .._arguments import Device, device_of, tag_name
+from .._library import ops
+from .._logs import logged
+from .._overlap import tags_have_switched
+from .._replay import check_replays
+from .filling import Filling
+from .interrupts import run_to_its_end, wait_or_cancel
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+@logged
+def load(
+    path: PathLike,
+    tag: str,
+    *,
+    into: torch.nn.Module | None = None,
+    device: Device = None,
+    paused: bool = False,
+    strict: bool = True,
+    progress: bool = False,
+) -> dict[str, torch.Tensor]:
+    """Load safetensors into `tag`, with the files as its backup, and return the tensors by name.
+
+    A pause copies only what has changed since the load, and never writes to the files.
+
+    Args:
+        path: A file, the index of a sharded checkpoint, or a folder.
+        into: A module that is to get the tensors as its parameters and buffers, all or none. It
+            may be on the meta device. Those that are in `tag` already keep their addresses.
+        device: By default the device on which `tag` has the module, or else the module's GPU, or
+            else the current GPU if there is one, or else the CPU.
+        paused: Read only the headers, and leave the tag paused.
+        strict: Whether the module and the checkpoint must have the same names. Otherwise a tensor
+            that the checkpoint lacks keeps its values, and one that the module lacks is left out.
+        progress: Show a progress bar, which needs tqdm.
+
+    Raises:
+        ValueError: The files are not a whole checkpoint, or do not match the module. It lists what
+            does not match, and the module stays as it is.
+    """
+    tag, path = tag_name(tag), Path(path).expanduser()
+    if not path.exists():
+        hint = "tms: no such file or folder; huggingface_hub.snapshot_download gives a hub model's"
+        raise FileNotFoundError(errno.ENOENT, hint, str(path))
+    filling = None if into is None else Filling(into, tag, strict=strict, paused=paused)
+    target = ops._one_device(device_of(device) or (filling and filling.device))
+
+    def finish(is_interrupted: threading.Event) -> None:
+        overwrites = filling is not None and filling.overwrites
+        if filling and overwrites:
+            _switching.pause(tag)
+            filling.overwrite(is_interrupted)
+        elif not paused:
+            resume(tag, is_interrupted, progress)
+        if filling:
+            tensors.update(filling.apply())
+        if paused:
+            _switching.pause(tag)
+        elif overwrites:
+            _switching.resume(tag)
+
+    tensors: dict[str, torch.Tensor] = {}
+    with removing_if_unused(tag):
+        try:
+            tensors.update(ops._place_checkpoint(os.fsencode(path), tag, target))
+            if filling:
+                filling.match(tensors, target)
+            run_to_its_end(finish)
+        except BaseException:
+            tensors.clear()
+            raise
+        finally:
+            if filling:
+                filling.close()
+    check_replays(tag, target)
+    return tensors
+
+
+@contextmanager
+def removing_if_unused(tag: str) -> Iterator[None]:
+    """If the body fails, a tag that it has made goes again, unless a tensor has stayed in it."""
+    is_new = tag not in ops.tags()
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        if is_new and tag in ops.tags():
+            if ops.stats(tag)["live_bytes"]:
+                gc.collect()
+            if not ops.stats(tag)["live_bytes"]:
+                _switching.remove(tag)
+        raise
+
+
+def resume(tag: str, is_interrupted: threading.Event, shows_progress: bool = False) -> None:
+    """`tms.resume`, except that it can be stopped."""
+    try:
+        if not shows_progress:
+            return wait_or_cancel(ops.resume_async([tag]), is_interrupted)
+        from tqdm.auto import tqdm
+
+        total = ops.stats(tag)["paused_bytes"]
+        with tqdm(desc=f"Loading {tag}", total=total, unit="B", unit_scale=True) as bar:
+
+            def show(left: int) -> None:
+                bar.update(max(0, total - left - bar.n))
+
+            wait_or_cancel(ops.resume_async([tag]), is_interrupted, show)
+            show(0)
+    finally:
+        tags_have_switched([tag])

@@ -1,0 +1,49 @@
+"""Moving the tensors that another loader has made into a tag."""
+
+import enum
+
+import torch
+
+from .._adopt import move
+from .._library import ops
+from .._overlap import tensors_have_moved
+from .._tensors import parts_of, plain_tensors, rebuilt
+
+
+class Others(enum.IntEnum):
+    """What becomes of a tensor that no file has, as in `load.h`."""
+
+    STAY = 0
+    COPIED = 1
+    STORED = 2
+
+
+def move_loaded(
+    tensors: list[torch.Tensor],
+    modules: list[torch.nn.Module],
+    tag: str,
+    device: torch.device | None,
+    others: Others,
+) -> None:
+    """Moves those of `tensors` that are in no tag. With no device, each stays on its own."""
+    plain = [tensor for tensor in plain_tensors(tensors) if ops.tag_of(tensor) is None]
+    in_place = [it for it in plain if device is None or (it.is_cuda and it.device == device)]
+    if device is not None:
+        staying = set(map(id, in_place))
+        ops._move_loaded([it for it in plain if id(it) not in staying], tag, device, others)
+    if others != Others.STAY:
+        move(in_place, tag, modules)
+    for tensor in tensors:
+        _follow_parts(tensor)
+    tensors_have_moved(plain)
+
+
+def _follow_parts(wrapper: torch.Tensor) -> None:
+    """A wrapper subclass keeps its own note of its device, and only a new wrapper has a new one."""
+    parts = parts_of(wrapper)
+    for part in parts.values():
+        _follow_parts(part)
+    if parts and all(part.device != wrapper.device for part in parts.values()):
+        new = rebuilt(wrapper, parts).requires_grad_(wrapper.requires_grad)
+        vars(new).update(vars(wrapper) | vars(new))
+        torch.utils.swap_tensors(wrapper, new)

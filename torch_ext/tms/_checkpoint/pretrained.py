@@ -1,0 +1,145 @@
+"""Loading a model as its own library does, into a tag.
+
+The library loads onto the CPU, where a tensor that it passes on unchanged is only a mapping of its
+file, and costs nothing. tms then gives each such tensor that file as its backup.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from .. import _adopted, _switching
+from .._arguments import Device, device_of, size, tag_name
+from .._library import ops
+from .._logs import logged
+from .._offload import offload
+from .._other_state import held_tensors
+from .._region_scope import RegionScope
+from .._replay import check_replays
+from .._tensors import Search
+from . import libraries
+from .interrupts import run_to_its_end
+from .load import removing_if_unused, resume
+from .moving import Others, move_loaded
+
+_STRATEGIES = "auto", "balanced", "balanced_low_0", "sequential"
+
+
+@logged
+def from_pretrained(
+    cls: Any,
+    name_or_path: Any,
+    *,
+    tag: str | None = None,
+    device: Device = None,
+    paused: bool = False,
+    budget_bytes: float | None = None,
+    **kwargs: Any,
+) -> Any:
+    """What `cls.from_pretrained(name_or_path, **kwargs)` gives, on `device` and in `tag`.
+
+    Each tensor that the library passes on unchanged has its file as its backup. One that it casts,
+    fuses or makes up has an ordinary backup.
+
+    Args:
+        cls: A class of transformers, diffusers or PEFT, for a model or a pipeline.
+        tag: By default the name or the path.
+        device: By default the current GPU if there is one, or else the CPU.
+        paused: Leave the tag paused, and take none of the device's memory.
+        budget_bytes: Offload the model into this much of the device, without it ever being whole.
+    """
+    if not callable(getattr(cls, "from_pretrained", None)):
+        raise TypeError(
+            f"tms: expected a class with a from_pretrained, such as AutoModel, not {cls!r}"
+        )
+    tag = tag_name(_default_tag(name_or_path, kwargs) if tag is None else tag)
+    budget = None if budget_bytes is None else size(budget_bytes)
+    is_placed = kwargs.get("device_map") is not None
+    target, is_resident = _take_device(device, kwargs), not paused and budget is None
+    if target is None and not is_resident:
+        raise ValueError("tms: a paused or offloaded model needs one device, and no device_map")
+    if target is not None and (method := libraries.quantizer_of(cls, name_or_path, kwargs)):
+        if is_resident and (is_placed or kwargs.get("quantization_config") is not None):
+            # A quantizer may choose its layout and its kernels by the device.
+            kwargs["device_map"] = target
+        elif method == "bitsandbytes":
+            # It would take a GPU, although its layout is the same on every device.
+            kwargs["device_map"] = torch.device("cpu")
+
+    # The model lives in this frame alone, so that a failure frees it.
+    def load() -> Any:
+        with _outside_tags(uses_scratch_files=budget is not None):
+            result = cls.from_pretrained(name_or_path, **kwargs)
+        # With `output_loading_info`, a report follows the model.
+        model = result[0] if isinstance(result, tuple) else result
+        _place(model, tag, target, paused, budget)
+        if (is_placed or kwargs.get("use_kernels")) and getattr(model, "use_kernels", False):
+            # Transformers has chosen its kernels for the CPU.
+            model.set_use_kernels(True, kwargs.get("kernel_config"))
+        return result
+
+    with removing_if_unused(tag):
+        return load()
+
+
+def _default_tag(name_or_path: object, kwargs: dict[str, Any]) -> object:
+    """`PeftModel` takes a model first, and the adapter's name as `model_id`."""
+    name = kwargs.get("model_id", name_or_path)
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"tms: a {type(name).__name__} has no name to use as the tag; pass `tag`")
+    return os.fsencode(name).decode(errors="replace")
+
+
+def _take_device(device: Device, kwargs: dict[str, Any]) -> torch.device | None:
+    """Takes out a `device_map` that means one device. Any other gives None, and is passed on."""
+    places = kwargs.pop("device_map", None)
+    if isinstance(places, dict) and list(places) == [""]:
+        places = places[""]
+    if places in _STRATEGIES and torch.cuda.device_count() <= 1:
+        places = None
+    if places is not None and device is not None:
+        raise ValueError("tms: pass `device` or `device_map`, and not both")
+    if isinstance(places, dict) or places in _STRATEGIES:
+        kwargs["device_map"] = places
+        return None
+    return ops._one_device(device_of(device if places is None else places))  # type: ignore[no-any-return]
+
+
+def _place(
+    model: Any, tag: str, device: torch.device | None, paused: bool, budget: int | None
+) -> None:
+    modules: list[torch.nn.Module] = []
+    found = dict(Search(on_module=modules.append, other_state=held_tensors)(model))
+    if name := next((name for name, tensor in found.items() if tensor.is_meta), None):
+        raise ValueError(
+            f'tms: the library has left "{name}" on the meta device. '
+            "To run a model that does not fit, pass `budget_bytes` and no device_map"
+        )
+    others = Others.STAY if budget is not None else Others.STORED if paused else Others.COPIED
+    move_loaded(list(found.values()), modules, tag, device, others)
+    if budget is not None:
+        offload(model, budget, tag=tag, device=device)
+    else:
+        _adopted.follow(modules, tag)
+        check_replays(tag, device)
+    if paused:
+        _switching.pause(tag)
+    else:
+        run_to_its_end(lambda is_interrupted: resume(tag, is_interrupted))
+
+
+@contextmanager
+def _outside_tags(*, uses_scratch_files: bool) -> Iterator[None]:
+    """Inside, new tensors are on the CPU and in no tag, also on a loader's own threads."""
+    with ExitStack() as stack:
+        stack.enter_context(RegionScope(ops._open_outside, threads=True))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        if uses_scratch_files:
+            region = ops.current_regions()[-1]
+            stack.callback(ops._use_scratch_files, region, False)
+            ops._use_scratch_files(region, True)
+        yield

@@ -1,0 +1,87 @@
+"""Saving models and tensors that may be paused or offloaded."""
+
+import os
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from .._backup_reads import reading_backups
+from .._copy import WRAPPING
+from .._library import ops
+from .._logs import logged
+from .._other_state import entries_of
+from .._tensors import Named, Search, Tensors, by_name, joined, parts_of
+from . import folders, libraries
+from .interrupts import run_job
+from .load import PathLike
+from .save_pretrained import save_pretrained
+
+
+@logged
+def save(tensors: Tensors, path: PathLike, *, packed: bool = False) -> None:
+    """Save a model or tensors, resident, paused or offloaded. A failure leaves the old files whole.
+
+    Args:
+        tensors: A model, a pipeline or a dict of tensors.
+        path: A folder, in which a model of transformers, diffusers or PEFT gets all that its
+            `from_pretrained` reads, and anything else gets `model.safetensors`. Or one safetensors
+            file, which of a module gets what `state_dict` has, with tied weights once.
+        packed: Write tms's lossless packed format, which only `load` reads.
+    """
+    target, has_library = Path(path).expanduser(), libraries.library_of(tensors) is not None
+    could_be_a_file = target.exists() or target.suffix.lower() in (".safetensors", ".packed")
+    if not (
+        target.is_dir() or os.fspath(path).endswith("/") or (has_library and not could_be_a_file)
+    ):
+        target.parent.stat()  # A missing folder is a FileNotFoundError.
+        return _write(_named(tensors), target, packed, {})
+
+    with folders.replacing(target) as staging:
+
+        def write(named: dict[str, Any], file: Path, metadata: dict[str, str]) -> None:
+            file = file.with_name(file.name + ".packed" * bool(packed))
+            folders.require_no_rival(target / file.relative_to(staging))
+            _write(named, file, packed, metadata)
+
+        if has_library:
+            save_pretrained(
+                tensors, staging, lambda named, *rest: write(_without_wrapping(named), *rest)
+            )
+        else:
+            write(_named(tensors), staging / "model.safetensors", {})
+
+
+def _named(source: Tensors) -> dict[str, Any]:
+    if not isinstance(source, torch.nn.Module):
+        search = Search(host_counters=True, other_state=_entries, on_other_value=_refuse)
+        return by_name(search(source))
+    with reading_backups():
+        state = source.state_dict(keep_vars=True)
+    first_names = {id(value): name for name, value in reversed(state.items())}
+    return _without_wrapping(
+        {name: it for name, it in state.items() if first_names[id(it)] == name}
+    )
+
+
+def _entries(prefix: str, part: torch.nn.Module) -> Named:
+    return ((joined(prefix, name), value) for name, value in entries_of(part).items())
+
+
+def _without_wrapping(named: dict[str, Any]) -> dict[str, Any]:
+    return by_name((WRAPPING.sub("", name), value) for name, value in named.items())
+
+
+def _refuse(name: str, value: object) -> NoReturn:
+    raise ValueError(
+        f'tms: cannot save "{name}", which is a {type(value).__name__}; '
+        "safetensors holds only plain tensors. To save only those, pass them in a dict"
+    )
+
+
+def _write(named: dict[str, Any], file: Path, packed: bool, metadata: dict[str, str]) -> None:
+    for name, value in named.items():
+        if not isinstance(value, torch.Tensor) or parts_of(value):
+            _refuse(name, value)
+    with torch._C._DisableTorchDispatch():
+        run_job(ops._begin_saving(named, os.fsencode(file), bool(packed), metadata))
