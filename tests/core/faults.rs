@@ -1,5 +1,7 @@
 //! Every back-end call fails in turn: no byte is lost, nothing leaks, and a retry succeeds.
 
+use std::cell::RefCell;
+
 use tms::driver::PAGE;
 use tms::{Bytes, Policy};
 
@@ -11,6 +13,7 @@ on_both_backends!(
     in_pause,
     in_resume,
     in_a_resume_from_a_checkpoint,
+    in_a_load_into_paused_blocks,
     in_swap,
     in_a_swap_that_cannot_be_undone,
     in_a_background_resume,
@@ -144,6 +147,29 @@ fn in_a_resume_from_a_checkpoint(rig: &Rig) {
         };
         fail_each_call(rig, 1, scene, resume, check_resume);
     }
+}
+
+fn in_a_load_into_paused_blocks(rig: &Rig) {
+    let (checkpoint, copies, old) = (Checkpoint::new(), RefCell::default(), RefCell::default());
+    let scene = |rig: &Rig| {
+        let mut blocks = fill(rig, "a", RETAINED);
+        let like = |len| rig.block("a", RETAINED, Bytes(len), Contents::Bf16);
+        old.replace(Vec::from(Checkpoint::LENS.map(like)));
+        let sources = checkpoint.place(rig, "a");
+        let starts: Vec<_> = old.borrow().iter().map(|block| block.start).collect();
+        copies.replace(sources.iter().map(Block::span).zip(starts.clone()).collect::<Vec<_>>());
+        blocks.extend(sources.into_iter().zip(starts).map(|(it, start)| Block { start, ..it }));
+        blocks
+    };
+    let step = |rig: &Rig| rig.core.overwrite_async("a", copies.borrow().clone(), true)?.wait();
+    let verify = |rig: &Rig, _: &[Block], has_failed: bool| {
+        rig.core.resume(&[]).unwrap();
+        if has_failed {
+            rig.check(old.borrow().iter());
+        }
+        rig.core.pause(&[]).unwrap();
+    };
+    fail_each_call(rig, 1, scene, |rig| step(rig).map(drop), verify);
 }
 
 fn swap_with_faults(rig: &Rig, policy: Policy, burst: usize) {

@@ -24,12 +24,13 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
+    pub const LENS: [usize; 3] = [PAGE.0 + 3, 900, PAGE.0 * 2 - 5000];
+
     pub fn new() -> Self {
-        let lens = [PAGE.0 + 3, 900, PAGE.0 * 2 - 5000];
-        let contents = lens.map(|len| Contents::Noise.generate(len, len as u64));
+        let contents = Self::LENS.map(|len| Contents::Noise.generate(len, len as u64));
         let this = Self { folder: TempDir::new_in("/dev/shm").unwrap(), contents };
         let mut end = 0;
-        let tensors = lens.map(|len| {
+        let tensors = Self::LENS.map(|len| {
             let offset = end;
             end += len as u64;
             let (name, shape) = (len.to_string(), vec![len]);

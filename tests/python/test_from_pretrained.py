@@ -236,6 +236,11 @@ def test_a_load_that_fails_says_why_and_leaves_no_tag(tmp_path):
             tms.from_pretrained(AutoModelForCausalLM, tmp_path, **options)
     with pytest.raises(TypeError, match="a class with a from_pretrained"):
         tms.from_pretrained(str(tmp_path), AutoModelForCausalLM)
+    with pytest.raises(TypeError, match="AutoConfig gives no model"):
+        tms.from_pretrained(transformers.AutoConfig, tmp_path)
+    tms.save(decoder(), tmp_path / "packed", packed=True)
+    with pytest.raises(OSError, match="`tms unpack` restores it"):
+        tms.from_pretrained(AutoModelForCausalLM, tmp_path / "packed")
     torch.cuda.init()
     torch.cuda.set_per_process_memory_fraction(1e-9)
     with pytest.raises(torch.OutOfMemoryError):

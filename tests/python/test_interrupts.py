@@ -14,6 +14,7 @@ import tms
 from _tms_command import checkpoints
 from machine import MIB, until
 from tensors import equal, same, weights
+from tms._checkpoint.interrupts import run_to_its_end
 
 
 def press_ctrl_c_when(condition):
@@ -86,6 +87,7 @@ def test_a_module_gets_all_of_a_checkpoint_or_none(state, device, tmp_path):
         except KeyboardInterrupt:
             pass
         elapsed = time.perf_counter() - start
+        assert state != "resident" or not tms.is_paused(tag)
         tms.resume()
         pairs = zip(model.parameters(), new.values(), strict=True)
         return {same(own.detach(), loaded) for own, loaded in pairs}, elapsed
@@ -96,3 +98,18 @@ def test_a_module_gets_all_of_a_checkpoint_or_none(state, device, tmp_path):
     outcomes = [interrupted_load(str(step), whole * step / 16)[0] for step in range(1, 20)]
     assert {False} in outcomes
     assert {False, True} not in outcomes
+
+
+def test_a_second_ctrl_c_does_not_leave_the_work_running():
+    def work(is_interrupted):
+        for _ in range(3):
+            time.sleep(0.05)
+            os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.2)
+        outcomes.append(is_interrupted.is_set())
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    outcomes = []
+    with pytest.raises(KeyboardInterrupt):
+        run_to_its_end(work)
+    assert outcomes == [True]

@@ -9,7 +9,7 @@ import tms
 from architectures import answer, decoder, encoder_decoder
 from equality import assert_same_values
 from machine import MIB
-from tensors import noise, same
+from tensors import noise, same, tagged
 
 
 def empty_twin(model):
@@ -160,8 +160,16 @@ def test_a_paused_module_keeps_its_weights_if_the_new_ones_do_not_fit(tmp_path):
 
 
 @pytest.mark.parametrize("paused", [False, True])
-@pytest.mark.parametrize("state", ["resident", "paused", "discarded"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("state", ["resident", "paused", "discarded", "mapped"])
+@pytest.mark.parametrize(
+    ("dtype", "device"),
+    [
+        (torch.float32, "cpu"),
+        (torch.float32, "cuda"),
+        (torch.bfloat16, "cpu"),
+        pytest.param(torch.bfloat16, "cuda", marks=pytest.mark.gpu),
+    ],
+)
 def test_weights_that_are_in_the_tag_keep_their_addresses(dtype, state, paused, device, tmp_path):
     def build():
         sizes = (1024, 1000), (7, 3), (512, 2048)
@@ -171,7 +179,8 @@ def test_weights_that_are_in_the_tag_keep_their_addresses(dtype, state, paused, 
     model = build().to(dtype).to(device)
     with tms.region("a", device=device):
         neighbour = (expected := noise(1000)).to(device, copy=True)
-    tms.adopt(model, "a", backup=None if state == "discarded" else "auto")
+    backup = {"discarded": None, "mapped": "mapped" if device == "cuda" else "disk"}
+    tms.adopt(model, "a", backup=backup.get(state, "auto"))
     aliases = [it.detach() for it in model.parameters()]
     addresses = [it.data_ptr() for it in aliases]
     if state != "resident":
@@ -182,6 +191,7 @@ def test_weights_that_are_in_the_tag_keep_their_addresses(dtype, state, paused, 
         return
     tms.load(tmp_path, "a", into=model, paused=paused)
     assert tms.is_paused("a") == paused
+    tms.pause("a")
     tms.resume("a")
     assert [it.data_ptr() for it in model.parameters()] == addresses
     for alias, source in zip(aliases, new.parameters(), strict=True):
@@ -240,3 +250,33 @@ def test_an_adapter_is_loaded_into_its_model(tmp_path):
     source.save_pretrained(tmp_path)
     tms.load(tmp_path, "a", into=model, device="cpu")
     assert_same_values(model, source)
+
+
+def test_a_resident_module_takes_a_checkpoint_without_a_pause(device, tmp_path):
+    tms.save(new := torch.nn.Linear(8, 8), tmp_path)
+    cache = tagged(expected := noise(MIB), device, backup=None)
+    tms.adopt(model := torch.nn.Linear(8, 8).to(device), "a")
+    with tms.Residency(64 * MIB, device=device) as residency, residency.use("a"):
+        tms.load(tmp_path, "a", into=model)
+    assert same(cache, expected)
+    tms.pause()
+    tms.resume()
+    assert_same_values(model, new)
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_parameters_that_only_share_their_data_become_separate(is_paused, device, tmp_path):
+    new, model = (torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in "ab")) for _ in "ab")
+    tms.save(new, tmp_path)
+    model.to(device)[1].weight.data = model[0].weight.data
+    tms.adopt(model, "a")
+    if is_paused:
+        tms.pause()
+    tms.load(tmp_path, "a", into=model)
+    assert_same_values(model, new)
+
+
+def test_a_lenient_load_does_not_pass_over_a_weight_that_is_stored_as_codes(tmp_path):
+    tms.save({"0.qweight": torch.ones(1, 4, dtype=torch.int32), "0.bias": torch.ones(4)}, tmp_path)
+    with pytest.raises(ValueError, match=r"0\.qweight: it may be a quantized weight"):
+        tms.load(tmp_path, "a", into=torch.nn.Sequential(torch.nn.Linear(4, 4)), strict=False)

@@ -8,27 +8,42 @@ import tms
 
 
 class Scaled(torch.nn.Linear):
-    def __init__(self, step):
+    def __init__(self, step, device):
         super().__init__(4, 4)
-        self.scale, self.step = torch.rand(4), step
+        self.to(device).scale, self.step = torch.rand(4).to(device), step
 
     def get_extra_state(self):
-        return {"scale": self.scale, "step": self.step}
+        return {"scale": self.scale.clone(), "step": self.step}
 
     def set_extra_state(self, state):
         self.scale, self.step = state["scale"], state["step"]
 
 
-def test_extra_state_is_paused_and_copied():
-    source, target = Scaled(1), Scaled(2)
-    expected = source.scale.clone()
-    tms.adopt(source, "a")
-    tms.pause()
+def test_extra_state_is_paused_and_copied(device):
+    source, target = Scaled(1, device), Scaled(2, device)
+    expected = source.scale.tolist()
+    for tag, model in ("a", source), ("b", target):
+        tms.adopt(model, tag)
+    tms.pause("a")
     assert tms.tag_of(source.scale) == "a"
     tms.copy_state(source, torch.compile(target))
-    assert (target.step, target.scale.tolist()) == (1, expected.tolist())
+    assert (target.step, target.scale.tolist(), target.scale.device.type) == (1, expected, device)
+    tms.pause("b")
+    assert tms.tag_of(target.scale) == "b"
     with pytest.raises(ValueError, match=r'nothing was copied.*"_extra_state"'):
         tms.copy_state(source, torch.nn.Linear(4, 4))
+
+
+def test_what_a_hook_adds_to_the_state_is_copied():
+    def add_scale(module, state, prefix, _):
+        state[f"{prefix}scale"] = module.scale
+
+    source, target = (torch.nn.Sequential(torch.nn.Linear(4, 4)) for _ in range(2))
+    for model in source, target:
+        model.scale = torch.rand(4)
+        model.register_state_dict_post_hook(add_scale)
+    tms.copy_state(source, target)
+    assert torch.equal(target.scale, source.scale)
 
 
 def test_weights_inside_torchs_own_objects_are_named(tmp_path):

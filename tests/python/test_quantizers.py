@@ -40,7 +40,7 @@ def quantized(folder, config, device):
 
 @pytest.mark.parametrize("paused", [False, True])
 def test_a_model_is_quantized_as_it_loads(config, paused, compute, tmp_path):
-    expected = answer(quantized(tmp_path / "a", config(), compute))
+    expected = answer(quantized(tmp_path / "a", config(), "cpu" if paused else compute).to(compute))
     options = {"quantization_config": config(), "device": compute, "paused": paused}
     model = tms.from_pretrained(AutoModelForCausalLM, tmp_path / "a", **options)
     for _ in range(2):
@@ -84,3 +84,20 @@ def test_codes_of_another_kind_are_not_copied(tmp_path):
     with pytest.raises(ValueError, match=r"nothing was copied.*quant_type"):
         tms.copy_state(source, target)
     assert equal(target.state_dict(), expected)
+
+
+def test_a_model_that_has_run_is_saved_right_or_refused(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    config = nf4(bnb_4bit_use_double_quant=False)
+    model, target = (quantized(tmp_path / name, config, "cpu") for name in "ab")
+    expected, _ = answer(model), answer(target)
+    tms.copy_state(model, target)
+    # Only on some CPUs does bitsandbytes repack the weights at their first use.
+    if getattr(model.model.layers[0].mlp.up_proj.weight.quant_state, "packing_format_for_cpu", 0):
+        with pytest.raises(ValueError, match="cannot save a Linear4bit that has run"):
+            tms.save(model, tmp_path / "saved")
+    else:
+        tms.save(model, tmp_path / "saved")
+        assert torch.equal(answer(tms_load(tmp_path / "saved", device="cpu")), expected)
+    assert torch.equal(answer(model), expected)
+    assert torch.equal(answer(target), expected)

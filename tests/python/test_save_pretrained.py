@@ -5,13 +5,15 @@ import signal
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import architectures
 import tms
 from architectures import answer, decoder
 from equality import assert_same_values
-from machine import MIB
+from machine import MIB, require_hub
+from tensors import equal
 
 
 def names_in(folder):
@@ -76,6 +78,7 @@ def test_a_model_is_saved_over_the_files_that_are_its_backup(device, tmp_path):
         "diffusion_pytorch_model.safetensors",
         "model.safetensors.packed",
         "adapter_config.json",
+        "model_index.json",
     ],
 )
 def test_a_folder_with_a_checkpoint_that_a_loader_might_prefer_is_refused(rival, tmp_path):
@@ -85,8 +88,9 @@ def test_a_folder_with_a_checkpoint_that_a_loader_might_prefer_is_refused(rival,
     assert names_in(tmp_path) == {rival}
 
 
-@pytest.mark.parametrize("shard", ["300KB", "5GB"])
-def test_a_crash_before_each_rename_leaves_one_whole_checkpoint(shard, tmp_path):
+@pytest.mark.parametrize("shard", ["900KB", "5GB"])
+@pytest.mark.parametrize("epsilon", [1e-6, 1.0], ids=["same config", "other config"])
+def test_a_crash_before_each_rename_leaves_one_whole_checkpoint(epsilon, shard, tmp_path):
     def crash_before(step):
         def dying(change):
             def changing(*args, **kwargs):
@@ -102,13 +106,15 @@ def test_a_crash_before_each_rename_leaves_one_whole_checkpoint(shard, tmp_path)
         os._exit(0)
 
     torch.set_num_threads(1)
-    old, new = decoder(), decoder()
+    old, new = decoder(), decoder(rms_norm_eps=epsilon)
     answers, status, step = [answer(old), answer(new)], 1, 0
     while status:
         old.save_pretrained(folder := tmp_path / str(step), max_shard_size=shard)
+        (folder / "notes.txt").write_text("Mine")
         status = os.waitpid(os.fork() or crash_before(step), 0)[1]
         found = answer(AutoModelForCausalLM.from_pretrained(folder))
         assert any(torch.equal(found, it) for it in answers[not status :])
+        assert (folder / "notes.txt").read_text() == "Mine"
         step += 1
     assert step > 3
 
@@ -130,3 +136,50 @@ def test_other_threads_save_as_usual_meanwhile(tmp_path):
     assert "model.safetensors.packed" in names_in(tmp_path / "packed")
     assert_same_values(AutoModelForCausalLM.from_pretrained(tmp_path / "other"), other)
     assert modeling_utils.safe_save_file is save_file
+
+
+def test_the_working_directory_takes_another_model(tmp_path):
+    decoder().save_pretrained(folder := tmp_path / "model")
+    os.chdir(folder)
+    tms.save(new := decoder(num_hidden_layers=1), ".")
+    assert folder.samefile(".")
+    assert not list(tmp_path.rglob(".tms-*"))
+    assert_same_values(AutoModelForCausalLM.from_pretrained("."), new)
+
+
+def test_a_file_that_an_index_would_hide_is_refused(tmp_path):
+    decoder().save_pretrained(tmp_path, max_shard_size="300KB")
+    with pytest.raises(ValueError, match=r"index\.json in place of the new model\.safetensors"):
+        tms.save(decoder(), tmp_path / "model.safetensors")
+
+
+def test_a_paused_model_is_saved_in_inference_mode(tmp_path):
+    tms.adopt(model := architectures.convolutional(), "a")
+    tms.pause()
+    with torch.inference_mode():
+        tms.save(model, tmp_path)
+    tms.resume()
+    assert_same_values(type(model).from_pretrained(tmp_path), model)
+
+
+def test_a_wrapped_model_and_a_pipeline_of_transformers_are_saved_as_the_model(tmp_path):
+    from transformers import pipeline
+
+    require_hub(name := "sentence-transformers/all-MiniLM-L6-v2")
+    extractor = pipeline("feature-extraction", name, device="cpu")
+    model = extractor.model
+    wrapped = torch.nn.DataParallel(model)
+    for folder, saved in ("wrapped", wrapped), ("pipeline", extractor):
+        tms.save(saved, tmp_path / folder)
+        assert_same_values(type(model).from_pretrained(tmp_path / folder), model)
+    assert "module.pooler.dense.bias" not in tms.load(tmp_path / "wrapped", "a", into=wrapped)
+    assert tms.tag_of(model) == "a"
+
+
+def test_a_model_that_is_only_renamed_is_saved_under_the_hubs_names(tmp_path):
+    from transformers import Dinov2Config, Dinov2Model
+
+    model = Dinov2Model(Dinov2Config(hidden_size=24, num_hidden_layers=1))
+    model.save_pretrained(tmp_path / "theirs")
+    tms.save(model, tmp_path / "ours")
+    assert equal(*(load_file(tmp_path / it / "model.safetensors") for it in ("ours", "theirs")))

@@ -16,7 +16,7 @@ import torch
 
 from ._library import ops, unseen
 from ._logs import warn
-from ._other_state import held_tensors
+from ._other_state import has_other_state, held_tensors
 from ._table import size_text
 from ._tensors import plain_tensors
 
@@ -38,6 +38,7 @@ class Adoption:
     """They are followed in their turn if they outlive the root, as under a wrapper they do."""
     captures: int
     """How many graphs had been captured when the module last had no strays."""
+    has_other_state: bool
     has_warned: bool = False
 
 
@@ -55,9 +56,11 @@ def follow(parts: list[torch.nn.Module], tag: str, captures: int | None = None) 
         if old := _by_tag.get(_tags.pop(id(part), ""), {}).pop(id(part), None):
             _hand_down(old)
     for root in (part for part in parts if part is parts[0] or id(part) not in inner):
-        own = [weakref.ref(part) for level in _levels(root, {}) for part in level]
+        own = [part for level in _levels(root, {}) for part in level]
+        first, *others = map(weakref.ref, own)
         since = ops._captures() if captures is None else captures
-        _by_tag.setdefault(tag, {})[id(root)] = Adoption(tag, own[0], own[1:], since)
+        adoption = Adoption(tag, first, others, since, any(map(has_other_state, own)))
+        _by_tag.setdefault(tag, {})[id(root)] = adoption
         _tags[id(root)] = tag
 
 
@@ -114,10 +117,9 @@ def _strays_of(adoption: Adoption) -> list[tuple[torch.Tensor, str]]:
     parts = list(itertools.chain.from_iterable(_levels(root, _tags)))
     attributes = list(map(vars, parts))
     found = [*_values(attributes, "_parameters"), *_values(attributes, "_buffers")]
-    if not set(map(type, found)) <= _PLAIN:
+    if adoption.has_other_state or not set(map(type, found)) <= _PLAIN:
         others = (it for it in found if type(it) not in _PLAIN)
         wrapped = [it for it in others if not isinstance(it, _WITHOUT_MEMORY)]
-        # Quantizing gives a parameter of this kind new scales.
         wrapped += [tensor for part in parts for _, tensor in held_tensors("", part)]
         wrapped += [it.grad for it in wrapped if it.is_leaf and it.grad is not None]
         found = [it for it in found if type(it) in _PLAIN] + plain_tensors(wrapped)

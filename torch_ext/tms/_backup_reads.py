@@ -15,14 +15,29 @@ from ._tensors import parts_of
 
 
 class _ReadBackups(TorchDispatchMode):
-    """An op that would read a tensor in a tag gets a copy on the CPU instead."""
+    """An op that would read a tensor in a tag gets a copy instead, on `device` or on its own."""
+
+    def __init__(self, device: str | None) -> None:
+        super().__init__()
+        self._device = device
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = args, kwargs or {}
-        reads = func.namespace == "aten" and not (func.is_view or func._schema.is_mutable)
-        if reads and any(map(_is_tagged, tree_leaves(arguments))):
-            arguments = tree_map_only(torch.Tensor, _on_cpu, arguments)
+        if func.namespace == "aten" and any(map(_is_tagged, tree_leaves(arguments))):
+            # In inference mode an op such as `contiguous` comes whole, and passes for a view.
+            if func._can_decompose() and func.is_view:
+                with self:
+                    return func.decompose(*args, **arguments[1])
+            if not (func.is_view or func._schema.is_mutable):
+                arguments = tree_map_only(torch.Tensor, self._readable, arguments)
         return func(*arguments[0], **arguments[1])
+
+    def _readable(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not _is_tagged(tensor):
+            return tensor.to(self._device)
+        copy = torch.empty_like(tensor, device=self._device)
+        ops.copy_state({"tensor": tensor}, {"tensor": copy})
+        return copy
 
 
 def _is_tagged(value: object) -> bool:
@@ -30,20 +45,12 @@ def _is_tagged(value: object) -> bool:
     return is_plain and ops.tag_of(value) is not None
 
 
-def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    if not _is_tagged(tensor):
-        return tensor.cpu()
-    copy = torch.empty_like(tensor, device="cpu")
-    ops.copy_state({"tensor": tensor}, {"tensor": copy})
-    return copy
-
-
 @contextmanager
-def reading_backups() -> Iterator[None]:
-    """Inside, this thread's ops read paused and offloaded tensors, and give results on the CPU."""
+def reading_backups(device: str | None = "cpu") -> Iterator[None]:
+    """Inside, this thread's ops read paused and offloaded tensors, and give results on `device`."""
     token = shows_all_addresses.set(True)
     try:
-        with outside(), _ReadBackups():
+        with outside(), _ReadBackups(device):
             yield
     finally:
         shows_all_addresses.reset(token)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ._backup_reads import reading_backups
 from ._library import ops
 from ._logs import logged, warn
-from ._other_state import EXTRA_STATE, carried_by, entries_of, held_tensors, overrides
+from ._other_state import EXTRA_STATE, held_tensors, other_state_of, overrides
 from ._regions import outside
 from ._tensors import Named, Search, Tensors, by_name, joined, parts_of
 
@@ -72,17 +72,12 @@ class _State:
 
     def _sort(self, prefix: str, part: torch.nn.Module) -> Named:
         """Yields the tensors of a module's other state, and notes the rest of that state."""
-        if not (entries := entries_of(part)):
+        if not (entries := other_state_of(part)):
             return
         if overrides(part, "set_extra_state"):
             self.extra_states[joined(prefix, EXTRA_STATE)] = part
             entries.pop(EXTRA_STATE, None)
         writable = {id(tensor) for _, tensor in held_tensors(prefix, part)}
-        for name, parameter in part._parameters.items():
-            # The entries of a quantized parameter are made from what it carries.
-            if any(key.startswith(f"{name}.") for key in entries):
-                entries = {key: it for key, it in entries.items() if not key.startswith(f"{name}.")}
-                entries |= {joined(name, key): it for key, it in carried_by(parameter).items()}
         for name, value in entries.items():
             if id(value) in writable:
                 yield joined(prefix, name), value
@@ -117,7 +112,7 @@ def _extra_state_of(part: torch.nn.Module) -> Any:
         copy_state(leaf, new := torch.empty_like(leaf))
         return new
 
-    with reading_backups():
+    with reading_backups(device=None):
         state = part.get_extra_state()
     with outside():
         return tree_map(copy, state)

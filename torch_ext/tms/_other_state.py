@@ -27,31 +27,51 @@ def overrides(part: torch.nn.Module, method: str) -> bool:
     return is_own and not is_scripted(part)
 
 
-def _has_other_state(part: torch.nn.Module) -> bool:
-    return overrides(part, "get_extra_state") or overrides(part, "_save_to_state_dict")
+def has_other_state(part: torch.nn.Module) -> bool:
+    methods = "get_extra_state", "_save_to_state_dict"
+    return any(overrides(part, method) for method in methods) or _has_hook(part)
+
+
+def _has_hook(part: torch.nn.Module) -> bool:
+    """Torch's own wrappers use private hooks, which only rename or gather."""
+    hooks = () if is_scripted(part) else part._state_dict_hooks.values()
+    return any(getattr(hook, "_from_public_api", False) for hook in hooks)
 
 
 def entries_of(part: torch.nn.Module) -> dict[str, Any]:
     """What the module adds to `state_dict`, besides its parameters, buffers and parts."""
-    if not _has_other_state(part):
+    if not has_other_state(part):
         return {}
+    entries: dict[str, Any] = {}
     with reading_backups():
-        part._save_to_state_dict(entries := dict[str, Any](), "", True)
+        if _has_hook(part):
+            entries = part.state_dict(keep_vars=True)
+        else:
+            part._save_to_state_dict(entries, "", True)
     own = part._parameters.keys() | part._buffers.keys()
-    return {name: value for name, value in entries.items() if name not in own}
+    known = {*map(id, part.parameters()), *map(id, part.buffers())}
+    return {
+        name: value
+        for name, value in entries.items()
+        if name not in own
+        and name.partition(".")[0] not in part._modules
+        and id(value) not in known
+    }
 
 
-def carried_by(parameter: torch.Tensor | None) -> dict[str, Any]:
-    """The tensors and settings in the objects that a parameter carries, such as a `quant_state`."""
-    if parameter is None or parts_of(parameter):
-        return {}
-    objects = {key: it for key, it in vars(parameter).items() if not torch.is_tensor(it)}
-    return dict(_leaves("", objects, _DEEPEST))
+def other_state_of(part: torch.nn.Module) -> dict[str, Any]:
+    """The module's entries, or the `quant_state` and the like from which it would make them."""
+    carried: dict[str, Any] = {}
+    for name, parameter in part._parameters.items() if has_other_state(part) else ():
+        if parameter is not None and not parts_of(parameter):
+            objects = {key: it for key, it in vars(parameter).items() if not torch.is_tensor(it)}
+            carried |= _leaves(name, objects, _DEEPEST)
+    return carried if any(map(torch.is_tensor, carried.values())) else entries_of(part)
 
 
 def held_tensors(prefix: str, part: torch.nn.Module) -> Named:
     """The tensors in which a module with other state may keep that state."""
-    if _has_other_state(part):
+    if has_other_state(part):
         holders = {
             name: vars(it)
             for name, it in part._parameters.items()

@@ -21,12 +21,6 @@ struct Graph : torch::CustomClassHolder {
 
 using HeldGraph = c10::intrusive_ptr<Graph>;
 
-at::Tensor bytes_of(const c10::Storage& storage) {
-  at::Tensor tensor = view_of(storage, caffe2::TypeMeta::Make<std::uint8_t>());
-  tensor.unsafeGetTensorImpl()->set_sizes_contiguous({count(storage.nbytes())});
-  return tensor;
-}
-
 /// The address to show for a storage that a kernel could not use as it is, with its tag and whether
 /// there is memory at that address. It is all empty for any other storage.
 std::tuple<std::int64_t, std::string, bool> before_raw_use(c10::StorageImpl& storage) {
@@ -68,6 +62,10 @@ void define_storages(torch::Library& library) {
   define(
       library, "_before_raw_use(Storage storage) -> (int, str, bool)",
       [](const c10::Storage& storage) { return before_raw_use(*storage.unsafeGetStorageImpl()); });
+  define(library, "_is_sealed(Storage storage) -> bool", [](const c10::Storage& storage) {
+    access::before_use(*storage.unsafeGetStorageImpl());
+    return access::is_sealed(*storage.unsafeGetStorageImpl());
+  });
   define(library, "_before_use(Tensor[] tensors) -> ()", [](at::TensorList tensors) {
     for (const at::Tensor& tensor : tensors) {
       if (c10::StorageImpl* storage = storage_of(tensor);

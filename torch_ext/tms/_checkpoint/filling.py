@@ -1,6 +1,8 @@
 """Giving a checkpoint's tensors to a module, all or none."""
 
 import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -11,9 +13,12 @@ from .._overlap import tensors_have_moved
 from .._raw_reads import is_offloaded
 from .._regions import outside, region
 from .._tensors import parts_of
-from .interrupts import wait_or_cancel
+from .interrupts import raise_if, wait_or_cancel
 from .matching import Matching, Target, targets_of
 from .moving import Others
+
+_BATCH_BYTES = 256 << 20
+"""How much is copied between two checks for Ctrl-C."""
 
 
 class Filling:
@@ -37,14 +42,22 @@ class Filling:
     def _is_in_tag(self, tensor: torch.Tensor) -> bool:
         return not tensor.is_meta and not parts_of(tensor) and ops.tag_of(tensor) == self._tag
 
-    def match(self, tensors: dict[str, torch.Tensor], device: torch.device) -> None:
+    def match(
+        self,
+        tensors: dict[str, torch.Tensor],
+        device: torch.device,
+        is_interrupted: threading.Event,
+    ) -> None:
         """Takes from `tensors` what the module needs, and frees the rest."""
         for target in self._targets:
             target.stays = self._is_in_tag(target.tensor) and target.tensor.device == device
         Matching(self._module, self._targets, tensors, self._is_strict, not self._is_paused).run()
         self._new = {it: tensors[it.source] for it in self._targets if it.source is not None}
+        staying = set(_apart([target for target in self._new if target.stays]))
+        for target in self._new:
+            target.stays = target in staying
         tensors.clear()
-        self._copy_the_rest(device)
+        self._copy_the_rest(device, is_interrupted)
 
     @property
     def overwrites(self) -> bool:
@@ -52,35 +65,42 @@ class Filling:
         staying = [target.tensor for target in self._new if target.stays]
         return bool(staying) and (self._is_paused or any(map(_is_away, staying)))
 
-    def _copy_the_rest(self, device: torch.device) -> None:
+    def _copy_the_rest(self, device: torch.device, is_interrupted: threading.Event) -> None:
         """Copies what has another dtype, and what only the module has. Either may be paused."""
-        sources, copies, overwrites = {}, {}, self.overwrites
+        batches: list[dict[str, tuple[torch.Tensor, torch.Tensor]]] = []
+        room, overwrites = 0, self.overwrites
         with region(self._tag, device=device):
             for target in self._targets:
-                source, name = self._new.get(target, target.tensor), target.names[0]
+                source = self._new.get(target, target.tensor)
                 if target.stays and (overwrites or source is target.tensor):
                     continue
                 if source is target.tensor or source.dtype != target.dtype:
-                    copy = torch.empty_like(source, dtype=target.dtype, device=device)
-                    sources[name], copies[name], self._new[target] = source, copy, copy
-        if sources:
-            copy_state(sources, copies)
+                    if room <= 0:
+                        batches.append({})
+                        room = _BATCH_BYTES
+                    self._new[target] = torch.empty_like(source, dtype=target.dtype, device=device)
+                    batches[-1][target.names[0]] = source, self._new[target]
+                    room -= source.nbytes
+        for batch in batches:
+            raise_if(is_interrupted)
+            sides = ({name: pair[side] for name, pair in batch.items()} for side in (0, 1))
+            with _between_waits(it for pair in batch.values() for it in pair):
+                copy_state(*sides)
 
     def overwrite(self, is_interrupted: threading.Event) -> None:
-        """Gives the tensors that stay their data, in their backups. The tag is paused."""
+        """Gives the tensors that stay their data, in their backups if they are paused."""
         away = []
         for target in [target for target in self._new if target.stays]:
             source, tensor = self._new[target], target.tensor
             is_alike = source.dtype == tensor.dtype and tensor.is_contiguous()
-            if not (is_alike and _is_away(tensor)) and not is_interrupted.is_set():
+            raise_if(is_interrupted)
+            if not (is_alike and _is_away(tensor)):
                 with outside():
                     self._new[target] = torch.empty_like(tensor, device="cpu")
                 copy_state(source, self._new[target])
                 if _is_away(tensor):
                     ops._move_loaded([self._new[target]], self._tag, tensor.device, Others.STORED)
             away += [target] * _is_away(tensor)
-        if is_interrupted.is_set():
-            raise KeyboardInterrupt
         sources, tensors = [self._new[it] for it in away], [it.tensor for it in away]
         pending = ops._overwrite_async(self._tag, sources, tensors, not self._is_paused)
         wait_or_cancel(pending, is_interrupted)
@@ -90,7 +110,12 @@ class Filling:
 
     def apply(self) -> dict[str, torch.Tensor]:
         """Returns the module's tensors under the checkpoint's names."""
-        _copy_in_place({it.tensor: data for it, data in self._new.items() if it.stays})
+        staying = {target.tensor: data for target, data in self._new.items() if target.stays}
+        ops.keep(list(staying))
+        with _between_waits(staying):
+            for tensor, data in staying.items():
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                    tensor.copy_(data)
         moving = {target: data for target, data in self._new.items() if not target.stays}
         old = [target.tensor for target in moving]
         for target, data in moving.items():
@@ -109,18 +134,27 @@ class Filling:
 
 def _is_away(tensor: torch.Tensor) -> bool:
     """Whether a pause has taken the tensor's memory, which under a mapped backup it does not."""
-    _, _, has_memory = ops._before_raw_use(tensor.untyped_storage())
-    return not has_memory
+    return tensor.numel() > 0 and bool(ops._is_sealed(tensor.untyped_storage()))
 
 
-def _copy_in_place(sources: dict[torch.Tensor, torch.Tensor]) -> None:
-    """It waits for the GPUs, because the program's streams are not those of this thread."""
-    gpus = {tensor.device for tensor in sources if tensor.is_cuda}
+def _apart(targets: list[Target]) -> Iterator[Target]:
+    """Leaves out each target that overlaps an earlier one, since each may get other values."""
+    ends: dict[int, int] = {}
+    for target in sorted(targets, key=lambda it: it.tensor.storage_offset() * it.tensor.itemsize):
+        tensor, storage = target.tensor, target.tensor.untyped_storage()._cdata
+        start = tensor.storage_offset() * tensor.itemsize
+        if start >= ends.get(storage, 0):
+            ends[storage] = start + tensor.nbytes
+            yield target
+
+
+@contextmanager
+def _between_waits(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Waits for the tensors' GPUs, because the program's streams are not those of this thread."""
+    gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
     for gpu in gpus:
         torch.cuda.synchronize(gpu)
-    for tensor, source in sources.items():
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            tensor.copy_(source)
+    yield
     for gpu in gpus:
         torch.cuda.synchronize(gpu)
 

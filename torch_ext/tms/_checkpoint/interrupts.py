@@ -1,8 +1,10 @@
 """Long work that Ctrl-C stops, and short work that it must not leave half done."""
 
+import contextlib
 import threading
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
 
 import torch
@@ -29,11 +31,31 @@ def run_to_its_end(work: Callable[[threading.Event], T]) -> T:
     On Ctrl-C it sets the event that `work` is given, and waits until `work` has ended.
     """
     is_interrupted = threading.Event()
-    with ThreadPoolExecutor(1, "tms") as pool:
-        try:
-            return pool.submit(work, is_interrupted).result()
-        finally:
-            is_interrupted.set()
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work(is_interrupted))
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # They would keep its tensors.
+                future.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name="tms").start()
+        return future.result()
+    finally:
+        # A second Ctrl-C must not end this wait either.
+        while not future.done():
+            with contextlib.suppress(KeyboardInterrupt):
+                is_interrupted.set()
+                if not future.cancel():
+                    future.exception()
+
+
+def raise_if(is_interrupted: threading.Event) -> None:
+    if is_interrupted.is_set():
+        raise KeyboardInterrupt
 
 
 def wait_or_cancel(

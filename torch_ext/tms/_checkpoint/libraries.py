@@ -6,20 +6,23 @@ A library is imported only for a model of its own, so each stays an optional dep
 import contextlib
 import importlib.util
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 _LIBRARIES = "peft", "transformers", "diffusers"
+_PARALLEL = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
 _HUB_OPTIONS = "cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token"
 
 
 def unwrapped(model: Any) -> Any:
-    """The model inside the wrapper that `torch.compile` returns."""
-    is_module = isinstance(model, torch.nn.Module)
-    return model._modules.get("_orig_mod", model) if is_module else model
+    """The model inside the wrappers of `torch.compile` and of data parallelism."""
+    if isinstance(model, _PARALLEL):
+        return unwrapped(model.module)
+    is_compiled = isinstance(model, torch.nn.Module) and "_orig_mod" in model._modules
+    return unwrapped(model._orig_mod) if is_compiled else model
 
 
 def library_of(model: Any) -> str | None:
@@ -66,6 +69,11 @@ class Reading:
 
 def reading_of(model: Any, own: Collection[str], stored: Collection[str]) -> Reading:
     """`own` has the model's names, and `stored` the checkpoint's."""
+    if isinstance(model, _PARALLEL):
+        bare = {name.removeprefix("module."): name for name in stored}
+        inner = reading_of(model.module, {name.removeprefix("module.") for name in own}, bare)
+        names = {bare[name]: f"module.{new}" for name, new in inner.names.items()}
+        return Reading(names, {f"module.{name}" for name in inner.needed}, inner.converted)
     model = unwrapped(model)
     match library_of(model):
         case "transformers":
@@ -146,5 +154,21 @@ def keeps_own_layout(model: Any) -> bool:
     if library_of(model) != "transformers" or hasattr(model, "hf_quantizer"):
         return False
     own = model.state_dict(keep_vars=True).keys()
-    is_read_as_it_is = _as_transformers(model, own, own).names == {name: name for name in own}
-    return is_read_as_it_is and bool(_transforms_of(model)[1])
+    if not (splitters := [it.reverse_transform() for it in _transforms_of(model)[1]]):
+        return False
+    from transformers.core_model_loading import rename_source_key
+
+    is_fused = any(rename_source_key(name, [], splitters)[1] for name in own)
+    return is_fused and _as_transformers(model, own, own).names == {name: name for name in own}
+
+
+def require_true_state_dict(modules: Iterable[torch.nn.Module]) -> None:
+    """Refuses a layer whose `state_dict` would change it, and give other weights than it has."""
+    for part in modules:
+        state = getattr(dict(part._parameters.items()).get("weight"), "quant_state", None)
+        if getattr(state, "packing_format_for_cpu", False):
+            raise ValueError(
+                f"tms: cannot save a {type(part).__name__} that has run on this CPU, because "
+                "bitsandbytes has repacked its weights and cannot undo that exactly. "
+                "Save the model before its first pass"
+            )

@@ -61,30 +61,27 @@ def load(
     filling = None if into is None else Filling(into, tag, strict=strict, paused=paused)
     target = ops._one_device(device_of(device) or (filling and filling.device))
 
-    def finish(is_interrupted: threading.Event) -> None:
+    def work(is_interrupted: threading.Event) -> dict[str, torch.Tensor]:
+        tensors = ops._place_checkpoint(os.fsencode(path), tag, target)
+        if filling:
+            filling.match(tensors, target, is_interrupted)
         overwrites = filling is not None and filling.overwrites
         if filling and overwrites:
-            _switching.pause(tag)
+            if paused:
+                _switching.pause(tag)
             filling.overwrite(is_interrupted)
         elif not paused:
             resume(tag, is_interrupted, progress)
-        if filling:
-            tensors.update(filling.apply())
+        tensors = filling.apply() if filling else tensors
         if paused:
             _switching.pause(tag)
         elif overwrites:
             _switching.resume(tag)
+        return tensors  # type: ignore[no-any-return]
 
-    tensors: dict[str, torch.Tensor] = {}
     with removing_if_unused(tag):
         try:
-            tensors.update(ops._place_checkpoint(os.fsencode(path), tag, target))
-            if filling:
-                filling.match(tensors, target)
-            run_to_its_end(finish)
-        except BaseException:
-            tensors.clear()
-            raise
+            tensors = run_to_its_end(work)
         finally:
             if filling:
                 filling.close()

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import torch
 
 from .._copy import WRAPPING
-from .._other_state import EXTRA_STATE, entries_of, overrides
+from .._other_state import EXTRA_STATE, other_state_of, overrides
 from .._read_backup import read_backup
-from .._tensors import Search, parts_of
+from .._tensors import Search, joined, parts_of
 from . import libraries
 
 _MOST_LISTED_OF_A_KIND = 40
@@ -47,10 +47,9 @@ def targets_of(module: torch.nn.Module) -> list[Target]:
         target.is_saved |= key not in owner._non_persistent_buffers_set
     dtype_of = libraries.dtypes_of(module)
     for target in found.values():
-        own = target.tensor.dtype
-        target.dtype = (
-            own.is_floating_point and target.is_saved and dtype_of(target.names[0])
-        ) or own
+        target.dtype = target.tensor.dtype
+        if target.is_saved and target.dtype.is_floating_point:
+            target.dtype = dtype_of(target.names[0]) or target.dtype
     return list(found.values())
 
 
@@ -128,6 +127,7 @@ class Matching:
             for target in self.targets
             if target.source and _may_be_quantized(self.stored[target.source], target)
         }
+        layers = {_owners(name)[-1] for name in missing}
         incomplete = {owner for name in missing for owner in _owners(name)}
         renaming = {name for name, part in self._parts() if name in incomplete and _renames(part)}
         for name, stored in left_out.items():
@@ -135,6 +135,8 @@ class Matching:
                 continue
             if weight := next(filter(None, map(quantized.get, _owners(name))), None):
                 yield "scale", f"{weight}: it may need {stored}, a scale; {_USE_ITS_LOADER}"
+            elif _owners(name)[-1] in layers and _may_be_codes(self.stored[stored]):
+                yield "codes", f"{stored}: it may be a quantized weight; {_USE_ITS_LOADER}"
             elif name.endswith(EXTRA_STATE) or renaming.intersection(_owners(name)):
                 yield "custom", f"{stored}: the module's own code reads it; {_USE_ITS_LOADER}"
             elif self.is_strict:
@@ -142,9 +144,9 @@ class Matching:
 
     def _problems_of_module(self) -> Problems:
         for name, part in self._parts():
-            for key in entries_of(part).keys() - {EXTRA_STATE}:
+            for key in other_state_of(part).keys() - (set() if self.is_strict else {EXTRA_STATE}):
                 problem = "this state is neither a parameter nor a buffer"
-                yield "other", f"{name}.{key}: {problem}; {_USE_ITS_LOADER}"
+                yield "other", f"{joined(name, key)}: {problem}; {_USE_ITS_LOADER}"
         saved = {id(target.tensor) for target in self.targets if target.is_saved}
         for name, tensor in Search(attributes=True)(self.module):
             if tensor.is_meta and id(tensor) not in saved:
@@ -172,6 +174,10 @@ def _may_be_quantized(source: torch.Tensor, target: Target) -> bool:
     is_narrow = source.itemsize == 1 and source.dtype != torch.bool
     is_widened = not source.is_floating_point() and target.dtype.is_floating_point
     return source.dim() > 1 and (is_narrow or is_widened)
+
+
+def _may_be_codes(source: torch.Tensor) -> bool:
+    return source.dim() > 1 and (source.itemsize == 1 or not source.is_floating_point())
 
 
 def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:

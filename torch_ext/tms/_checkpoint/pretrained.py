@@ -7,6 +7,7 @@ file, and costs nothing. tms then gives each such tensor that file as its backup
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ def from_pretrained(
 
     Args:
         cls: A class of transformers, diffusers or PEFT, for a model or a pipeline.
-        tag: By default the name or the path.
+        tag: By default the name or the path, with any `subfolder` after it.
         device: By default the current GPU if there is one, or else the CPU.
         paused: Leave the tag paused, and take none of the device's memory.
         budget_bytes: Offload the model into this much of the device, without it ever being whole.
@@ -56,8 +57,12 @@ def from_pretrained(
             f"tms: expected a class with a from_pretrained, such as AutoModel, not {cls!r}"
         )
     tag = tag_name(_default_tag(name_or_path, kwargs) if tag is None else tag)
+    if isinstance(name_or_path, str | Path) and str(name_or_path).startswith("~"):
+        name_or_path = Path(name_or_path).expanduser()
     budget = None if budget_bytes is None else size(budget_bytes)
     is_placed = kwargs.get("device_map") is not None
+    if device is None and not is_placed:
+        device = getattr(name_or_path, "device", None)  # An adapter goes where its base is.
     target, is_resident = _take_device(device, kwargs), not paused and budget is None
     if target is None and not is_resident:
         raise ValueError("tms: a paused or offloaded model needs one device, and no device_map")
@@ -72,7 +77,7 @@ def from_pretrained(
     # The model lives in this frame alone, so that a failure frees it.
     def load() -> Any:
         with _outside_tags(uses_scratch_files=budget is not None):
-            result = cls.from_pretrained(name_or_path, **kwargs)
+            result = _call(cls, name_or_path, kwargs)
         # With `output_loading_info`, a report follows the model.
         model = result[0] if isinstance(result, tuple) else result
         _place(model, tag, target, paused, budget)
@@ -85,12 +90,25 @@ def from_pretrained(
         return load()
 
 
+def _call(cls: Any, name_or_path: Any, kwargs: dict[str, Any]) -> Any:
+    try:
+        result = cls.from_pretrained(name_or_path, **kwargs)
+    except OSError as error:
+        if isinstance(name_or_path, str | os.PathLike) and any(Path(name_or_path).glob("*.packed")):
+            raise OSError(f"tms: {name_or_path} is packed; `tms unpack` restores it") from error
+        raise
+    if not isinstance(result, tuple | torch.nn.Module) and not hasattr(result, "components"):
+        raise TypeError(f"tms: {cls.__name__} gives no model, so call its own from_pretrained")
+    return result
+
+
 def _default_tag(name_or_path: object, kwargs: dict[str, Any]) -> object:
     """`PeftModel` takes a model first, and the adapter's name as `model_id`."""
     name = kwargs.get("model_id", name_or_path)
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"tms: a {type(name).__name__} has no name to use as the tag; pass `tag`")
-    return os.fsencode(name).decode(errors="replace")
+    parts = filter(None, (name, kwargs.get("subfolder")))
+    return b"/".join(map(os.fsencode, parts)).decode(errors="replace")
 
 
 def _take_device(device: Device, kwargs: dict[str, Any]) -> torch.device | None:

@@ -17,6 +17,8 @@ from .interrupts import run_job
 from .load import PathLike
 from .save_pretrained import save_pretrained
 
+_FILE_SUFFIXES = ".safetensors", ".packed", ".bin", ".pt", ".pth", ".ckpt"
+
 
 @logged
 def save(tensors: Tensors, path: PathLike, *, packed: bool = False) -> None:
@@ -30,11 +32,10 @@ def save(tensors: Tensors, path: PathLike, *, packed: bool = False) -> None:
         packed: Write tms's lossless packed format, which only `load` reads.
     """
     target, has_library = Path(path).expanduser(), libraries.library_of(tensors) is not None
-    could_be_a_file = target.exists() or target.suffix.lower() in (".safetensors", ".packed")
-    if not (
-        target.is_dir() or os.fspath(path).endswith("/") or (has_library and not could_be_a_file)
-    ):
+    is_file = target.exists() or target.suffix.lower() in _FILE_SUFFIXES or not has_library
+    if is_file and not target.is_dir() and not os.fspath(path).endswith("/"):
         target.parent.stat()  # A missing folder is a FileNotFoundError.
+        folders.require_no_index(target)
         return _write(_named(tensors), target, packed, {})
 
     with folders.replacing(target) as staging:
@@ -50,12 +51,15 @@ def save(tensors: Tensors, path: PathLike, *, packed: bool = False) -> None:
             )
         else:
             write(_named(tensors), staging / "model.safetensors", {})
+        if (staging / "model_index.json").exists():
+            folders.require_no_rival(target / "model_index.json")
 
 
 def _named(source: Tensors) -> dict[str, Any]:
     if not isinstance(source, torch.nn.Module):
         search = Search(host_counters=True, other_state=_entries, on_other_value=_refuse)
         return by_name(search(source))
+    libraries.require_true_state_dict(source.modules())
     with reading_backups():
         state = source.state_dict(keep_vars=True)
     first_names = {id(value): name for name, value in reversed(state.items())}
@@ -65,6 +69,7 @@ def _named(source: Tensors) -> dict[str, Any]:
 
 
 def _entries(prefix: str, part: torch.nn.Module) -> Named:
+    libraries.require_true_state_dict([part])
     return ((joined(prefix, name), value) for name, value in entries_of(part).items())
 
 

@@ -8,8 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import torch
+
 from .._backup_reads import reading_backups
 from .._patches import Patch, wrap
+from .._tensors import Search
 from . import libraries
 
 Write: TypeAlias = Callable[[dict[str, Any], Path, dict[str, str]], None]
@@ -25,11 +28,14 @@ _writers: dict[int, Write] = {}
 def save_pretrained(model: Any, folder: Path, write: Write) -> None:
     """The library decides what the files have, and `write` writes those with tensors."""
     model, thread = libraries.unwrapped(model), threading.get_ident()
+    modules: list[torch.nn.Module] = []
+    list(Search(on_module=modules.append)(model))
+    libraries.require_true_state_dict(modules)
     # Each model gets one file, so that one rename replaces it.
     options: dict[str, Any] = {"max_shard_size": _NO_SHARDS}
     with ExitStack() as stack:
         stack.enter_context(reading_backups())
-        if libraries.keeps_own_layout(model):
+        if modules and libraries.keeps_own_layout(modules[0]):
             options["save_original_format"] = False
         parameters = inspect.signature(model.save_pretrained).parameters
         if not any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
