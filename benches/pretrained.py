@@ -18,8 +18,6 @@ from loading import set_page_cache
 
 T = TypeVar("T")
 
-PRELOADED = ["torch", "accelerate", "transformers.models.llama.modeling_llama"]
-
 
 def write(folder: str) -> str:
     import tms
@@ -31,7 +29,8 @@ def write(folder: str) -> str:
 @torch.no_grad()
 def run(tool: str, folder: str) -> tuple[float, float, list[float]]:
     """The milliseconds to the model and to its first token, and the logits."""
-    from transformers import AutoModelForCausalLM, logging
+    # Importing the architecture takes seconds, which are not to be timed.
+    from transformers import AutoModelForCausalLM, LlamaForCausalLM, logging
 
     import tms
 
@@ -47,12 +46,14 @@ def run(tool: str, folder: str) -> tuple[float, float, list[float]]:
     loaded = time.perf_counter()
     if tool == "tms, paused":
         tms.resume()
-    logits = model(prompt, logits_to_keep=1).logits.flatten().tolist()
-    return 1000 * (loaded - start), 1000 * (time.perf_counter() - start), logits
+    logits = model(prompt, logits_to_keep=1).logits.flatten().cpu()
+    end = time.perf_counter()
+    assert isinstance(model, LlamaForCausalLM)
+    return 1000 * (loaded - start), 1000 * (end - start), logits.tolist()
 
 
 def in_a_process(function: Callable[..., T], *arguments: object) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 
 
@@ -61,9 +62,7 @@ def main() -> None:
     parser.add_argument("--disk", default="/var/tmp")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
-    # The libraries ask for a GPU as they are imported, which must not start CUDA before a fork.
-    os.environ |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "USE_HUB_KERNELS": "0"}
-    multiprocessing.set_forkserver_preload(PRELOADED)
+    os.environ["USE_HUB_KERNELS"] = "0"  # Transformers would download kernels for the GPU.
     with tempfile.TemporaryDirectory(dir=options.disk) as folder:
         print(f"{in_a_process(write, folder)}, torch {torch.__version__}, ms\n")
         print("| Tool | The call | To the first token | Each run |\n| --- | ---: | ---: | --- |")
