@@ -42,10 +42,10 @@ def run(tool: str, folder: str) -> tuple[float, float, list[float]]:
     if tool == "transformers":
         model = AutoModelForCausalLM.from_pretrained(folder, device_map="cuda")
     else:
-        model = tms.from_pretrained(AutoModelForCausalLM, folder, paused=tool == "tms, paused")
+        model = tms.from_pretrained(AutoModelForCausalLM, folder, paused=tool == "tms, overlapped")
     loaded = time.perf_counter()
-    if tool == "tms, paused":
-        tms.resume()
+    if tool == "tms, overlapped":
+        tms.resume_async()
     logits = model(prompt, logits_to_keep=1).logits.flatten().cpu()
     end = time.perf_counter()
     assert isinstance(model, LlamaForCausalLM)
@@ -70,7 +70,7 @@ def main() -> None:
         for _ in range(2):
             set_page_cache(Path(folder), is_warm=True)
         expected = None
-        for tool in "transformers", "tms", "tms, paused":
+        for tool in "transformers", "tms", "tms, overlapped":
             runs = [in_a_process(run, tool, folder) for _ in range(options.runs)]
             calls, totals, logits = zip(*runs, strict=True)
             expected = expected or logits[0]

@@ -134,6 +134,11 @@ impl<'a> Incoming<'a> {
         self.restore.is_some() || self.working_set.is_some()
     }
 
+    /// Whether it has so few pages that it hardly delays the heaps after it.
+    pub fn is_tiny(&self) -> bool {
+        self.pages.len() <= PAGE * 2
+    }
+
     /// Whether [`Self::queue`] takes as long as the copies, because the host has a part in each.
     pub fn is_paced_by_host(&self) -> bool {
         let both = self.restore.as_ref().zip(self.checkout.backup.as_ref());

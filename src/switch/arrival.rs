@@ -49,12 +49,13 @@ impl<'a> Arrival<'a> {
     /// Puts the heaps in order, and tells `progress` what is to come.
     ///
     /// A heap with no contents is ready as soon as it has memory. So it goes first, unless it would
-    /// have to wait for that memory. Heaps that keep the host busy go before those that do not, so
-    /// that the host is free as early as it can be.
+    /// have to wait for that memory. A tiny heap is next, since a pass needs its buffers from the
+    /// start. Heaps that keep the host busy go before the rest, so that the host is free early.
     pub fn begin(&mut self, is_swap: bool, progress: &Progress) {
         self.heaps.sort_by_key(|it| {
             (
                 it.has_contents() != is_swap,
+                !it.is_tiny(),
                 !it.is_paced_by_host(),
                 it.heap().device.id,
                 it.heap().kind.class,

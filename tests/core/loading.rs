@@ -11,7 +11,7 @@ use tms::driver::{PAGE, Stream};
 use tms::{Bytes, Destination, Error};
 
 use crate::residency::SHORT;
-use crate::rig::{Block, CUDA, Contents, Rig};
+use crate::rig::{Block, CUDA, Contents, RETAINED, Rig, eventually};
 
 fn destination<'a>(rig: &Rig, tag: &'a str) -> Destination<'a> {
     Destination { tag, device: rig.device, stream: Stream::default() }
@@ -113,4 +113,22 @@ fn cuda_with_no_room_for_the_key_leaves_fingerprints_to_the_host() {
             assert_eq!(rig.used(), Bytes::ZERO);
         }
     }
+}
+
+#[test]
+fn cuda_restores_a_few_buffers_ahead_of_the_files() {
+    let (rig, checkpoint) = (Rig::new(CUDA), Checkpoint::new());
+    let buffer = rig.block("a", RETAINED, Bytes(900), Contents::Noise);
+    let blocks = checkpoint.place(&rig, "a");
+    let stalled = rig.probe.stall("finish_before", 0);
+    let pending = rig.core.resume_async(&["a"]).unwrap();
+    stalled.wait_until_reached();
+    let target = Some((rig.device, Stream::default()));
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| rig.core.wait_for(&pending, Some(&[buffer.span()]), target));
+        let _stalled = stalled;
+        eventually(|| waiter.is_finished());
+    });
+    pending.wait().unwrap();
+    rig.check(blocks.iter().chain([&buffer]));
 }

@@ -261,3 +261,19 @@ def test_a_file_that_is_replaced_during_the_load_gives_the_weights_that_were_rea
     file = tmp_path / "model.safetensors"
     model = tms.from_pretrained(Overtaken, tmp_path, device="cpu")
     assert torch.equal(answer(model), answer(saved))
+
+
+@pytest.mark.gpu
+def test_warming_up_leaves_nothing_in_a_tag_and_draws_no_random_number():
+    from tms._checkpoint.warm_up import warming_up
+
+    tms.adopt(weight := torch.ones(8, device="cuda", dtype=torch.bfloat16), "a")
+    tms.pause()
+    tms.capture_all("a")
+    take_step, state = warming_up(weight), torch.cuda.get_rng_state()
+    with torch.profiler.profile() as profile:
+        for _ in range(9):
+            take_step(16 << 30)
+    assert {"aten::mm", "aten::rsqrt", "aten::cat"} <= {it.name for it in profile.events()}
+    assert tms.stats("a")["peak_live_bytes"] < 1024
+    assert torch.equal(torch.cuda.get_rng_state(), state)

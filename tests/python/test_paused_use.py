@@ -15,7 +15,7 @@ import architectures
 import tms
 import wrappers
 from architectures import answer
-from machine import MIB, call, require_torchscript
+from machine import HAS_GPU, MIB, call, require_torchscript
 from tensors import noise, same, tagged
 
 
@@ -168,7 +168,7 @@ def test_compiled_code_is_refused(compiler, compute):
     if compiler == "script":
         require_torchscript()
     # Inductor cannot work beside the fake CUDA.
-    call(refuses_compiled_code, compiler, compute, cuda=compute == "cuda")
+    call(refuses_compiled_code, compiler, compute, cuda=HAS_GPU)
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 """The scales of bitsandbytes and torchao are saved, copied and paused with the weights."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,6 +10,12 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
 import tms
 from architectures import answer, decoder
 from tensors import equal
+
+# Importing them would start CUDA, which must not happen before a test's process is forked.
+pytestmark = pytest.mark.skipif(
+    not (find_spec("bitsandbytes") and find_spec("torchao")),
+    reason="needs bitsandbytes and torchao",
+)
 
 
 def nf4(**options):
@@ -27,7 +35,6 @@ def torchao_int8():
 
 @pytest.fixture(params=[nf4, int8, torchao_int8])
 def config(request):
-    pytest.importorskip("torchao" if request.param is torchao_int8 else "bitsandbytes")
     return request.param
 
 
@@ -40,7 +47,11 @@ def quantized(folder, config, device):
 
 @pytest.mark.parametrize("paused", [False, True])
 def test_a_model_is_quantized_as_it_loads(config, paused, compute, tmp_path):
-    expected = answer(quantized(tmp_path / "a", config(), "cpu" if paused else compute).to(compute))
+    # A paused load quantizes on the CPU.
+    quantized(tmp_path / "a", config(), "cpu" if paused else compute).save_pretrained(
+        tmp_path / "b"
+    )
+    expected = answer(AutoModelForCausalLM.from_pretrained(tmp_path / "b", device_map=compute))
     options = {"quantization_config": config(), "device": compute, "paused": paused}
     model = tms.from_pretrained(AutoModelForCausalLM, tmp_path / "a", **options)
     for _ in range(2):
@@ -68,7 +79,6 @@ def tms_load(folder, **options):
 
 
 def test_a_file_gets_the_scales_and_load_refuses_to_drop_them(tmp_path):
-    pytest.importorskip("bitsandbytes")
     model, file = quantized(tmp_path / "a", nf4(), "cpu"), tmp_path / "model.safetensors"
     tms.save(model, file)
     assert equal(load_file(file), model.state_dict())
@@ -77,7 +87,6 @@ def test_a_file_gets_the_scales_and_load_refuses_to_drop_them(tmp_path):
 
 
 def test_codes_of_another_kind_are_not_copied(tmp_path):
-    pytest.importorskip("bitsandbytes")
     source = quantized(tmp_path / "a", nf4(), "cpu")
     target = quantized(tmp_path / "b", nf4(bnb_4bit_quant_type="fp4"), "cpu")
     expected = {name: it.clone() for name, it in target.state_dict().items()}
@@ -87,7 +96,6 @@ def test_codes_of_another_kind_are_not_copied(tmp_path):
 
 
 def test_a_model_that_has_run_is_saved_right_or_refused(tmp_path):
-    pytest.importorskip("bitsandbytes")
     config = nf4(bnb_4bit_use_double_quant=False)
     model, target = (quantized(tmp_path / name, config, "cpu") for name in "ab")
     expected, _ = answer(model), answer(target)

@@ -5,7 +5,7 @@ import gc
 import os
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
@@ -66,12 +66,13 @@ def load(
         if filling:
             filling.match(tensors, target, is_interrupted)
         overwrites = filling is not None and filling.overwrites
-        if filling and overwrites:
-            if paused:
-                _switching.pause(tag)
-            filling.overwrite(is_interrupted)
-        elif not paused:
-            resume(tag, is_interrupted, progress)
+        with _progress_bar(tag, is_shown=progress and not paused) as show:
+            if filling and overwrites:
+                if paused:
+                    _switching.pause(tag)
+                filling.overwrite(is_interrupted)
+            elif not paused:
+                resume(tag, is_interrupted, show)
         tensors = filling.apply() if filling else tensors
         if paused:
             _switching.pause(tag)
@@ -105,20 +106,23 @@ def removing_if_unused(tag: str) -> Iterator[None]:
         raise
 
 
-def resume(tag: str, is_interrupted: threading.Event, shows_progress: bool = False) -> None:
+def resume(tag: str, is_interrupted: threading.Event, on_progress: Callable[[int], object]) -> None:
     """`tms.resume`, except that it can be stopped."""
     try:
-        if not shows_progress:
-            return wait_or_cancel(ops.resume_async([tag]), is_interrupted)
-        from tqdm.auto import tqdm
-
-        total = ops.stats(tag)["paused_bytes"]
-        with tqdm(desc=f"Loading {tag}", total=total, unit="B", unit_scale=True) as bar:
-
-            def show(left: int) -> None:
-                bar.update(max(0, total - left - bar.n))
-
-            wait_or_cancel(ops.resume_async([tag]), is_interrupted, show)
-            show(0)
+        wait_or_cancel(ops.resume_async([tag]), is_interrupted, on_progress)
     finally:
         tags_have_switched([tag])
+
+
+@contextmanager
+def _progress_bar(tag: str, *, is_shown: bool) -> Iterator[Callable[[int], object]]:
+    """Gives a function that is to hear of the bytes that have yet to arrive."""
+    if not is_shown:
+        yield lambda left: None
+        return
+    from tqdm.auto import tqdm
+
+    total = ops.stats(tag)["paused_bytes"]
+    with tqdm(desc=f"Loading {tag}", total=total, unit="B", unit_scale=True) as bar:
+        yield lambda left: bar.update(max(0, total - left - bar.n))
+        bar.update(total - bar.n)

@@ -25,6 +25,7 @@ from . import libraries
 from .interrupts import run_to_its_end
 from .load import removing_if_unused, resume
 from .moving import Others, move_loaded
+from .warm_up import warming_up
 
 _STRATEGIES = "auto", "balanced", "balanced_low_0", "sequential"
 
@@ -146,7 +147,8 @@ def _place(
     if paused:
         _switching.pause(tag)
     else:
-        run_to_its_end(lambda is_interrupted: resume(tag, is_interrupted))
+        warm_up = warming_up(max(found.values(), key=torch.numel, default=torch.empty(0)))
+        run_to_its_end(lambda is_interrupted: resume(tag, is_interrupted, warm_up))
 
 
 @contextmanager
