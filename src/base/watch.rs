@@ -26,11 +26,11 @@ impl Watcher {
         self.woken.notify_one();
     }
 
-    /// Returns at once if there has been a wake-up since the last wait.
-    pub fn wait(&self, timeout: Duration) {
+    /// Returns whether it was woken, and does so at once if that has happened since the last wait.
+    pub fn wait(&self, timeout: Duration) -> bool {
         let mut news = self.news.lock();
         self.woken.wait_while_for(&mut news, |news| !news.is_woken, timeout);
-        news.is_woken = false;
+        std::mem::take(&mut news.is_woken)
     }
 
     pub fn take_changed(&self) -> FxHashSet<Arc<str>> {

@@ -137,3 +137,18 @@ def test_eight_members_that_are_killed_at_random_never_pass_the_budget(group):
     goals = [(worker, worker.answers.value + 10) for worker in workers]
     until(lambda: all(worker.answers.value >= goal for worker, goal in goals))
     assert budget - SIZE // 2 < peak <= budget
+
+
+@pytest.mark.parametrize("harm", [Member.stop, Member.kill])
+def test_a_queue_goes_on_past_a_member_that_fails_in_it(group, harm):
+    holder, *queue = (Member(group, 1, tag) for tag in "abcde")
+    holder.use("a")
+    until_listed(group, "a", bytes=SIZE, leases=0)
+    with holder.stopped():
+        for member, tag in zip(queue, "bcde", strict=True):
+            member.start("use", tag)
+            until_listed(group, tag, waiting=1)
+        harm(queue.pop(1))
+    for member in queue:
+        member.finish()
+    assert sum(len(member.resident()) for member in queue) == 1

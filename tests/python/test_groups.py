@@ -83,7 +83,7 @@ def test_a_partial_request_takes_only_what_it_needs(group):
     second.use("b")
     assert first.resident() == {"a": 4}
     first.use("a")
-    assert second.resident() == {}
+    until(lambda: second.resident() == {})
 
 
 def grow(program, tag):
@@ -221,8 +221,8 @@ def test_members_must_agree(group):
     record = folder_of(first) / "record.json"
     with first.stopped():
         header, _ = json.loads(record.read_text())
-        record.write_text(json.dumps([header | {"version": 2}, ["anything"]]))
-        with pytest.raises(RuntimeError, match=f"process {first.pid} has version 2"):
+        record.write_text(json.dumps([header | {"version": 1}, ["anything"]]))
+        with pytest.raises(RuntimeError, match=f"process {first.pid} has version 1"):
             tms.Residency(2 * SIZE, device="cpu", shared=group)
     for name in "", "x" * 256:
         with pytest.raises(ValueError, match="1 to 255 bytes"):

@@ -1,13 +1,15 @@
 """Room that passes from one member of a group to another in steps."""
 
 import resource
+import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import tms
 from machine import MIB
-from members import SIZE, Member, until_listed, use_all
+from members import FORK, SIZE, Member, die_with_the_test, until_listed, use_all
 from tensors import noise, same, tagged
 
 
@@ -67,3 +69,38 @@ def test_a_tag_leaves_in_steps_unless_a_failed_step_would_lose_something(group, 
         second.run(use_all, list("bcdefghij"))
     assert (first.resident(), first.run(evictions)) == ({"a": left}, not discards)
     first.run(use_four_blocks, "a")
+
+
+def reads_for_a_handover(group, count):
+    """All members ask for the room again and again, until each has had it three times."""
+
+    def reads():
+        return int(Path("/proc/self/io").read_text().partition("syscr:")[2].split()[0])
+
+    def member():
+        die_with_the_test()
+        tensor = tagged(expected := noise(1000), "cpu")
+        tms.pause()
+        with tms.Residency(2 * MIB, device="cpu", shared=f"{group}{count}") as residency:
+            barrier.wait()
+            before = reads()
+            while residency.stats()["misses"] < 3:
+                with residency.use("a", timeout=100):
+                    assert same(tensor, expected)
+                    time.sleep(0.005)
+                    if barrier.n_waiting == count - 1:
+                        break
+            results.put((reads() - before, residency.stats()["misses"]))
+            barrier.wait()
+
+    barrier, results = FORK.Barrier(count, timeout=200), FORK.Queue()
+    for _ in range(count):
+        FORK.Process(target=member).start()
+    total, misses = map(sum, zip(*(results.get(timeout=200) for _ in range(count)), strict=True))
+    assert misses >= 3 * (count - 1)
+    return total / misses
+
+
+def test_a_handover_takes_no_more_looks_at_the_group_in_a_large_one(group):
+    # A look reads the record of each member. Waking all who wait would make this about 64 times.
+    assert reads_for_a_handover(group, 64) < 2 * 8 * reads_for_a_handover(group, 8)

@@ -1,26 +1,32 @@
 //! Waking a member, and knowing whether it is alive and has listened.
 //!
-//! A doorbell is a file of two counters, which every member maps. Its owner locks the file, maps it
-//! and closes it. The kernel keeps the lock for as long as the mapping lasts, so the lock ends with
+//! A doorbell is a file of two numbers, which a member maps to ring it. Its owner locks the file, maps
+//! it and closes it. The kernel keeps the lock for as long as the mapping lasts, so the lock ends with
 //! the process, and a forked child does not prolong it as it would with a descriptor.
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::mem::offset_of;
+use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI64, AtomicU32};
 
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use rustix::thread::futex;
 
+use super::record::Stamp;
+
 #[repr(C)]
 struct Counters {
     rings: AtomicU32,
-    /// The value of `rings` when the owner last began to read the group's records.
-    heard: AtomicU32,
+    /// The [`Stamp`] since which the owner has owed the group a look at its records, or `NOT_OWED`.
+    owed_since: AtomicI64,
 }
+
+const NOT_OWED: i64 = 0;
 
 const LEN: usize = size_of::<Counters>();
 
@@ -62,19 +68,24 @@ impl Doorbell {
         }
     }
 
-    /// Returns the number of this ring.
-    pub fn ring(&self) -> u32 {
-        let number = self.counters().rings.fetch_add(1, SeqCst).wrapping_add(1);
-        let _ = futex::wake(&self.counters().rings, futex::Flags::empty(), 1);
-        number
+    /// Since when the owner of the doorbell in `file` has owed a look, if it owes one.
+    pub fn owed_since(file: &File) -> io::Result<Option<Stamp>> {
+        let mut bytes = [0; size_of::<i64>()];
+        file.read_exact_at(&mut bytes, offset_of!(Counters, owed_since) as u64)?;
+        Ok(stamp(i64::from_ne_bytes(bytes)))
     }
 
-    pub fn has_heard(&self, number: u32) -> bool {
-        self.counters().heard.load(SeqCst).wrapping_sub(number).cast_signed() >= 0
+    pub fn ring(&self) {
+        let Counters { rings, owed_since } = self.counters();
+        let _ = owed_since.compare_exchange(NOT_OWED, Stamp::now().0, SeqCst, SeqCst);
+        rings.fetch_add(1, SeqCst);
+        let _ = futex::wake(rings, futex::Flags::empty(), 1);
     }
 
-    pub fn acknowledge(&self) {
-        self.counters().heard.store(self.counters().rings.load(SeqCst), SeqCst);
+    /// Notes a look, and returns since when it was owed. An owner that `polls` owes the next at once.
+    pub fn acknowledge(&self, polls: bool) -> Option<Stamp> {
+        let next = if polls { Stamp::now().0 } else { NOT_OWED };
+        stamp(self.counters().owed_since.swap(next, SeqCst))
     }
 
     /// Sleeps while the newest ring has the number `known`, and returns the newest ring's number.
@@ -87,6 +98,10 @@ impl Doorbell {
         // SAFETY: the mapping lasts as long as `self`.
         unsafe { self.0.as_ref() }
     }
+}
+
+fn stamp(owed_since: i64) -> Option<Stamp> {
+    (owed_since != NOT_OWED).then_some(Stamp(owed_since))
 }
 
 impl Drop for Doorbell {

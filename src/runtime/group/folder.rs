@@ -16,7 +16,7 @@ use serde::de::IgnoredAny;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::doorbell::Doorbell;
-use super::record::{Header, Record, VERSION};
+use super::record::{Header, Record, Stamp, VERSION};
 use crate::base::error::{Error, Result};
 use crate::base::system::random;
 
@@ -45,6 +45,8 @@ pub(super) struct Found {
     pub folder: Folder,
     pub header: Header,
     pub record: Record,
+    /// As for [`Doorbell::owed_since`].
+    pub owed_since: Option<Stamp>,
 }
 
 impl Folder {
@@ -93,10 +95,14 @@ impl Folder {
         publish().map_err(Error::file(&path_of(&self.name)))
     }
 
-    pub fn ring(&self) -> Option<(Doorbell, u32)> {
-        let doorbell = Doorbell::map(&self.file(DOORBELL, OFlags::empty()).ok()?).ok()?;
-        let number = doorbell.ring();
-        Some((doorbell, number))
+    /// The member called `name`, if it is alive.
+    pub fn find_one(name: &str) -> Option<Found> {
+        Self::open(name).ok()??.read().ok()?
+    }
+
+    pub fn ring(&self) {
+        let doorbell = self.file(DOORBELL, OFlags::empty()).and_then(|it| Doorbell::map(&it));
+        doorbell.iter().for_each(Doorbell::ring);
     }
 
     pub fn remove(&self) {
@@ -116,16 +122,20 @@ impl Folder {
         // The record comes first, because a member that has none may not have locked its doorbell yet.
         let mut text = Vec::new();
         self.file(RECORD, OFlags::empty())?.read_to_end(&mut text)?;
-        if !Doorbell::has_owner(&self.file(DOORBELL, OFlags::empty())?)? {
+        let doorbell = self.file(DOORBELL, OFlags::empty())?;
+        if !Doorbell::has_owner(&doorbell)? {
             self.remove();
             return Ok(None);
         }
         let (header, IgnoredAny): (Header, _) = serde_json::from_slice(&text)?;
-        let record = match header.version {
-            VERSION => serde_json::from_slice::<(IgnoredAny, _)>(&text)?.1,
-            _ => Record::default(),
+        let (record, owed_since) = match header.version {
+            VERSION => (
+                serde_json::from_slice::<(IgnoredAny, _)>(&text)?.1,
+                Doorbell::owed_since(&doorbell)?,
+            ),
+            _ => Default::default(),
         };
-        Ok(Some(Found { folder: self, header, record }))
+        Ok(Some(Found { folder: self, header, record, owed_since }))
     }
 
     fn file(&self, name: &str, flags: OFlags) -> io::Result<File> {

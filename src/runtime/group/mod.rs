@@ -5,6 +5,9 @@
 //!
 //! The budget holds because a member that wants more memory first publishes its larger share, and only
 //! then reads the others' shares. Of two members that do so together, at least one sees the other.
+//!
+//! A look at the group reads every record. So that a hand-over takes only a few looks, a member that is
+//! merely queuing follows just the member ahead of it, and sleeps through all other changes.
 
 mod commands;
 mod doorbell;
@@ -26,7 +29,7 @@ use crate::base::system::parallel;
 use crate::base::units::Bytes;
 use crate::base::watch::Watcher;
 
-/// How often a waiting member checks that the others are listening.
+/// How often a waiting member checks that those with memory are listening.
 const PING_PERIOD: Duration = Duration::from_millis(100);
 
 /// After this long without listening, a member loses its place in the queue and is asked for nothing.
@@ -45,8 +48,8 @@ pub(crate) struct Peer {
     folder: Folder,
     pub pid: u32,
     pub record: Record,
-    /// The oldest ring that the peer has not heard, and when it was rung.
-    unheard: Option<(Doorbell, u32, Instant)>,
+    /// For how long the peer had owed a look.
+    silence: Duration,
 }
 
 impl Peer {
@@ -54,28 +57,20 @@ impl Peer {
         &self.folder.name
     }
 
+    fn state(&self) -> (&Arc<str>, &Record) {
+        (self.id(), &self.record)
+    }
+
     pub fn is_silent(&self) -> bool {
-        self.silence() > if self.record.is_switching { SILENT_IN_A_SWITCH } else { SILENT }
+        self.silence > if self.record.is_switching { SILENT_IN_A_SWITCH } else { SILENT }
     }
 
     /// Fails if there is no point in waiting for this peer any longer.
     pub fn require_responsive(&self) -> Result<()> {
-        if self.is_silent() && self.silence() > UNRESPONSIVE {
-            return Err(Error::Unresponsive { pid: self.pid, seconds: self.silence().as_secs() });
+        if self.is_silent() && self.silence > UNRESPONSIVE {
+            return Err(Error::Unresponsive { pid: self.pid, seconds: self.silence.as_secs() });
         }
         Ok(())
-    }
-
-    fn silence(&self) -> Duration {
-        let unheard = self.unheard.as_ref().filter(|(bell, number, _)| !bell.has_heard(*number));
-        unheard.map_or(Duration::ZERO, |(.., since)| since.elapsed())
-    }
-
-    fn ring(&mut self) {
-        let rung = self.folder.ring().map(|(doorbell, number)| (doorbell, number, Instant::now()));
-        if self.silence().is_zero() {
-            self.unheard = rung;
-        }
     }
 }
 
@@ -91,6 +86,8 @@ pub(crate) struct Group {
     /// The members that were asked for something in the record before.
     were_asked: Vec<Arc<str>>,
     pinged_at: Instant,
+    /// When this member's own last silence ended. The others may have been stopped along with it.
+    back_since: Stamp,
     /// The record could not be written, so the others see an older one.
     is_stale: bool,
 }
@@ -120,6 +117,7 @@ impl Group {
                 has_news,
                 were_asked,
                 pinged_at,
+                back_since: Stamp::EARLIEST,
                 is_stale,
             };
             group.publish(Record::default())?;
@@ -161,6 +159,9 @@ impl Group {
     /// The others learn of the record at the next [`Self::look`].
     pub fn publish(&mut self, record: Record) -> Result<()> {
         let before = std::mem::replace(&mut self.record, record);
+        if !before.is_waiting {
+            self.pinged_at = Instant::now();
+        }
         self.were_asked.extend(before.wanted.into_iter().map(|wanted| wanted.member));
         self.has_news = true;
         let published = self.folder.publish(&self.header, &self.record);
@@ -171,36 +172,57 @@ impl Group {
     /// Reads the others' records, and wakes those whom this member's record concerns. Returns whether
     /// any record has changed.
     pub fn look(&mut self) -> Result<bool> {
-        // A member that cannot publish must seem silent, or the others would wait for it for good.
-        if !self.is_stale {
-            self.listener.doorbell.acknowledge();
-        }
+        self.acknowledge();
         let mut others = self.others()?;
         // A process that disagrees is about to fail to join.
         others.retain(|other| self.require_agreement(&other.header).is_ok());
-        let (mut known, mut has_changed) = (std::mem::take(&mut self.peers), false);
-        for Found { folder, header, record } in others {
-            let before = known.iter().position(|it| *it.id() == folder.name);
-            let before = before.map(|index| known.swap_remove(index));
-            has_changed |= before.as_ref().is_none_or(|it| it.record != record);
-            let unheard = before.and_then(|it| it.unheard);
-            self.peers.push(Peer { folder, pid: header.pid, record, unheard });
-        }
+        let peers = others.into_iter().map(|found| self.peer(found)).collect();
+        let known = std::mem::replace(&mut self.peers, peers);
         self.ring();
-        Ok(has_changed || !known.is_empty())
+        Ok(!known.iter().map(Peer::state).eq(self.peers.iter().map(Peer::state)))
+    }
+
+    /// Whether the member that this one is [behind](Record::behind) is listening, and is as it was.
+    pub fn is_still_behind(&mut self) -> bool {
+        self.acknowledge();
+        let ahead = self.record.behind.as_deref().and_then(Folder::find_one);
+        ahead.map(|found| self.peer(found)).is_some_and(|ahead| {
+            !ahead.is_silent() && self.peers.iter().any(|known| known.state() == ahead.state())
+        })
+    }
+
+    fn acknowledge(&mut self) {
+        // A member that cannot publish must seem silent, or the others would wait for it for good.
+        if !self.is_stale
+            && let Some(owed) =
+                self.listener.doorbell.acknowledge(self.record.first_in_line.is_some())
+            && owed.elapsed() > SILENT
+            && !self.record.is_switching
+        {
+            self.back_since = Stamp::now();
+        }
+    }
+
+    fn peer(&self, Found { folder, header, record, owed_since }: Found) -> Peer {
+        let silence = owed_since.map_or(Duration::ZERO, |it| it.max(self.back_since).elapsed());
+        Peer { folder, pid: header.pid, record, silence }
     }
 
     fn ring(&mut self) {
-        let pings = self.record.is_waiting && self.pinged_at.elapsed() >= PING_PERIOD;
+        let is_active = self.record.is_waiting && self.record.behind.is_none();
+        let pings = is_active && self.pinged_at.elapsed() >= PING_PERIOD;
         if pings {
             self.pinged_at = Instant::now();
         }
         let (has_news, mut asked) = (self.has_news, std::mem::take(&mut self.were_asked));
         self.has_news = false;
         asked.extend(self.record.wanted.iter().map(|wanted| wanted.member.clone()));
-        for peer in &mut self.peers {
-            if pings || has_news && (peer.record.is_waiting || asked.contains(peer.id())) {
-                peer.ring();
+        for peer @ Peer { record, .. } in &self.peers {
+            let is_concerned = record.follows(&self.folder.name) || asked.contains(peer.id());
+            // A member in the queue shows by itself that it is listening.
+            let matters = record.share > Bytes::ZERO || record.is_waiting || record.is_switching;
+            if has_news && is_concerned || pings && matters && record.first_in_line.is_none() {
+                peer.folder.ring();
             }
         }
     }
@@ -230,7 +252,8 @@ impl Group {
 impl Drop for Group {
     fn drop(&mut self) {
         self.folder.remove();
-        self.peers.iter_mut().for_each(Peer::ring);
+        self.has_news = true;
+        self.ring();
     }
 }
 

@@ -2,7 +2,7 @@
 #![deny(unsafe_code)]
 
 use std::sync::{Arc, LazyLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -10,14 +10,22 @@ use serde::{Deserialize, Serialize};
 use crate::base::units::Bytes;
 
 /// Raise this with any change to [`Record`], or to what members expect of each other.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 
 /// An [`Instant`] that another process can read, in nanoseconds of the monotonic clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Stamp(i64);
+pub(crate) struct Stamp(pub(super) i64);
 
 impl Stamp {
     pub const EARLIEST: Self = Self(i64::MIN);
+
+    pub fn now() -> Self {
+        Instant::now().into()
+    }
+
+    pub fn elapsed(self) -> Duration {
+        Duration::from_nanos(Self::now().0.saturating_sub(self.0).try_into().unwrap_or(0))
+    }
 }
 
 impl From<Instant> for Stamp {
@@ -55,11 +63,18 @@ pub(crate) struct Record {
     /// The tags that have memory or are waited for.
     pub tags: Vec<TagRecord>,
     pub wanted: Vec<Wanted>,
-    /// The member has work that depends on the others, and wants to hear of each change.
+    /// The member has work that depends on the others.
     pub is_waiting: bool,
+    /// The member just ahead in the queue, if this one can do nothing before that one's turn is over.
+    pub behind: Option<Arc<str>>,
 }
 
 impl Record {
+    /// Whether the member wants to hear of each change in the record of `other`.
+    pub fn follows(&self, other: &Arc<str>) -> bool {
+        self.is_waiting && self.behind.as_ref().is_none_or(|ahead| ahead == other)
+    }
+
     /// Whether a direct pause still has memory that no tag counts.
     pub fn is_pausing(&self) -> bool {
         !self.is_switching && self.share > self.tags.iter().map(|tag| tag.bytes).sum()

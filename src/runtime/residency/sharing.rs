@@ -15,16 +15,19 @@ use crate::runtime::group::{Group, Peer, Record, Stamp, TagRecord, UNRESPONSIVE,
 pub(super) struct Sharing {
     pub group: Group,
     pub device: DeviceId,
-    /// These two are decided anew in each of the scheduler's rounds.
+    /// These three are decided anew in each of the scheduler's rounds.
     pub first_in_line: Option<Instant>,
     pub wanted: Vec<Wanted>,
+    /// Whether any request has been planned, rather than left behind another member's.
+    pub has_planned: bool,
     /// The tags whose eviction for another member has failed lately, with the error and its time.
     pub failures: BTreeMap<Name, (String, Instant)>,
 }
 
 impl Sharing {
     pub fn new(group: Group, device: DeviceId) -> Self {
-        Self { group, device, first_in_line: None, wanted: Vec::new(), failures: BTreeMap::new() }
+        let (first_in_line, wanted, has_planned, failures) = Default::default();
+        Self { group, device, first_in_line, wanted, has_planned, failures }
     }
 
     /// The part of the budget that the other members have.
@@ -40,6 +43,13 @@ impl Sharing {
     /// Whether another member is serving a request that was made before `time`.
     pub fn is_anyone_ahead_of(&self, time: Instant) -> bool {
         self.is_anyone(|it| it.first_in_line.is_some_and(|first| first < time.into()))
+    }
+
+    /// The member whose request was the last to be made before this member's first.
+    fn member_ahead(&self) -> Option<&Peer> {
+        let own = Stamp::from(self.first_in_line?);
+        let is_ahead = |peer: &&Peer| peer.record.first_in_line.is_some_and(|first| first < own);
+        self.group.listening().filter(is_ahead).max_by_key(|peer| peer.record.first_in_line)
     }
 
     pub fn has_asked_for(&self, peer: &Peer, tag: &Name) -> bool {
@@ -130,13 +140,16 @@ impl Sharing {
         let kept =
             if table.tags.is_any_leaving() { self.group.record().share } else { Bytes::ZERO };
         let share = table.tags.resident_total().largest().max(kept);
+        let is_over = share + self.group.taken() > table.terms.budget;
+        let only_queues = !(self.has_planned || is_over);
         Record {
             share,
             is_switching: false,
             first_in_line: self.first_in_line.map(Stamp::from),
             tags: tags.into_values().collect(),
             wanted: self.wanted.clone(),
-            is_waiting: table.has_requests() || share + self.group.taken() > table.terms.budget,
+            is_waiting: table.has_requests() || is_over,
+            behind: self.member_ahead().filter(|_| only_queues).map(|peer| peer.id().clone()),
         }
     }
 

@@ -97,6 +97,7 @@ impl Scheduler<'_> {
                 self.stand_in_line(since);
                 continue;
             }
+            self.sharing.iter_mut().for_each(|it| it.has_planned = true);
             if self.table.is_any_draining(&tags) || !seen.insert(tags.clone()) {
                 continue;
             }
@@ -132,7 +133,7 @@ impl Scheduler<'_> {
     fn begin_round(&mut self) {
         self.were_draining = std::mem::take(&mut self.table.draining);
         if let Some(sharing) = &mut self.sharing {
-            (sharing.first_in_line, sharing.wanted) = Default::default();
+            (sharing.first_in_line, sharing.wanted, sharing.has_planned) = Default::default();
             let names = sharing.group.wanted_here().map(|wanted| wanted.tag.clone()).collect();
             self.drain_here(names);
         }
@@ -173,8 +174,10 @@ impl Scheduler<'_> {
 
     /// Sleeps until there may be something to do.
     fn rest(&mut self) {
-        let timeout = self.tell_group().unwrap_or_else(|| self.idle_time());
-        self.sleep(timeout);
+        match self.tell_group() {
+            Some(timeout) => _ = self.sleep(timeout),
+            None => self.wait_in_line(self.idle_time()),
+        }
     }
 
     /// How long there is certainly nothing to do, unless the scheduler is woken.
@@ -195,9 +198,10 @@ impl Scheduler<'_> {
         table.terms.idle_timeout.map_or(longest, |it| (it / 4).clamp(SHORTEST_REST, longest))
     }
 
-    fn sleep(&mut self, timeout: Duration) {
+    /// Returns whether the scheduler was woken.
+    fn sleep(&mut self, timeout: Duration) -> bool {
         let watcher = &self.shared.watcher;
-        MutexGuard::unlocked(&mut self.table, || watcher.wait(timeout));
+        MutexGuard::unlocked(&mut self.table, || watcher.wait(timeout))
     }
 
     fn planner(&self) -> Planner<'_> {

@@ -57,6 +57,20 @@ impl Scheduler<'_> {
         is_new.then(|| if self.exchange(Some(record)) { Duration::ZERO } else { rest })
     }
 
+    /// Sleeps for `period`, and again for as long as this member is only queuing. Its next round comes
+    /// after as many periods as there are peers, so that all rounds together grow as the group does.
+    pub(super) fn wait_in_line(&mut self, period: Duration) {
+        let has_timers = self.table.terms.idle_timeout.is_some() || self.failed_at.is_some();
+        let sharing = self.sharing.as_ref().filter(|it| !has_timers && it.failures.is_empty());
+        for _ in 0..=sharing.map_or(0, |it| it.group.peers().len()) {
+            let is_woken = self.sleep(period);
+            let Some(Sharing { group, .. }) = &mut self.sharing else { return };
+            if is_woken || !MutexGuard::unlocked(&mut self.table, || group.is_still_behind()) {
+                return;
+            }
+        }
+    }
+
     pub(super) fn record(&self) -> Option<Record> {
         self.sharing.as_ref().map(|it| it.record(&self.table))
     }
