@@ -3,8 +3,8 @@
 source "$(dirname "$0")/environment.sh"
 [ $# -gt 0 ] || set -- 2.11 wheel
 
-# The tests use a few modules of each engine, and skip where it has no wheel.
-install_engines() { uv pip install --quiet --no-deps --only-binary :all: sglang==1.0.1 vllm==0.35.0 || true; }
+# The tests use a few modules of each engine.
+install_engines() { uv pip install --quiet --no-deps --only-binary :all: sglang==1.0.1 vllm==0.35.0; }
 
 run_pytest() {
   pytest --numprocesses auto --maxprocesses 4 -m "not alone" "$@"
@@ -17,7 +17,7 @@ test_from_source() {
   pip install --quiet --no-build-isolation --no-deps --force-reinstall ./torch_ext/compat
   install_engines
   cargo test --locked --test package
-  run_pytest --ignore tests/python/test_quantizers.py
+  run_pytest --ignore tests/python/test_quantizers.py --ignore tests/python/test_wheel.py
   # Other libraries import these whenever they can, and then print warnings.
   uv pip install --quiet --no-deps --target "$VIRTUAL_ENV/quantizers" bitsandbytes "torchao<0.18"
   PYTHONPATH=$VIRTUAL_ENV/quantizers pytest tests/python/test_quantizers.py
@@ -40,7 +40,7 @@ test_wheel() {
 
 use_torch "${1/wheel/newest}"
 cargo test --locked --lib --test core --test layers
-cargo test --locked --doc
+RUSTDOC=$PWD/scripts/rustdoc.sh cargo test --locked --doc
 for target in "$@"; do
   if [ "$target" = wheel ]; then test_wheel; else test_from_source "$target"; fi
 done

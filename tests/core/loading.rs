@@ -48,8 +48,14 @@ impl Checkpoint {
 
     /// The tag is paused, and no chunk has been read.
     pub fn place(&self, rig: &Rig, tag: &str) -> Vec<Block> {
-        let placed = rig.core.place_checkpoint(&self.path(), destination(rig, tag));
+        let blocks = self.place_beside(rig, tag);
         rig.core.pause(&[tag]).unwrap();
+        blocks
+    }
+
+    /// Only the new blocks are paused.
+    pub fn place_beside(&self, rig: &Rig, tag: &str) -> Vec<Block> {
+        let placed = rig.core.place_checkpoint(&self.path(), destination(rig, tag));
         let starts = placed.unwrap().into_iter().map(|(_, start)| start.unwrap());
         let pairs = starts.zip(self.contents.clone());
         pairs.map(|(start, expected)| Block { start, expected }).collect()

@@ -2,14 +2,18 @@
 //!
 //! Blocks are written on several streams with no wait, and steps go on while a switch is in flight.
 
+use std::any::Any;
+use std::slice;
 use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use tms::driver::{PAGE, Stream, Work};
+use tms::driver::{DeviceId, PAGE, Stream, Work};
 use tms::{Bytes, Pending, Policy};
 
+use crate::loading::Checkpoint;
+use crate::offloading;
 use crate::rig::{Block, Contents, DISCARD, DISK, HOST, MAPPED, RETAINED, RETAINED_DISK, Rig};
 
 on_both_backends!(any_program_matches_the_model, threads_do_not_disturb_each_other);
@@ -38,6 +42,17 @@ enum Step {
     UseEarly(usize),
     Order(usize),
     Trim,
+    /// Gives a tag the paused blocks of a checkpoint.
+    Load(usize),
+    /// Reads a block, in whatever state it is.
+    Read(usize),
+    /// Reads a paused block's backup in place, and keeps the view for as long as the block.
+    View(usize),
+    Spill(usize),
+    /// Uses a weight of an offload, which has a tag of its own. It may first change the budget.
+    UseOffloaded(usize, Option<usize>),
+    /// Pauses the offload, for a tag that is to be resumed.
+    SwapOffloadOut(usize),
 }
 
 fn steps(count: usize) -> impl Strategy<Value = Vec<Step>> {
@@ -67,6 +82,12 @@ fn steps(count: usize) -> impl Strategy<Value = Vec<Step>> {
         4 => any::<usize>().prop_map(Step::UseEarly),
         1 => any::<usize>().prop_map(Step::Order),
         1 => Just(Step::Trim),
+        2 => (0..2_usize).prop_map(Step::Load),
+        3 => any::<usize>().prop_map(Step::Read),
+        3 => any::<usize>().prop_map(Step::View),
+        2 => (0..2_usize).prop_map(Step::Spill),
+        2 => (0..16_usize, prop::option::of(12..30_usize)).prop_map(|(n, mib)| Step::UseOffloaded(n, mib)),
+        1 => (0..2_usize).prop_map(Step::SwapOffloadOut),
     ];
     prop::collection::vec(step, count)
 }
@@ -77,11 +98,15 @@ struct Entry {
     policy: Policy,
     stream: Stream,
     is_paused: bool,
+    view: Option<Arc<dyn Any>>,
 }
 
 struct Model<'a> {
     rig: &'a Rig,
     tags: [String; 2],
+    checkpoint: Checkpoint,
+    offload: offloading::Model<'a>,
+    offload_tag: String,
     entries: Vec<Entry>,
     streams: [Stream; 3],
     /// Whether each tag may have blocks that are partly paused.
@@ -97,9 +122,14 @@ impl<'a> Model<'a> {
             rig.route(tag, HOST);
         }
         let streams = [Stream::default(), rig.new_stream(), rig.new_stream()];
+        let (offload_tag, weights) = (format!("{name}offload"), offloading::usual());
+        let offload = offloading::Model::with(rig, &offload_tag, weights, Bytes::mib(12), None);
         let mut model = Self {
             rig,
             tags,
+            checkpoint: Checkpoint::new(),
+            offload: offload.unwrap(),
+            offload_tag,
             entries: Vec::new(),
             streams,
             is_partial: [false; 2],
@@ -137,7 +167,14 @@ impl<'a> Model<'a> {
                 };
                 assert!(self.entries.iter().all(apart));
                 rig.write_on(stream, &block);
-                self.entries.push(Entry { block, tag, policy, stream, is_paused: false });
+                self.entries.push(Entry {
+                    block,
+                    tag,
+                    policy,
+                    stream,
+                    is_paused: false,
+                    view: None,
+                });
             }
             Step::Free(_) | Step::Rewrite(..) | Step::UseEarly(_) | Step::Order(_)
                 if count == 0 => {}
@@ -208,7 +245,49 @@ impl<'a> Model<'a> {
                 self.note_pause(tag);
                 self.note_resume(1 - tag);
             }
+            _ => self.apply_other(step),
+        }
+    }
+
+    fn apply_other(&mut self, step: &Step) {
+        let (rig, count) = (self.rig, self.entries.len());
+        match *step {
+            Step::Load(tag) => {
+                let (policy, stream) = (Policy::AUTO, Stream::default());
+                let entry =
+                    |block| Entry { block, tag, policy, stream, is_paused: true, view: None };
+                let blocks = self.checkpoint.place_beside(rig, &self.tags[tag]);
+                self.entries.extend(blocks.into_iter().map(entry));
+            }
+            Step::Read(index) if count > 0 => {
+                let Entry { block, policy, stream, is_paused, .. } = &self.entries[index % count];
+                rig.probe.inner.finish(*stream).unwrap();
+                if !(*is_paused && *policy == DISCARD) {
+                    assert!(rig.read_backup(block.span()).unwrap() == block.expected);
+                }
+            }
+            Step::View(index) if count > 0 && self.entries[index % count].is_paused => {
+                let Entry { block, view: kept, .. } = &mut self.entries[index % count];
+                if let Some(view) = rig.core.view(block.start).unwrap() {
+                    let start = view.start().0 as *const u8;
+                    // SAFETY: the view keeps a block's worth of RAM, which nothing writes to now.
+                    let bytes = unsafe { slice::from_raw_parts(start, block.expected.len()) };
+                    assert!(bytes == block.expected);
+                    *kept = Some(view);
+                }
+            }
             Step::Trim => rig.core.trim(rig.device).unwrap(),
+            Step::Spill(tag) => rig.core.spill(&self.tags[tag]).unwrap(),
+            Step::UseOffloaded(weight, budget) => {
+                rig.core.resume(&[&self.offload_tag]).unwrap();
+                budget.inspect(|&mib| self.offload.offload.resize(Bytes::mib(mib)).unwrap());
+                self.offload.try_op(&[weight]).unwrap();
+            }
+            Step::SwapOffloadOut(tag) => {
+                rig.core.swap(&[&self.offload_tag], &[&self.tags[tag]]).unwrap();
+                self.note_resume(tag);
+            }
+            _ => {}
         }
     }
 
@@ -271,6 +350,7 @@ fn any_program_matches_the_model(rig: &Rig) {
     let program = |steps: Vec<Step>| {
         let rig = rig.fresh();
         Model::run(&rig, "tag", &steps);
+        rig.core.finish_reads(DeviceId::Cpu).unwrap();
         rig.core.trim(rig.device).unwrap();
         assert_eq!(rig.core.stats(None).unwrap().usage, tms::Usage::default());
         rig.check_nothing_leaks();

@@ -18,10 +18,10 @@ on_both_backends!(
     a_failure_of_any_call_loses_nothing,
 );
 
-struct Model<'a> {
+pub struct Model<'a> {
     rig: &'a Rig,
     weights: Vec<Vec<u8>>,
-    offload: Offload,
+    pub offload: Offload,
 }
 
 fn weights(lens: impl IntoIterator<Item = Bytes>) -> Vec<Vec<u8>> {
@@ -32,7 +32,7 @@ fn weights(lens: impl IntoIterator<Item = Bytes>) -> Vec<Vec<u8>> {
 }
 
 /// 24 MiB, in weights of odd sizes.
-fn usual() -> Vec<Vec<u8>> {
+pub fn usual() -> Vec<Vec<u8>> {
     weights((0..16).map(|index| Bytes::kib(512) * (1 + index % 5) + Bytes(index)))
 }
 
@@ -46,7 +46,7 @@ impl<'a> Model<'a> {
         Self::with(rig, "model", weights, budget, None).unwrap()
     }
 
-    fn with(
+    pub fn with(
         rig: &'a Rig,
         tag: &str,
         weights: Vec<Vec<u8>>,
@@ -69,7 +69,7 @@ impl<'a> Model<'a> {
         offload.resize(budget).map(|()| Self { rig, weights, offload })
     }
 
-    fn try_op(&self, weights: &[usize]) -> tms::Result<()> {
+    pub fn try_op(&self, weights: &[usize]) -> tms::Result<()> {
         let addresses = self.offload.acquire(weights, Stream::default())?;
         for (&weight, start) in weights.iter().zip(addresses) {
             self.rig.check([&Block { start, expected: self.weights[weight].clone() }]);

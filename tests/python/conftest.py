@@ -33,6 +33,35 @@ SLOW_IMPORTS = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--strict-skips", action="store_true", help="fail a skip that is not for want of a GPU"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _judged((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _judged((yield), collector.config)
+
+
+def _judged(report, config):
+    if (
+        report.skipped
+        and config.option.strict_skips
+        and "GPU" not in (reason := report.longrepr[2])
+    ):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"Only missing hardware may skip a test. {reason}",
+        )
+    return report
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs torch's kernels, which the fake cannot")
     config.addinivalue_line("markers", "alone: fills or measures the whole card")

@@ -23,7 +23,7 @@ def runnable(page):
     """Of the shell's blocks, those that try tms's own command. The others install or measure."""
     commands = [code for code in blocks(page, "sh") if code.startswith("tms ")]
     return [
-        *([sys.executable, "-W", "ignore", "-c", code] for code in blocks(page, "python")),
+        *([sys.executable, "-c", code] for code in blocks(page, "python")),
         *(["sh", "-e", "-c", code] for code in commands),
     ]
 

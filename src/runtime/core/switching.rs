@@ -110,7 +110,8 @@ impl Core {
     }
 
     /// Frees the RAM of `tag`'s backups, by moving to disk what is paused.
-    pub(crate) fn spill(&self, tag: &Tag) -> Result<()> {
+    pub fn spill(&self, tag: &str) -> Result<()> {
+        let tag = &self.find(&[tag])?[0];
         let (options, _turn) = (self.options()?, self.take_turn(tag));
         let spilled = tag.heaps().iter().try_for_each(|heap| heap.check_out().spill(&options));
         spilled.map_err(|error| error.during(format!("move tag {:?} to disk", tag.name)))

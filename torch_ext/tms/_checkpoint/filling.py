@@ -142,7 +142,7 @@ def _apart(targets: list[Target]) -> Iterator[Target]:
     ends: dict[int, int] = {}
     for target in sorted(targets, key=lambda it: it.tensor.storage_offset() * it.tensor.itemsize):
         tensor, storage = target.tensor, target.tensor.untyped_storage()._cdata
-        start = tensor.storage_offset() * tensor.itemsize
+        start = int(tensor.storage_offset()) * tensor.itemsize
         if start >= ends.get(storage, 0):
             ends[storage] = start + tensor.nbytes
             yield target

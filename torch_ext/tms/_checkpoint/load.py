@@ -78,7 +78,7 @@ def load(
             _switching.pause(tag)
         elif overwrites:
             _switching.resume(tag)
-        return tensors  # type: ignore[no-any-return]
+        return tensors
 
     with removing_if_unused(tag):
         try:

@@ -78,7 +78,7 @@ impl Scheduler<'_> {
         let holders = || self.table.tags.spillable().map(|it| &it.tag);
         let coldest = holders().find(|tag| !is_wanted(tag)).or_else(|| holders().next());
         let Some(tag) = coldest.cloned() else { return false };
-        let spilled = self.unlocked(Bytes::ZERO, |core| core.spill(&tag));
+        let spilled = self.unlocked(Bytes::ZERO, |core| core.spill(&tag.name));
         self.table.counts.spills += usize::from(spilled.is_ok());
         self.finish_background_work(spilled)
     }
