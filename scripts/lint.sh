@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks formatting, lints and types, and that the embedded PTX matches its source.
+# Checks formatting, lints and types, and that the embedded PTX and the reference match their sources.
 source "$(dirname "$0")/environment.sh"
 use_torch 2.11
 uv pip install --quiet --requirement scripts/requirements-lint.txt
@@ -12,8 +12,12 @@ mypy
 python scripts/compile_kernels.py --check
 git ls-files -z '*.c' '*.cpp' '*.h' '*.cu' | xargs -0 clang-format --dry-run --Werror
 
-# clang-tidy takes each file's flags from the build that has it.
 install_tms
+mkdir -p build/reference
+scripts/reference.sh build/reference
+for page in python cpp; do diff --unified {docs,build}/reference/$page.md; done
+
+# clang-tidy takes each file's flags from the build that has it.
 fake=$(PYTHONPATH=tests/python python -c 'import machine; print(machine.fake_cuda().parent)')
 tidy() { git ls-files -z "${@:2}" | xargs -0 -n 1 -P "$(nproc)" clang-tidy --quiet -p "$1"; }
 tidy "$fake" 'tests/fake_cuda/*.cpp'

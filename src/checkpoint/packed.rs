@@ -1,4 +1,4 @@
-//! The packed format, version 1, which `docs/checkpoints.md` specifies.
+//! The packed format, version 1, which `docs/reference/formats.md` specifies.
 //!
 //! A packed file is a safetensors file whose three tensors hold another safetensors file: that file's
 //! header as it is, its data in packed blocks, and a table of the blocks.

@@ -11,7 +11,8 @@ import torch
 import tms
 from machine import HAS_GPU, ROOT, SITE, execute, import_stand_in, require_hub
 
-PAGES = [ROOT / "README.md", ROOT / "torch_ext/compat/README.md", *sorted(ROOT.glob("docs/*.md"))]
+OTHERS = "README.md", "CHANGELOG.md", "torch_ext/compat/README.md"
+PAGES = [*(ROOT / name for name in OTHERS), *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -58,7 +59,8 @@ def test_the_cxx_examples_build_and_run(page, tmp_path):
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
-    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    named = re.findall(r'<a id="(.*?)">', page.read_text())
+    return named + [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
 
 
 def test_every_link_leads_somewhere():
@@ -82,4 +84,4 @@ def test_every_function_op_and_variable_is_in_the_manual():
     }
     assert min(map(len, (functions, ops, variables))) > 5
     assert functions | variables <= words(*PAGES)
-    assert ops <= words(ROOT / "docs/cpp.md")
+    assert ops <= words(ROOT / "docs/reference/ops.md")

@@ -1,8 +1,21 @@
 """Give tensor memory back, and take it again at the same addresses.
 
-model = tms.from_pretrained(AutoModelForCausalLM, "distilbert/distilgpt2")
-tms.pause()  # The model's memory is free.
-tms.resume()  # The model is back where it was.
+A tag is any non-empty string, and names memory that is paused and resumed together. A size is a
+number of bytes, which may be written as `4e9`.
+
+Wherever a call takes tensors, it takes a tensor, a module, an optimizer, a pipeline, or any nesting
+of lists and dicts of them. A module stands for its parameters, buffers and other state, and an
+optimizer for the state that it makes at its first step. tms looks inside wrapper subclasses, such
+as DTensor and quantized weights.
+
+tms may be imported before or after CUDA has started. Every call that waits releases the GIL. Under
+`torch.compile` each call breaks the graph, so that it runs once and in order.
+
+A call that cannot do what you plainly want raises a `UserWarning` that begins with `tms:`. The
+`tms` logger gets those too, switches at `INFO`, stitches at `DEBUG`, slower fallbacks and
+background failures at `WARNING`, and internal errors at `ERROR`. The core keeps its newest 1,024
+entries, and hands them over after each switch, at `stats` and at exit. Each pause, resume and swap
+is also an NVTX range.
 """
 
 from . import _ipc, _launch, distributed  # noqa: F401

@@ -16,10 +16,20 @@ from ._tensors import Named, Search, Tensors, plain_tensors, unwrapped
 def adopt(
     module_or_tensors: Tensors, tag: str, *, backup: Backup = AUTO, retain: bool | None = None
 ) -> None:
-    """Move a module, an optimizer's state, a pipeline or any other tensors into `tag`.
+    """Move tensors that exist already into `tag`, with a module's gradients.
 
-    Their addresses change, this once. Views and tied weights stay tied. What a module gets later,
-    as from a cast, joins the tag at its next pause.
+    Their addresses change, this once, so adopt before you capture CUDA graphs. Views and tied
+    weights stay tied, and a storage stays in its tag when it is resized.
+
+    What a module gets later, as from a cast, a LoRA or a backward pass, joins the tag at its next
+    `pause` or `swap` from Python, and is never discarded. tms warns of what it cannot move: tensors
+    in shared memory, and GPU tensors if a CUDA graph has been captured since. A `Residency` cannot
+    move them while other threads may be using the module, so it warns too. Adopt the module again
+    then, and also an optimizer that has new state.
+
+    A NumPy or DLPack array that shares a tensor's memory keeps the old memory and its contents,
+    until the array is freed or the tag is paused. A tensor on which you have called `numpy()` is
+    refused, since torch marks it as fixed.
 
     Args:
         backup: As for `region`. Omitting it never takes a backup away: tensors that are in `tag`
@@ -85,7 +95,7 @@ def _warn_of_stateless_optimizer(tag: str) -> None:
 
 
 def keep(module_or_tensors: Tensors) -> None:
-    """Have pauses back these up in host RAM although their region discards."""
+    """Have pauses back these up in host RAM although their tag discards."""
     tensors = plain_tensors(module_or_tensors, gradients=True)
     ops.keep(tensors)
     if tensors and not any(map(ops.tag_of, tensors)):

@@ -21,7 +21,11 @@ T = TypeVar("T")
 
 @logged
 def set_limit(tag: str, nbytes: float | None) -> None:
-    """An allocation that would take the tag's live bytes over `nbytes` runs out of memory."""
+    """An allocation that would take the tag's live bytes over `nbytes` runs out of memory.
+
+    `None` lifts the limit. tms warns if the tag is not known yet. Torch's
+    `set_per_process_memory_fraction` applies to tms and torch together.
+    """
     ops.set_limit(tag_name(tag), None if nbytes is None else size(nbytes))
 
 
@@ -121,10 +125,11 @@ _observers = _Callbacks[MemoryEvent](ops._collect_events)
 
 
 def on_out_of_memory(callback: Callable[[Shortage], bool]) -> Subscription:
-    """Call `callback` when an allocation or a resume runs out although all caches were emptied.
+    """Call `callback` with a `Shortage` when memory runs out although all caches were emptied.
 
-    It may free or pause something, and return true for another attempt, up to 64 in all. What it
-    raises is logged.
+    It may free something or pause another tag, and return true for another attempt, up to 64 in
+    all. What it raises is logged. It is called for allocations, in a tag or not, and for `resume`
+    and `swap`, but not for `resume_async`, a `Residency` or a graph's own memory.
     """
     _rescuers.add(callback)
     return Subscription(lambda: _rescuers.remove(callback))
@@ -146,10 +151,10 @@ def _deliver() -> None:
 
 
 def observe(observer: Callable[[MemoryEvent], object]) -> Subscription:
-    """Call `observer` for each block that is allocated or freed, in order.
+    """Call `observer` with a `MemoryEvent` for each block that is allocated or freed, in order.
 
     Events arrive on a thread of their own a few milliseconds later, and all have arrived when the
-    subscription is closed. What it raises is logged.
+    subscription is closed. What it raises is logged. A graph's own memory is not reported.
     """
     _deliver()
     _observers.add(observer)

@@ -25,12 +25,23 @@ WRAPPING = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_mo
 def copy_state(source: Tensors, target: Tensors) -> None:
     """Copy the state of `source` into the tensors of the same names in `target`.
 
-    The source may be paused, and stays paused. Dtypes, strides and devices may differ. Buffers that
-    `state_dict` omits are copied too, and so is the rest of what it has, such as scales and extra
-    state. Work that is queued afterwards on the target's current stream sees the new values.
+    The source may be paused, resident or partly each, and stays so. Buffers that `state_dict` omits
+    are copied too, so pass modules and not their state dicts. So are a quantizer's scales and extra
+    state. State that cannot be written in place, such as a block size, has to be the same on both
+    sides, and a dict's value that is no tensor gets a warning if it differs.
+
+    Names are matched without the prefixes of `torch.compile`, DDP, FSDP and activation
+    checkpointing, and one name is enough for tied weights. Dtypes, strides and devices are
+    converted as by `copy_`, but nothing is broadcast and floats never become integers. A wrapper
+    subclass is copied part by part, into one of the same class.
+
+    For a target on a GPU, the packed backup crosses the link and is unpacked in the order of the
+    current stream. That takes 192 MiB of staging during the call, and up to 256 MiB more if dtypes
+    or strides differ.
 
     Raises:
-        ValueError: Names, shapes or states do not match. It lists them, and nothing is written.
+        ValueError: Names, shapes or states do not match, a source was discarded or a target is
+            paused. It lists them, and nothing is written.
     """
     given, own = _State.of(source), _State.of(target)
     if given.tensors.keys() != own.tensors.keys():

@@ -46,16 +46,23 @@ class Offload:
 
     @property
     def tag(self) -> str:
-        """The tag that holds the module, for `pause`, `swap` and `Residency`."""
+        """The tag for `pause`, `swap` and `Residency`. A pause copies nothing.
+
+        Its live bytes are the memory on the device. A `Residency` never moves its backup to disk.
+        """
         return str(ops.offload_tag(self._handle))
 
     def stats(self) -> dict[str, int]:
         """How the weights are split, and what loading them has taken.
 
-        Returns:
-            The weights' `resident_bytes`, `packed_bytes` and `streamed_bytes`, all at their full
-            size; the `device_bytes` in use of `budget_bytes`; and the other figures that
-            docs/offload.md lists.
+        - `budget_bytes`, `device_bytes`: the budget, and the part of it that is in use.
+        - `resident_bytes`, `packed_bytes`, `streamed_bytes`: the weights in each place, at their
+          full size.
+        - `ordinary_bytes`: the memory for the tensors that stay writable.
+        - `ring_bytes`, `staging_bytes`: the memory that weights pass through.
+        - `loads`, `misses`: the times that a weight was brought into the ring, and those among them
+          that were not foreseen.
+        - `bytes_copied`: the bytes that have come from the backup.
         """
         return dict(ops.offload_stats(self._handle))
 
@@ -66,7 +73,7 @@ class Offload:
 
     @logged
     def remove(self) -> None:
-        """Make the module whole again, on the offload's device and in its tag.
+        """Make the module whole again, on the offload's device, in its tag and at new addresses.
 
         Raises:
             torch.OutOfMemoryError: The module does not fit. It stays offloaded.
@@ -93,15 +100,26 @@ def offload(
 ) -> Offload:
     """Run a module or a pipeline in `budget_bytes` of `device`, with the same results as before.
 
-    The large weights become read-only. If some parameters are frozen, the others stay resident and
-    can be trained.
+    The tensors may be on any device, and may be paused. The weights become read-only, whatever the
+    budget, and `load_state_dict` and `copy_state` raise before they write anything. These stay
+    resident and writable: tensors under 128 KiB, gradients, floating-point buffers and attributes,
+    and the trainable parameters if most of the model is frozen.
+
+    While a CUDA graph of the model exists, `resize` and `remove` raise, and ops outside the graph
+    load each weight only when they need it. Replays must not run beside each other or beside other
+    ops on the model, because they share the ring. Weights that stream from disk cannot be captured.
 
     Args:
-        tag: By default the tag that the weights are in, or else a new one.
+        budget_bytes: It covers the weights, the ring and all staging, also during this call, but
+            not activations or the few MiB that the driver takes for streams. It is at least 2 MiB
+            on the CPU and 12 MiB on a GPU. It must hold the writable tensors and all the weights
+            that one op takes, which shows only when that op runs: `nn.LSTM` takes all its layers,
+            and `parameters_to_vector` everything.
+        tag: By default the tag that the weights are in, or else a new one. A tag holds one offload.
         device: By default the module's GPU, or else the current GPU if there is one, or else the
             CPU. The module moves there, and need not fit.
-        backup: Where the weights stream from. By default that is host RAM for a GPU, and disk for
-            the CPU.
+        backup: Where the weights stream from. By default that is host RAM for a GPU. It is the disk
+            for the CPU, if the tag's backups go there, or if the host has too little RAM.
 
     Raises:
         ValueError: The budget is too small. The message gives the least that would do.

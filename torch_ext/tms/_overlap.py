@@ -254,10 +254,28 @@ _changed: weakref.WeakSet[Overlap] = weakref.WeakSet()
 
 
 def overlap(module: torch.nn.Module) -> Overlap:
-    """Let the forward pass of `module` start while its tags resume, and wake them if paused.
+    """Let a pass of `module` wake it, and start as soon as its first weights have arrived.
 
-    Each op waits for just the weights that it uses, and the pass holds a lease on the tags.
-    A second call returns the same handle.
+    Call it once the module is in a tag. A second call returns the same handle. It belongs to that
+    one object, so call it again on a deep copy, on what `merge_and_unload` returns, and on each
+    model of a pipeline.
+
+    The pass wakes the tags of the module's parameters and buffers, or joins a resume that is under
+    way, and raises what `resume` would. Resume any other tag that it uses yourself. It holds a
+    lease, so a tag that a `Residency` manages first waits for its room, and the pass raises if the
+    thread's own leases leave none. Each op waits for just its own tensors. Later resumes follow the
+    order in which the last pass used them, and until then that of `parameters()`. When the pass
+    returns, the current stream has been made to wait for the rest.
+
+    - Only a call of the module or of one of its parts wakes it. `.to()`, a backward pass, a graph's
+      replay and a pre-hook with `prepend=True` raise as usual. After a pause through
+      `torch.ops.tms`, only a call of the whole, uncompiled module wakes it.
+    - A module with a compiled, scripted or replaced `forward` waits for the whole resume. While it
+      is paused tms's hook breaks the graph, so with `fullgraph=True` resume it first.
+    - A pass of `torch.compile(module)`, and a direct call of a part of a resident module, hold no
+      lease. Call `overlap` on the compiled module, or take a lease yourself.
+    - An extension's kernel that is no op waits if it gets its weight from an attribute of the
+      module. With an alias that is kept elsewhere, it may raise.
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"tms: overlap takes a module, not {type(module).__name__}")

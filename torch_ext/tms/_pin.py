@@ -31,6 +31,12 @@ class Pin:
 def pin(tensor: Tensors) -> Pin:
     """Page-lock the whole storage of a CPU tensor, or of several, with no second copy.
 
-    A read-only mapping, or a shared mapping of a file on disk, is pinned only for copies to a GPU.
+    - A tensor may be pinned twice, and so may neighbours that share a page. Two storages that
+      overlap in part may not, and nor may a tensor that is in a tag.
+    - Resizing the storage or calling `share_memory_()` moves the tensor to memory that is not
+      pinned.
+    - A read-only mapping, or a shared mapping of a file on disk, is pinned only for copies to a
+      GPU, because Linux lets no device write to it.
+    - Pinning a private mapping of a file gives the process its own copy of each page.
     """
     return Pin(tensor)

@@ -33,7 +33,16 @@ class Block:
 
 @functools.cache
 def pluggable_allocator() -> torch.cuda.memory.CUDAPluggableAllocator:
-    """For `torch.cuda.memory.change_current_allocator`; its `allocator()` is for a `MemPool`."""
+    """For `torch.cuda.memory.change_current_allocator`; its `allocator()` is for a `MemPool`.
+
+    Its memory joins the region that is open, and outside any it is never paused. A `MemPool`
+    belongs to the region in which it is first used, and refuses to allocate in another or while its
+    tag is paused.
+
+    Prefer `capture_all` for all of torch's memory. Under `change_current_allocator`, torch has no
+    memory statistics and no CUDA graphs, convolutions fail if `cudnn.benchmark` is on, and a GPU
+    gets peer access only if it has started before the first allocation on the other.
+    """
     pluggable = torch.cuda.memory.CUDAPluggableAllocator(
         library_path, "tms_malloc_or_throw", "tms_free"
     )

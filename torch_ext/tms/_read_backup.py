@@ -13,8 +13,8 @@ from ._tensors import parts_of, plain_tensors, rebuilt
 def read_backup(tensor: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """A paused tensor's contents, copied from its backup into `out` or into a new CPU tensor.
 
-    `out` may have any device, dtype and strides. On a GPU the copy is queued on the current stream.
-    A wrapper subclass comes back as a wrapper of the same class.
+    It copies as `copy_state` does, but keeps the staging for its next call, until the next switch
+    or `empty_cache`. A wrapper subclass comes back as a wrapper of the same class.
     """
     for given in tensor, tensor if out is None else out:
         if not isinstance(given, torch.Tensor):

@@ -24,20 +24,32 @@ def region(
     device: Device = None,
     threads: bool = False,
 ) -> Scope:
-    """Inside, new tensors join `tag`. The innermost region for a device wins.
+    """A context manager or decorator, inside which new tensors join `tag`.
 
-    A region applies to the thread that enters it. If a coroutine or a generator enters it, it does
-    not apply to the code that runs while that coroutine or generator is suspended.
+    The innermost region for a device wins. It applies to the thread that enters it. In an asyncio
+    task it applies to that task and the tasks that it starts. In a generator it applies to the
+    body, and not to the caller between two steps; if the steps run on different threads, use it as
+    the generator's decorator. A `contextmanager` that enters it does so for its caller.
+
+    Autograd runs a CUDA backward pass on threads of its own, so its gradients join no region.
+    `capture_all` covers those. Tensors that are made under `torch.cuda.graph`, `reduce-overhead` or
+    `use_mem_pool` stay in their pool. If a model that was built in a region has weights outside the
+    tag, tms warns once.
 
     Args:
-        backup: What a pause does with the contents. `"auto"` stores them in RAM for a GPU while the
-            host has room, and otherwise on disk. `"host"` and `"disk"` choose the place, `"mapped"`
-            keeps them usable in host RAM, and `None` discards them. Omitting it keeps the choice
-            that has been made for the tag.
-        retain: Whether to keep the backup after a resume, so that the next pause copies only what
-            changed. By default it is kept while the host has ample room.
-        device: By default every CUDA device if there is one, else the CPU.
-        threads: Threads that are started inside the region are in it too, until it ends.
+        backup: Where a pause puts the contents. `"auto"` is host RAM for a GPU while the host has
+            room, and otherwise the disk. `"host"` frees nothing for CPU tensors, so tms warns.
+            `"disk"` is a private file, written with direct I/O through about 50 MiB of RAM.
+            `"mapped"` is host RAM at the tensor's own address, where it stays usable at the speed
+            of the link. `None` discards the contents. Omitting it keeps the tag's last backup, or
+            `None` if the tag has never had one. The tensors of one tag may have different backups.
+            Memory that repeats one value takes no space in a backup.
+        retain: Whether the backup stays after a resume, so that the next pause copies only what has
+            changed. A retained host backup is also pinned, which makes both directions faster. By
+            default it stays while the host has ample room.
+        device: By default every CUDA device if there is one, and otherwise the CPU. Finding that
+            out starts the CUDA driver, which `"cpu"` never does.
+        threads: Python threads that are started inside the region are in it too, until it ends.
     """
     arguments = tag_name(tag), backup_name(backup), retain_choice(retain), device_of(device)
 
@@ -57,7 +69,10 @@ def capture_all(
     retain: bool | None = None,
     device: Device = None,
 ) -> None:
-    """From now on, every thread that is in no region is in this one, autograd's too."""
+    """From now on, every thread that is in no region is in this one, autograd's too.
+
+    It takes the arguments of `region`.
+    """
     ops.capture_all(tag_name(tag), backup_name(backup), retain_choice(retain), device_of(device))
     check_replays(tag, device_of(device))
 
@@ -81,7 +96,12 @@ def graph(
     retain: bool | None = None,
     **kwargs: Any,
 ) -> Iterator[None]:
-    """`torch.cuda.graph(cuda_graph, **kwargs)`, with the graph's memory in `tag`."""
+    """`torch.cuda.graph(cuda_graph, **kwargs)`, with the graph's own memory in `tag`.
+
+    That memory holds the temporaries and outputs of the capture. Graphs that share a `pool` share a
+    tag and a backup, and the first of them must be captured here. Any graph may use tensors of any
+    tag, and its `replay` raises while one of those tags is paused.
+    """
     pool = kwargs.get("pool") or (0, 0)
     pool = getattr(pool, "id", pool)
     capture = torch.cuda.graph(cuda_graph, **kwargs)

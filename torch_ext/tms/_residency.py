@@ -18,7 +18,10 @@ from ._tensors import Tensors, plain_tensors
 
 
 class Lease:
-    """Keeps tags resident until you release it, leave its `with` block or drop it."""
+    """Keeps tags resident until you release it, leave its `with` block or drop it.
+
+    Pausing a leased tag is a `RuntimeError`.
+    """
 
     def __init__(self, handle: torch.ScriptObject, tags: Iterable[str] = ()) -> None:
         self._handle, self._tags, self._is_released = handle, list(tags), False
@@ -66,17 +69,26 @@ class AsyncLease:
 class Residency:
     """Keeps the tags that are in use resident, and the least recently used paused.
 
-    It manages each tag that you name in one of its methods. Use the tensors of such a tag only
-    under a lease. Each method takes a tag or a list of tags.
+    It manages each tag that you name in one of its methods, each of which takes a tag or a list of
+    tags. A managed tag with no lease and no open region may be evicted at any moment.
 
     Args:
-        budget_bytes: The most memory that its tags may have, on each device.
-        device: By default every CUDA device if there is one, else the CPU.
+        budget_bytes: The most `resident_bytes` that its tags may have on each device, in pages of 2
+            MiB. Activations and a swap's staging of at most 228 MiB lie outside it. A direct
+            `resume`, a tag that grows, or memory that another process maps can exceed it until idle
+            tags have been evicted.
+        device: By default every CUDA device if there is one, and otherwise the CPU.
         idle_timeout: A tag that has had no lease for this many seconds is paused.
-        host_budget_bytes: Beyond this much RAM, the coldest backups move to disk.
-        partial: A request evicts only as much as it needs, rather than whole tags.
-        shared: All of this user's processes that give this name share the budget, and evict each
-            other's idle tags. The residency then has one device, by default the current GPU.
+        host_budget_bytes: Beyond this much RAM, the coldest backups move to disk. One switch's
+            backups can exceed it until they have moved, and misses wait meanwhile.
+        partial: A request evicts only as much as it needs, and takes what a pass reaches last.
+        shared: All of this user's processes that give this name, of 1 to 255 bytes, share the
+            budget and one queue, and evict each other's idle tags. They must have the same budget
+            and release of tms. The group has one device, by default the current GPU, which is
+            matched by UUID. Tag names, `partial`, `idle_timeout`, `host_budget_bytes` and `stats`
+            concern each process alone. A member leaves when it calls `close`, or drops the
+            residency and its leases, and its tags then no longer count. A tag in two residencies of
+            a group counts twice.
     """
 
     def __init__(
@@ -100,15 +112,17 @@ class Residency:
     def use(self, tag: Tags, *, timeout: float | None = None, overlap: bool = False) -> Lease:
         """Wait until `tag` is resident. Several tags become resident together or not at all.
 
-        Requests are served in order, and Ctrl-C ends a wait.
+        Requests are served in order, except that one that fits may pass one that is waiting for a
+        long lease. Ctrl-C ends a wait. A direct pause on another thread delays a miss, and so does
+        a graph capture, which makes it fail after 10 seconds.
 
         Args:
-            overlap: Return as soon as the resume has begun. Each op then waits for the tensors
-                that it is given.
+            overlap: Return as soon as the resume has begun. Each op then waits for the tensors that
+                it is given, and raises if the resume fails.
 
         Raises:
-            TimeoutError: The wait took more than `timeout` seconds, or a process with room that
-                is needed does not respond.
+            TimeoutError: The wait took more than `timeout` seconds, or a process with room that is
+                needed does not respond.
             torch.OutOfMemoryError: The tags can never fit. This is raised at once.
         """
         tags, seconds = tag_names(tag), _seconds(timeout)
@@ -162,7 +176,11 @@ class Residency:
         ops.residency_prefetch_all(self._handle, tag_names(tag))
 
     def add(self, tag: Tags, *, may_discard: bool = False) -> None:
-        """Manage `tag`, as `use` does. A tag with no backup is evicted only if `may_discard`."""
+        """Manage `tag` without resuming it.
+
+        A tag with no backup is evicted only if `may_discard`. A change in
+        `tms.stats(tag)["pauses"]` then tells you to fill it again.
+        """
         for name in tag_names(tag):
             ops.residency_add(self._handle, name, may_discard)
             _warn_of_strays([name])
@@ -176,7 +194,10 @@ class Residency:
 
     @logged
     def stats(self) -> dict[str, int]:
-        """Its `resident_bytes`, `leases` and `waiting`, and counts of what it has done."""
+        """Its current `resident_bytes`, `leases` and `waiting`, and what it has done.
+
+        The counts are of `hits`, `misses`, `resumes`, `evictions` and `spills`.
+        """
         return dict(ops.residency_stats(self._handle))
 
     @logged

@@ -86,14 +86,17 @@ def _pause_first_if_strayed(leaving: list[str], arriving: list[str]) -> Report:
 
 
 def pause(*tags: Tags, nbytes: float | None = None) -> Report:
-    """Wait for queued work, back `tags` up and give their memory back.
+    """Wait for queued work on every stream, back `tags` up and give their memory back.
 
     Each argument is a tag or a list of tags. No arguments means all tags, but an empty list means
-    none. If a backup fails, the tags stay resident.
+    none. Pausing a paused tag is harmless, and an unknown tag is a `ValueError`. If a backup fails,
+    the tags stay resident.
 
     Args:
-        nbytes: Free at least this much and leave the rest in place. It takes from the first tag on,
-            and within a tag it takes what is used last.
+        nbytes: Free at least this much more and leave the rest in place, so that the next resume
+            has less to copy. It takes from the first tag on. Within a tag it takes tensors with no
+            backup first, and then those that are used last. It frees whole extents, which are up to
+            a sixteenth of the tag or one large tensor. The whole tag then counts as paused.
     """
     names, least = tag_names(*tags), None if nbytes is None else size(nbytes)
     if tags and not names:
@@ -123,7 +126,7 @@ def resume(*tags: Tags) -> Report:
 
 
 def swap(pause: Tags = (), resume: Tags = ()) -> Report:
-    """Pause and resume at once. The two sides need not fit in memory together."""
+    """Pause and resume at once, copying both ways. The two sides need not fit together."""
     leaving, arriving = tag_names(pause), tag_names(resume)
     with _switching(leaving + arriving):
         first = _pause_first_if_strayed(leaving, arriving)
@@ -152,8 +155,8 @@ class Pending:
     def wait_stream(self, stream: torch.Stream | None = None) -> None:
         """Hold later work on `stream`, by default the current one, until the data is usable.
 
-        The caller waits only until the copies are queued, which for a retained host backup takes
-        as long as the mapping.
+        The caller waits only until the copies are queued. That takes a few milliseconds with a
+        retained host backup, and otherwise nearly as long as the copies.
         """
         if stream is None and not torch.cuda.is_initialized():
             self.wait()
@@ -210,7 +213,9 @@ def _in_background(handle: torch.ScriptObject, tags: list[str]) -> Pending:
 def resume_async(*tags: Tags) -> Pending:
     """Start a resume and return at once. Later switches of these tags come after it.
 
-    If it fails before anyone has begun to wait for it, tms warns of the failure.
+    Torch's ops wait for the tensors that they are given. Tensors with a `"mapped"` backup move
+    before the call returns. If the resume fails before anyone has begun to wait for it, tms warns
+    of the failure.
     """
     names = tag_names(*tags)
     return _in_background(ops.resume_async(names) if names or not tags else ops.wake([]), names)
@@ -246,7 +251,10 @@ def remove(tag: Tags) -> None:
 
 @logged
 def empty_cache() -> None:
-    """Give back the memory that no tensor uses, in every tag, on the CPU too."""
+    """Give back the memory that no tensor uses, in every tag, on the CPU too.
+
+    It skips tags that are being switched. `torch.cuda.empty_cache()` does the same.
+    """
     _exports.release()
     ops.empty_cache()
 

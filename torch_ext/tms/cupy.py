@@ -1,4 +1,8 @@
-"""CuPy arrays in tms's heaps: `cupy.cuda.set_allocator(tms.cupy.allocator)`."""
+"""CuPy arrays in tms's heaps: `cupy.cuda.set_allocator(tms.cupy.allocator)`.
+
+CuPy caches FFT plans together with their work areas, so make those plans under `outside()`. tms
+cannot stop CuPy from using a paused array.
+"""
 
 from typing import Any
 

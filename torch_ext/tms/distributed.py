@@ -30,10 +30,12 @@ _MISSING = "tms: a rank has died, or did not come in time"
 def pause(
     *tags: Tags, group: "dist.ProcessGroup | None" = None, timeout: float | None = None
 ) -> Report:
-    """`tms.pause` on every rank of `group`, each with its own tags.
+    """`tms.pause` on every rank of `group`, each with its own tags, or on none.
 
     If one rank fails, all raise the same error and resume what they paused; what was discarded by
-    then is lost. A wait for the others ends after `timeout` seconds, or the store's timeout.
+    then is lost. Every rank must make every call. They agree through the group's store, which needs
+    no GPU memory. A wait for the others ends after `timeout` seconds, by default the store's, and a
+    rank that arrives later fails too.
     """
     return _switch("pause", tags, _Meeting(group, timeout))
 

@@ -1,4 +1,4 @@
-//! The allocation trace: one JSON object a line. `docs/observing.md` describes the format.
+//! The allocation trace: one JSON object a line. `docs/reference/formats.md` specifies it.
 #![deny(unsafe_code)]
 
 mod reader;

@@ -37,15 +37,31 @@ def load(
 ) -> dict[str, torch.Tensor]:
     """Load safetensors into `tag`, with the files as its backup, and return the tensors by name.
 
-    A pause copies only what has changed since the load, and never writes to the files.
+    With `into`, the module gets all of the checkpoint or none of it:
+
+    - Weights that are in the tag already keep their addresses. A paused module takes the checkpoint
+      as its new backup. A resident one needs room for a second copy during the call, and gets an
+      ordinary backup. An offloaded module is refused.
+    - Names are read as the module's library reads them, and without the prefixes of wrappers.
+    - What only the library's loader can get right is refused, also with `strict=False`: tensors
+      that it fuses or splits, tied weights that differ in the checkpoint, quantized weights whose
+      scales would be left out, and a quantized module.
+    - Tied weights stay tied, and the checkpoint needs only one of their names. Two parameters that
+      only share their data become separate.
+    - The module keeps its dtypes, except for the layers that its library keeps in fp32. A tensor of
+      another dtype is converted and gets an ordinary backup, but not by a paused load.
+    - Buffers that no checkpoint has move into the tag too. Parameters on the meta device are
+      replaced by new objects, so make an optimizer after the load.
+    - Tensors that the module does not take leave gaps, which count in `resident_bytes`.
 
     Args:
-        path: A file, the index of a sharded checkpoint, or a folder.
-        into: A module that is to get the tensors as its parameters and buffers, all or none. It
-            may be on the meta device. Those that are in `tag` already keep their addresses.
+        path: A file, the index of a sharded checkpoint, or a folder, which may be a model's folder
+            in the hub's cache. A folder with several checkpoints must have one of the usual names.
+            A header may have up to 100 MB.
+        into: A module that is to get the tensors as its parameters and buffers.
         device: By default the device on which `tag` has the module, or else the module's GPU, or
             else the current GPU if there is one, or else the CPU.
-        paused: Read only the headers, and leave the tag paused.
+        paused: Read only the headers, and pause the tag. Otherwise the load resumes the tag.
         strict: Whether the module and the checkpoint must have the same names. Otherwise a tensor
             that the checkpoint lacks keeps its values, and one that the module lacks is left out.
         progress: Show a progress bar, which needs tqdm.

@@ -43,15 +43,27 @@ def from_pretrained(
 ) -> Any:
     """What `cls.from_pretrained(name_or_path, **kwargs)` gives, on `device` and in `tag`.
 
-    Each tensor that the library passes on unchanged has its file as its backup. One that it casts,
-    fuses or makes up has an ordinary backup.
+    Each tensor that the library passes on unchanged from a safetensors file has that file as its
+    backup. One that it casts, fuses, quantizes, makes up or reads from a `.bin` file has an
+    ordinary backup. So has one that the library puts on a GPU by itself. It does that under a
+    `device_map` of several devices, and for a quantizer that is given a `quantization_config` or a
+    `device_map`, because a quantizer may choose its layout by the device.
+
+    `PeftModel` takes its base as `name_or_path` and the adapter as `model_id`. A base that is in a
+    tag stays in it, and the adapter goes to its device.
 
     Args:
         cls: A class of transformers, diffusers or PEFT, for a model or a pipeline.
-        tag: By default the name or the path, with any `subfolder` after it.
-        device: By default the current GPU if there is one, or else the CPU.
-        paused: Leave the tag paused, and take none of the device's memory.
-        budget_bytes: Offload the model into this much of the device, without it ever being whole.
+        tag: By default the name or the path, with any `subfolder` after it. Two loads of one name
+            share that tag, and so pause and resume together.
+        device: By default the current GPU if there is one, or else the CPU. A `device_map` that
+            means one device does the same.
+        paused: Leave the tag paused, and take none of the device's memory. Weights that keep their
+            files are not read, except under gVisor, which hides `/proc/self/pagemap`. A model is
+            then quantized on the CPU, which may round a few codes otherwise than a GPU. PEFT and
+            some quantizers still use the GPU for a moment.
+        budget_bytes: Offload the model into this much of the device. It is never whole there or in
+            RAM, because what the library casts or fuses passes through scratch files.
     """
     if not callable(getattr(cls, "from_pretrained", None)):
         raise TypeError(

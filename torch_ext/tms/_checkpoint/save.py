@@ -22,14 +22,27 @@ _FILE_SUFFIXES = ".safetensors", ".packed", ".bin", ".pt", ".pth", ".ckpt"
 
 @logged
 def save(tensors: Tensors, path: PathLike, *, packed: bool = False) -> None:
-    """Save a model or tensors, resident, paused or offloaded. A failure leaves the old files whole.
+    """Save a model or tensors, resident, paused or offloaded.
+
+    A model or a pipeline of transformers, diffusers or PEFT gets the folder that its
+    `save_pretrained` writes, with one file of weights for each model. Fused experts stay fused,
+    which transformers reads as well, and of a PEFT model only the adapter is written. Anything else
+    gets `model.safetensors` in a folder.
+
+    Of a module, a single file gets all that `state_dict` has, and tied weights under their first
+    name. A value that is not a tensor is an error. So is a 4-bit layer that bitsandbytes has
+    repacked for the CPU, whose `state_dict` is wrong.
+
+    A save replaces a checkpoint of the same name with all its shards, and keeps a `README.md`. It
+    refuses a folder with another checkpoint that a loader could prefer, such as
+    `pytorch_model.bin`, a variant, an adapter or the packed form. The data passes through 64 MiB of
+    RAM, or twice that when it is packed, and paused tensors take no GPU memory.
 
     Args:
-        tensors: A model, a pipeline or a dict of tensors.
-        path: A folder, in which a model of transformers, diffusers or PEFT gets all that its
-            `from_pretrained` reads, and anything else gets `model.safetensors`. Or one safetensors
-            file, which of a module gets what `state_dict` has, with tied weights once.
-        packed: Write tms's lossless packed format, which only `load` reads.
+        path: A file or a folder. A new name is a folder if it ends with a slash, or if the model
+            has a library and the name has no checkpoint's extension.
+        packed: Write tms's lossless packed format, which only `load` reads. In a folder, such a
+            file has `.packed` after its name.
     """
     target, has_library = Path(path).expanduser(), libraries.library_of(tensors) is not None
     is_file = target.exists() or target.suffix.lower() in _FILE_SUFFIXES or not has_library
