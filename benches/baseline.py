@@ -52,8 +52,8 @@ class Layerwise:
         self._arrivals: dict[torch.nn.Module, torch.cuda.Event] = {}
         self._pinned = {
             layer: [
-                (it, torch.empty_like(it, device="cpu", pin_memory=True).copy_(it))
-                for it in layer.parameters()
+                (weight, torch.empty_like(weight, device="cpu", pin_memory=True).copy_(weight))
+                for weight in layer.parameters()
             ]
             for layer in layers
         }
@@ -85,11 +85,11 @@ class Streamed:
         self._stream = torch.cuda.Stream()
         self._pinned = {}
         for layer in layers:
-            flat = torch.cat([it.flatten() for it in layer.parameters()])
+            flat = torch.cat([weight.flatten() for weight in layer.parameters()])
             self._pinned[layer] = torch.empty_like(flat, device="cpu", pin_memory=True).copy_(flat)
             layer.register_forward_pre_hook(self._before)
             layer.register_forward_hook(self._after)
-        self.nbytes = sum(it.nbytes for it in self._pinned.values())
+        self.nbytes = sum(copy.nbytes for copy in self._pinned.values())
         self._successors: dict[torch.nn.Module, torch.nn.Module] = {}
         self._arrivals: dict[torch.nn.Module, tuple[torch.Tensor, torch.cuda.Event]] = {}
 
@@ -113,7 +113,9 @@ class Streamed:
 
     def _point(self, layer: torch.nn.Module, flat: torch.Tensor) -> None:
         weights = list(layer.parameters())
-        for weight, part in zip(weights, flat.split([it.numel() for it in weights]), strict=True):
+        for weight, part in zip(
+            weights, flat.split([weight.numel() for weight in weights]), strict=True
+        ):
             weight.data = part.view_as(weight)
 
     def _send(self, layer: torch.nn.Module, buffer: torch.Tensor) -> None:

@@ -132,7 +132,7 @@ def write(model: str, folder: Path, device: str) -> None:
     for kind, suffix in ("plain", ""), ("packed", ".packed"):
         (target := folder / kind).mkdir()
         for shard in set(shard_of.values()):
-            part = {name: it for name, it in tensors.items() if shard_of[name] == shard}
+            part = {name: tensor for name, tensor in tensors.items() if shard_of[name] == shard}
             tms.save(part, target / (shard + suffix), packed=bool(suffix))
         (target / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
         (target / "checksum.json").write_text(json.dumps(checksum(tensors)))
@@ -190,7 +190,7 @@ def main() -> None:
                     print(f"| {source} | {tool} | {error!r} | |", flush=True)
                     failures.append(f"{tool} ({source})")
                     continue
-                later = [it for run in runs for it in run[2:] if source != "Disk, cold"]
+                later = [sample for run in runs for sample in run[2:] if source != "Disk, cold"]
                 load, resume = median(run[0] for run in runs), later and f"{median(later):,.0f}"
                 print(f"| {source} | {tool} | {load:,.0f} | {resume or ''} |", flush=True)
     if failures:

@@ -43,7 +43,12 @@ def rows(case: dict[str, Samples]) -> Iterator[list[str]]:
             pairs = (theirs, ours), (ours, resident)
             ratios = [f"{part / whole:.2f}x" if part and whole else "" for part, whole in pairs]
             target = TARGETS.get(f"{step} at {budget}", "")
-            yield [f"{label} at {budget}", *(shown(step, it) for it in figures), *ratios, target]
+            yield [
+                f"{label} at {budget}",
+                *(shown(step, figure) for figure in figures),
+                *ratios,
+                target,
+            ]
 
 
 def draw(case: dict[str, Samples], title: str, path: Path) -> None:

@@ -29,7 +29,7 @@ def with_tms(model: Any) -> Iterator[float]:
 
 def with_baseline(model: Any) -> Iterator[float]:
     layers = baseline.Streamed(list(model.model.layers))
-    others = sum(it.nbytes for it in model.parameters()) - layers.nbytes
+    others = sum(weight.nbytes for weight in model.parameters()) - layers.nbytes
     for budget in BUDGETS:
         layers.fit(int(budget * 1e9) - others)
         yield budget

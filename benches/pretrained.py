@@ -74,8 +74,8 @@ def main() -> None:
             runs = [in_a_process(run, tool, folder) for _ in range(options.runs)]
             calls, totals, logits = zip(*runs, strict=True)
             expected = expected or logits[0]
-            assert all(it == expected for it in logits)
-            each = ", ".join(f"{it:,.0f}" for it in totals)
+            assert all(found == expected for found in logits)
+            each = ", ".join(f"{total:,.0f}" for total in totals)
             print(f"| {tool} | {median(calls):,.0f} | {median(totals):,.0f} | {each} |", flush=True)
 
 

@@ -146,7 +146,9 @@ def first_token_rows(results: Results) -> Iterator[list[str]]:
 
 def stand_in_rows(results: Results) -> Iterator[list[str]]:
     for row in [*ROWS, Row("a copy from zero-copy views", "handover", ["retained"], 1)]:
-        ours, theirs = (figure(results, row.case, it, *row.steps) for it in ("stand-in", "peer"))
+        ours, theirs = (
+            figure(results, row.case, rival, *row.steps) for rival in ("stand-in", "peer")
+        )
         if ours and theirs and row.target:
             yield [row.label, show(ours), f"{theirs / ours:.2f}x", f"{row.target}x"]
 
@@ -166,10 +168,10 @@ def ratio_rows(results: Results) -> Iterator[list[str]]:
         "host RAM held / live bytes", first("retained", "bytes of RAM"), dense, "<= 0.73"
     )
     for step in "pause", "resume":
-        ours, link = (figure(results, "noise", "tms", it) for it in (step, f"raw {step}"))
+        ours, link = (figure(results, "noise", "tms", label) for label in (step, f"raw {step}"))
         yield from row(f"random bytes, retained: {step} / raw copy", ours, link, "<= 1.05")
     for where, target in ("inside", "<= 1.1"), ("outside", "<= 1.03"):
-        ours, theirs = (figure(results, "allocate", "tms", it) for it in (where, "torch"))
+        ours, theirs = (figure(results, "allocate", "tms", place) for place in (where, "torch"))
         yield from row(
             f"`torch.empty` and free {where} a region / torch alone", ours, theirs, target
         )

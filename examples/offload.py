@@ -20,7 +20,7 @@ def main() -> None:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name)
     prompt = tokenizer("The three primary colours are", return_tensors="pt").to(device)
-    whole = sum(it.nbytes for it in model.parameters())
+    whole = sum(weight.nbytes for weight in model.parameters())
 
     handle, texts = tms.offload(model, whole / 3), set()
     print(f"{name} has {whole / 1e6:.0f} MB of weights, and runs on {device}")
@@ -30,7 +30,7 @@ def main() -> None:
         tokens = model.generate(**prompt, max_new_tokens=12, do_sample=False)
         seconds, stats = time.perf_counter() - start, handle.stats()
         places = "resident", "packed", "streamed"
-        split = ", ".join(f"{stats[f'{it}_bytes'] / 1e6:.0f} {it}" for it in places)
+        split = ", ".join(f"{stats[f'{place}_bytes'] / 1e6:.0f} {place}" for place in places)
         print(f"in {budget / 1e6:.0f} MB ({split}): {seconds:.1f} s")
         texts.add(tokenizer.decode(tokens[0]))
     print(*map(repr, texts))

@@ -17,10 +17,10 @@ test_from_source() {
   pip install --quiet --no-build-isolation --no-deps --force-reinstall ./torch_ext/compat
   install_engines
   cargo test --locked --test package
-  run_pytest --ignore tests/python/test_quantizers.py --ignore tests/python/test_wheel.py
+  run_pytest --ignore tests/python/copy/test_quantizers.py --ignore tests/python/release/test_wheel.py
   # Other libraries import these whenever they can, and then print warnings.
   uv pip install --quiet --no-deps --target "$VIRTUAL_ENV/quantizers" bitsandbytes "torchao<0.18"
-  PYTHONPATH=$VIRTUAL_ENV/quantizers pytest tests/python/test_quantizers.py
+  PYTHONPATH=$VIRTUAL_ENV/quantizers pytest tests/python/copy/test_quantizers.py
 }
 
 # What differs between versions is how tms hooks into torch. vLLM and SGLang pin 2.14 and 2.15.
@@ -33,8 +33,8 @@ test_wheel() {
   for version in "${versions[@]}"; do
     uv pip install --quiet --no-deps --reinstall --target "build/torch-$version" dist/*.whl
     PYTHONPATH=$PWD/build/torch-$version run_pytest \
-      tests/python/test_{accounting,graphs,routing,stand_in,virtuals,vllm,wheel}.py
-    PYTHONPATH=$PWD/build/torch-$version pytest tests/python/test_offload.py -k "one_op or resize"
+      tests/python/*/test_{accounting,graphs,routing,stand_in,virtuals,vllm,wheel}.py
+    PYTHONPATH=$PWD/build/torch-$version pytest tests/python/offload/test_offload.py -k "one_op or resize"
   done
 }
 

@@ -24,14 +24,14 @@ struct Code {
   u32 base;
 };
 
-struct Question {
-  const uint4* chunk;
+struct Chunk {
+  const uint4* start;
   u32 len;
   u16 fingerprint;
   u16 pack;
 };
 
-struct Finding {
+struct ChunkSummary {
   u64 digest[4];
   uint4 pattern;
   u32 varies;
@@ -169,14 +169,14 @@ __device__ inline void add_to_digest(u64* digest, uint4 data, const uint4* key) 
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    tms_survey(const Question* questions, const uint4* key, Finding* findings) {
+    tms_survey(const Chunk* chunks, const uint4* key, ChunkSummary* summaries) {
   // The four parts of the digest, then escapes, then threads that saw the pattern broken.
   __shared__ u64 totals[6][kThreads];
   const u32 thread = threadIdx.x;
-  const Question question = questions[blockIdx.x];
-  const u32 vectors = question.len / 16;
-  const Code code = question.pack != 0 ? choose_code(question.chunk, vectors) : Code{0, 0};
-  const uint4 first = question.chunk[0];
+  const Chunk chunk = chunks[blockIdx.x];
+  const u32 vectors = chunk.len / 16;
+  const Code code = chunk.pack != 0 ? choose_code(chunk.start, vectors) : Code{0, 0};
+  const uint4 first = chunk.start[0];
 
   u64 digest[4] = {};
   u32 escapes = 0;
@@ -186,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     uint4 loaded[kInFlight];
 #pragma unroll
     for (u32 n = 0; n < kInFlight; ++n) {
-      loaded[n] = question.chunk[min(start + n * kThreads, vectors - 1)];
+      loaded[n] = chunk.start[min(start + n * kThreads, vectors - 1)];
     }
 #pragma unroll
     for (u32 n = 0; n < kInFlight; ++n) {
@@ -195,7 +195,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       if (index < vectors) {
         difference |= (v.x ^ first.x) | (v.y ^ first.y) | (v.z ^ first.z) | (v.w ^ first.w);
         with_format(code.format, [&](auto format) { escapes += format.escapes(v, code.base); });
-        if (question.fingerprint != 0) {
+        if (chunk.fingerprint != 0) {
           add_to_digest(digest, v, key + index);
         }
       }
@@ -214,11 +214,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     }
   }
   if (thread == 0) {
-    findings[blockIdx.x] = {{totals[0][0], totals[1][0], totals[2][0], totals[3][0]},
-                            first,
-                            totals[5][0] != 0 ? 1U : 0U,
-                            code,
-                            static_cast<u32>(totals[4][0])};
+    summaries[blockIdx.x] = {{totals[0][0], totals[1][0], totals[2][0], totals[3][0]},
+                             first,
+                             totals[5][0] != 0 ? 1U : 0U,
+                             code,
+                             static_cast<u32>(totals[4][0])};
   }
 }
 

@@ -48,24 +48,24 @@ impl Encoding {
     }
 }
 
-/// What to find out about a chunk.
+/// A chunk to survey, and what to find out about it.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Question {
+pub struct Chunk {
     /// The chunk's address.
-    pub chunk: u64,
+    pub start: u64,
     /// The chunk's length in bytes, a multiple of 128.
     pub len: u32,
-    /// Non-zero to ask for [`Finding::digest`].
+    /// Non-zero to ask for [`ChunkSummary::digest`].
     pub fingerprint: u16,
-    /// Non-zero to ask for [`Finding::code`].
+    /// Non-zero to ask for [`ChunkSummary::code`].
     pub pack: u16,
 }
 
 /// What one pass over a chunk found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub struct Finding {
+pub struct ChunkSummary {
     /// The chunk's fingerprint.
     pub digest: Digest,
     /// The chunk's first bytes.
@@ -78,23 +78,23 @@ pub struct Finding {
     pub escapes: u32,
 }
 
-impl Finding {
-    /// Answers `question` about `chunk`.
-    pub fn of(chunk: &[u32], question: Question, key: &[u32]) -> Self {
+impl ChunkSummary {
+    /// Answers `asked` about `chunk`.
+    pub fn of(chunk: &[u32], asked: Chunk, key: &[u32]) -> Self {
         let vectors: &[Pattern] = bytemuck::cast_slice(chunk);
-        let mut finding = Self {
+        let mut summary = Self {
             pattern: vectors[0],
             varies: vectors.iter().any(|vector| *vector != vectors[0]).into(),
             ..Self::zeroed()
         };
-        if question.fingerprint != 0 {
-            finding.digest = digest(chunk, key);
+        if asked.fingerprint != 0 {
+            summary.digest = digest(chunk, key);
         }
-        if question.pack != 0 {
-            finding.code = Code::choose(chunk);
-            finding.escapes = finding.code.escapes(chunk);
+        if asked.pack != 0 {
+            summary.code = Code::choose(chunk);
+            summary.escapes = summary.code.escapes(chunk);
         }
-        finding
+        summary
     }
 
     /// The smallest way to store the chunk, which is `len` bytes long.

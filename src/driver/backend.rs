@@ -58,14 +58,14 @@ pub enum Work<'a> {
     Copy(Span, Address),
     /// Sets every byte of the span.
     Fill(Span, u8),
-    /// Answers an array of [`crate::codec::Question`]s. The device can reach all three arrays.
+    /// Summarises an array of [`crate::codec::Chunk`]s. The device can reach all three arrays.
     Survey {
-        /// The questions.
-        questions: Span,
+        /// The chunks.
+        chunks: Span,
         /// The fingerprint key.
         key: Span,
-        /// Room for one [`crate::codec::Finding`] per question.
-        findings: Address,
+        /// Room for one [`crate::codec::ChunkSummary`] per chunk.
+        summaries: Address,
     },
     /// Packs up to [`crate::codec::MAX_TASKS`] chunks.
     Pack(&'a [Task]),

@@ -12,7 +12,7 @@ use super::{
 use crate::base::error::{Error, Result};
 use crate::base::system::{headroom, pages, parallel};
 use crate::base::units::{Address, Bytes, Span};
-use crate::codec::{self, Code, Encoding, Finding, Question};
+use crate::codec::{self, Chunk, ChunkSummary, Code, Encoding};
 
 /// The back end for [`DeviceId::Cpu`].
 pub struct HostBackend;
@@ -70,16 +70,13 @@ impl Backend for HostBackend {
                     to.as_ptr::<u8>().copy_from_nonoverlapping(from.start.as_ptr(), from.len().0);
                 }
                 Work::Fill(span, byte) => array_mut(span).fill(byte),
-                Work::Survey { questions, key, findings } => {
-                    let (questions, key) = (array::<Question>(questions), array(key));
-                    let findings = slice::from_raw_parts_mut(findings.as_ptr(), questions.len());
-                    let pairs = questions.iter().zip(findings);
-                    parallel::for_each(parallel::width(), pairs, |(question, finding)| {
-                        *finding = Finding::of(
-                            array(span_at(question.chunk, question.len)),
-                            *question,
-                            key,
-                        );
+                Work::Survey { chunks, key, summaries } => {
+                    let (chunks, key) = (array::<Chunk>(chunks), array(key));
+                    let summaries = slice::from_raw_parts_mut(summaries.as_ptr(), chunks.len());
+                    let pairs = chunks.iter().zip(summaries);
+                    parallel::for_each(parallel::width(), pairs, |(chunk, summary)| {
+                        *summary =
+                            ChunkSummary::of(array(span_at(chunk.start, chunk.len)), *chunk, key);
                         Ok(())
                     })?;
                 }

@@ -18,7 +18,7 @@ use crate::base::error::Result;
 use crate::base::span_set::SpanSet;
 use crate::base::system::parallel;
 use crate::base::units::{Address, Bytes, PAGE, Span};
-use crate::codec::{Encoding, Finding};
+use crate::codec::{ChunkSummary, Encoding};
 use crate::driver::{Device, Event, Lane, Work};
 use crate::store::{Backup, Ram, Record, Store};
 
@@ -97,8 +97,8 @@ impl Save {
 
         let (mut link, mut copied) = (Link::new(transfer, shape), Bytes::ZERO);
         for (index, &(span, chunks)) in parts.iter().enumerate() {
-            let findings = surveys.get(index).map(Survey::findings).transpose()?;
-            let fresh = records(backup, chunks, findings, key.is_some());
+            let summaries = surveys.get(index).map(Survey::summaries).transpose()?;
+            let fresh = records(backup, chunks, summaries, key.is_some());
             let (unsaved, _claim) = (self.plan(backup, span, fresh)?, backup.take_claim());
             copied += stored_bytes(&unsaved);
             let store = backup.store();
@@ -165,10 +165,10 @@ impl Save {
 fn records(
     backup: &Backup,
     chunks: &[Span],
-    findings: Option<&[Finding]>,
+    summaries: Option<&[ChunkSummary]>,
     has_digests: bool,
 ) -> Vec<Record> {
-    let record = |(index, &chunk): (usize, &Span)| match findings.map(|all| all[index]) {
+    let record = |(index, &chunk): (usize, &Span)| match summaries.map(|all| all[index]) {
         Some(it) if backup.place_in_view(chunk).is_none() => {
             Record::new(chunk, it.encoding(chunk.len()), has_digests.then_some(it.digest))
         }

@@ -1,12 +1,12 @@
 //! One pass over a heap on its own device, which tells exactly what a save must copy.
 //!
-//! The kernel reads its questions from pinned host memory and writes its findings there. So the
-//! findings for one part of a heap never queue behind the copies of an earlier part.
+//! The kernel reads its list of chunks from pinned host memory and writes its summaries there. So the
+//! summaries for one part of a heap never queue behind the copies of an earlier part.
 
 use super::Transfer;
 use crate::base::error::Result;
 use crate::base::units::{Bytes, Span};
-use crate::codec::{self, CHUNK, Finding, Question};
+use crate::codec::{self, CHUNK, Chunk, ChunkSummary};
 use crate::driver::{Event, OwnedStream, Pinned, Work};
 
 /// The staging that the fingerprint key takes.
@@ -16,17 +16,17 @@ const LEAST_PINNED: Bytes = Bytes::mib(1);
 
 /// A survey that has been queued for some chunks.
 pub(super) struct Survey {
-    findings: Span,
+    summaries: Span,
     done: Event,
 }
 
 impl Survey {
     /// Waits for the survey.
-    pub(super) fn findings(&self) -> Result<&[Finding]> {
+    pub(super) fn summaries(&self) -> Result<&[ChunkSummary]> {
         self.done.finish()?;
-        let count = self.findings.len().0 / size_of::<Finding>();
+        let count = self.summaries.len().0 / size_of::<ChunkSummary>();
         // SAFETY: the room outlasts the survey, and the kernel has finished writing to this part of it.
-        Ok(unsafe { std::slice::from_raw_parts(self.findings.start.as_ptr(), count) })
+        Ok(unsafe { std::slice::from_raw_parts(self.summaries.start.as_ptr(), count) })
     }
 }
 
@@ -46,19 +46,18 @@ impl SurveyRoom {
         key: Option<Span>,
         pack: bool,
     ) -> Result<Survey> {
-        let findings = self.take::<Finding>(chunks.len());
-        let questions = self.take::<Question>(chunks.len());
+        let summaries = self.take::<ChunkSummary>(chunks.len());
+        let table = self.take::<Chunk>(chunks.len());
         for (index, chunk) in chunks.iter().enumerate() {
             let (len, fingerprint) = (chunk.len().0 as u32, key.is_some().into());
-            let question =
-                Question { chunk: chunk.start.0 as u64, len, fingerprint, pack: pack.into() };
+            let entry = Chunk { start: chunk.start.0 as u64, len, fingerprint, pack: pack.into() };
             // SAFETY: this part of the buffer is ours, and no kernel has been told of it yet.
-            unsafe { questions.start.as_ptr::<Question>().add(index).write(question) };
+            unsafe { table.start.as_ptr::<Chunk>().add(index).write(entry) };
         }
         let key = key.unwrap_or(Span::of(&[0_u32; 0]));
         // SAFETY: the buffer lasts as long as the transfer, and the caller vouches for the rest.
-        unsafe { stream.submit(Work::Survey { questions, key, findings: findings.start }) }?;
-        Ok(Survey { findings, done: stream.record()? })
+        unsafe { stream.submit(Work::Survey { chunks: table, key, summaries: summaries.start }) }?;
+        Ok(Survey { summaries, done: stream.record()? })
     }
 
     fn take<T>(&mut self, count: usize) -> Span {
@@ -104,7 +103,7 @@ impl Transfer {
 
     /// Room for the surveys of this many chunks, in place of any earlier room.
     pub(super) fn survey_room(&mut self, chunks: usize) -> Result<SurveyRoom> {
-        let len = Bytes(chunks * (size_of::<Finding>() + size_of::<Question>()));
+        let len = Bytes(chunks * (size_of::<ChunkSummary>() + size_of::<Chunk>()));
         let known =
             self.survey_buffer.take().or_else(|| self.device.idle_survey_buffer.lock().take());
         let len = if self.device.traits.is_host { len } else { len.max(LEAST_PINNED) };

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable, cast_slice, pod_collect_to_vec};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tms::codec::{self, CHUNK, Code, Finding, Question, Task};
+use tms::codec::{self, CHUNK, Chunk, ChunkSummary, Code, Task};
 use tms::driver::{Stream, Work};
 use tms::{Address, Bytes, Span};
 
@@ -28,12 +28,12 @@ fn codes() -> impl Strategy<Value = Code> {
     (1..=3_u32, 0..=249_u32).prop_map(|(format, base)| Code { format, base })
 }
 
-fn ask(start: Address, chunk: &[u32]) -> Question {
-    Question { chunk: start.0 as u64, len: 4 * chunk.len() as u32, fingerprint: 1, pack: 1 }
+fn ask(start: Address, chunk: &[u32]) -> Chunk {
+    Chunk { start: start.0 as u64, len: 4 * chunk.len() as u32, fingerprint: 1, pack: 1 }
 }
 
-fn survey(chunk: &[u32]) -> Finding {
-    Finding::of(chunk, ask(Address(0), chunk), codec::key().unwrap())
+fn survey(chunk: &[u32]) -> ChunkSummary {
+    ChunkSummary::of(chunk, ask(Address(0), chunk), codec::key().unwrap())
 }
 
 fn pack(code: Code, chunk: &[u32]) -> Vec<u32> {
@@ -82,11 +82,11 @@ proptest! {
     #[test]
     fn the_survey_kernel_agrees(chunk in chunks()) {
         let rig = cuda();
-        let questions = upload(&rig, &[ask(upload(&rig, &chunk).start, &chunk)]);
+        let chunks = upload(&rig, &[ask(upload(&rig, &chunk).start, &chunk)]);
         let key = upload(&rig, codec::key().unwrap());
-        let findings = upload(&rig, &[Finding::zeroed()]);
-        rig.run(Stream::default(), Work::Survey { questions, key, findings: findings.start });
-        prop_assert_eq!(pod_collect_to_vec::<_, Finding>(&rig.read(findings))[0], survey(&chunk));
+        let summaries = upload(&rig, &[ChunkSummary::zeroed()]);
+        rig.run(Stream::default(), Work::Survey { chunks, key, summaries: summaries.start });
+        prop_assert_eq!(pod_collect_to_vec::<_, ChunkSummary>(&rig.read(summaries))[0], survey(&chunk));
     }
 
     #[test]

@@ -108,10 +108,10 @@ fake::Work on_grid(fake::Grid grid, fake::Work thread) {
 }
 
 fake::Work bind_survey(fake::Grid grid, void** arguments) {
-  const auto* questions = *static_cast<const Question**>(arguments[0]);
+  const auto* chunks = *static_cast<const Chunk**>(arguments[0]);
   const auto* key = *static_cast<const uint4**>(arguments[1]);
-  auto* findings = *static_cast<Finding**>(arguments[2]);
-  return on_grid(grid, [=] { tms_survey(questions, key, findings); });
+  auto* summaries = *static_cast<ChunkSummary**>(arguments[2]);
+  return on_grid(grid, [=] { tms_survey(chunks, key, summaries); });
 }
 
 template <void (*Kernel)(Tasks)>

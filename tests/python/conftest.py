@@ -77,7 +77,7 @@ def pytest_collection_finish(session):
     import torch
 
     with mock.patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0):
-        for name in filter(lambda it: find_spec(it.partition(".")[0]), SLOW_IMPORTS):
+        for name in filter(lambda module: find_spec(module.partition(".")[0]), SLOW_IMPORTS):
             import_module(name)
     gc.freeze()
 

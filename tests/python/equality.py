@@ -7,7 +7,7 @@ from tensors import same
 
 def modules_of(model):
     parts = {"": model} if isinstance(model, torch.nn.Module) else model.components
-    return {name: it for name, it in parts.items() if isinstance(it, torch.nn.Module)}
+    return {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
 
 
 def tensors_of(module):
@@ -20,14 +20,18 @@ def description(module):
     first_names = {}
     tensors = {
         name: (
-            (type(it), it.dtype, it.shape, it.stride(), it.requires_grad),
-            first_names.setdefault(id(it), name),
+            (type(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad),
+            first_names.setdefault(id(tensor), name),
         )
-        for name, it in tensors_of(module).items()
+        for name, tensor in tensors_of(module).items()
     }
-    parts = [(name, type(it).__name__, it.training) for name, it in module.named_modules()]
+    parts = [(name, type(part).__name__, part.training) for name, part in module.named_modules()]
     configs = (getattr(module, name, None) for name in ("config", "generation_config"))
-    settings = [dict(it.to_dict() if hasattr(it, "to_dict") else it) for it in configs if it]
+    settings = [
+        dict(config.to_dict() if hasattr(config, "to_dict") else config)
+        for config in configs
+        if config
+    ]
     for config in settings:
         # These say where a model came from.
         for name in [name for name in config if name.startswith("_")]:
@@ -43,7 +47,7 @@ def assert_same_values(found, expected):
         assert own.keys() == wanted.keys()
         for name, tensor in wanted.items():
             assert (own[name].dtype, own[name].shape) == (tensor.dtype, tensor.shape), name
-            assert same(*(it.detach().cpu().reshape(-1) for it in (own[name], tensor))), name
+            assert same(*(side.detach().cpu().reshape(-1) for side in (own[name], tensor))), name
 
 
 def assert_equal_models(found, expected):

@@ -28,7 +28,7 @@ def built(project, **variables):
     build = ROOT / "build" / importlib.metadata.version("torch") / project
     build.mkdir(parents=True, exist_ok=True)
     variables["CMAKE_EXPORT_COMPILE_COMMANDS"] = "ON"
-    configure = ["-S", ROOT / project, *(f"-D{name}={it}" for name, it in variables.items())]
+    configure = ["-S", ROOT / project, *(f"-D{name}={value}" for name, value in variables.items())]
     with (build / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         for arguments in [*configure, "-B", build], ["--build", build, "--parallel", "4"]:

@@ -137,8 +137,8 @@ def command(*arguments):
 
 def listed(group):
     """Each tag of the group, as `tms ps` shows it."""
-    groups = [it for it in json.loads(command("ps", "--json")) if it["group"] == group]
-    processes = [process for it in groups for process in it["processes"]]
+    groups = [entry for entry in json.loads(command("ps", "--json")) if entry["group"] == group]
+    processes = [process for entry in groups for process in entry["processes"]]
     return {tag["tag"]: tag for process in processes for tag in process["tags"]}
 
 

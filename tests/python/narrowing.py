@@ -26,9 +26,11 @@ def load(source, name):
     """Runs a stub as the module `name`, whose `__all__` has what the stub did not import."""
     module = sys.modules[name] = ModuleType(name)
     exec(compile(source, name, "exec", __future__.annotations.compiler_flag), vars(module))
-    imports = [it for it in ast.parse(source).body if isinstance(it, ast.Import | ast.ImportFrom)]
+    imports = [
+        node for node in ast.parse(source).body if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
     imported = {alias.name for statement in imports for alias in statement.names}
-    module.__all__ = [it for it in vars(module) if it[0] != "_" and it not in imported]
+    module.__all__ = [name for name in vars(module) if name[0] != "_" and name not in imported]
     return module
 
 
@@ -71,9 +73,20 @@ def _hints(function):
 
 def _receiver(old, index, parameters):
     """The one of `parameters` that gets the argument that `old` got, however it is passed."""
-    rest = next((it for it in parameters if it.kind is Parameter.VAR_POSITIONAL), None)
-    by_index = ([it for it in parameters if it.kind in POSITIONAL][index:] or [rest])[0]
-    by_name = next((it for it in parameters if it.kind in NAMED and it.name == old.name), None)
+    rest = next(
+        (parameter for parameter in parameters if parameter.kind is Parameter.VAR_POSITIONAL), None
+    )
+    by_index = (
+        [parameter for parameter in parameters if parameter.kind in POSITIONAL][index:] or [rest]
+    )[0]
+    by_name = next(
+        (
+            parameter
+            for parameter in parameters
+            if parameter.kind in NAMED and parameter.name == old.name
+        ),
+        None,
+    )
     match old.kind:
         case Parameter.POSITIONAL_ONLY:
             return by_index
@@ -83,13 +96,19 @@ def _receiver(old, index, parameters):
             return by_name
         case Parameter.VAR_POSITIONAL:
             return rest if rest is by_index else None
-    return next((it for it in parameters if it.kind is Parameter.VAR_KEYWORD), None)
+    return next(
+        (parameter for parameter in parameters if parameter.kind is Parameter.VAR_KEYWORD), None
+    )
 
 
 def _of_function(old, new, path):
     old_hints, new_hints = _hints(old), _hints(new)
     parameters = list(inspect.signature(new).parameters.values())
-    added = {it.name for it in parameters if it.default is it.empty and it.kind not in VARIADIC}
+    added = {
+        parameter.name
+        for parameter in parameters
+        if parameter.default is parameter.empty and parameter.kind not in VARIADIC
+    }
     for index, before in enumerate(inspect.signature(old).parameters.values()):
         place = f"{path}({before.name})"
         if not (after := _receiver(before, index, parameters)):
@@ -153,7 +172,10 @@ def schema(text):
 def of_ops(old, new, exceptions=()):
     """Yields a sentence for each schema in `old` that none in `new` can stand in for."""
     for before in old:
-        allowed = [before, *(it for it in exceptions if it.name == before.name)]
-        namesakes = [it for it in new if it.name == before.name]
+        allowed = [
+            before,
+            *(exception for exception in exceptions if exception.name == before.name),
+        ]
+        namesakes = [name for name in new if name.name == before.name]
         if not any(now.is_backward_compatible_with(was) for now in namesakes for was in allowed):
             yield f"{before} is now {' and '.join(map(str, namesakes)) or 'gone'}"

@@ -58,7 +58,7 @@ def small_models(cls):
         try:
             config = shrink(cls.config_class(), limits)
             with torch.device("meta"):
-                size = sum(it.numel() for it in cls(config).parameters())
+                size = sum(weight.numel() for weight in cls(config).parameters())
             if size <= MOST_PARAMETERS:
                 yield cls(config)
         except Exception:
@@ -103,7 +103,7 @@ def compare(name):
             tms.resume()
             assert_equal_models(model, reference)
             reference.save_pretrained(f"{folder}/theirs")
-            again = [seeded(cls.from_pretrained, f"{folder}/{it}") for it in ("ours", "theirs")]
+            again = [seeded(cls.from_pretrained, f"{folder}/{side}") for side in ("ours", "theirs")]
             assert_same_values(*again)
         except Exception:
             traceback.print_exc(limit=-3)
@@ -122,10 +122,12 @@ def in_a_child(name):
 
 def one_class_of_each_architecture():
     """A class with a head has more to load than its base model, so it is preferred."""
-    mappings = [it for name, it in vars(modeling_auto).items() if name.endswith("_MAPPING_NAMES")]
+    mappings = [
+        mapping for name, mapping in vars(modeling_auto).items() if name.endswith("_MAPPING_NAMES")
+    ]
     first = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_MAPPING_NAMES
     classes = {}
-    for mapping in first[0], *(it for it in mappings if it not in first), first[1]:
+    for mapping in first[0], *(other for other in mappings if other not in first), first[1]:
         for kind, names in mapping.items():
             name = names if isinstance(names, str) else names[0]
             if not name.endswith("Config"):

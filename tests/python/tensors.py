@@ -34,9 +34,9 @@ def same(tensor, expected):
 
 def equal(found, expected):
     return found.keys() == expected.keys() and all(
-        (it.shape, it.dtype) == (found[name].shape, found[name].dtype)
-        and same(found[name].reshape(-1), it.reshape(-1))
-        for name, it in expected.items()
+        (tensor.shape, tensor.dtype) == (found[name].shape, found[name].dtype)
+        and same(found[name].reshape(-1), tensor.reshape(-1))
+        for name, tensor in expected.items()
     )
 
 

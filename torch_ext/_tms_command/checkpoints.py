@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+from tms._base.library import ops
+from tms._base.table import size_text
 from tms._checkpoint.folders import make_folders
 from tms._checkpoint.interrupts import run_job
-from tms._library import ops
-from tms._table import size_text
 
 _PACKED = ".packed"
 
@@ -43,8 +43,8 @@ def _convert(source: Path, target: Path, *, packed: bool) -> None:
     if not checkpoints:
         raise ValueError(f"tms: {source} has no safetensors file")
     if not is_in_place:
-        _convert_into(target, {it: it.relative_to(source) for it in files}, packed)
-    elif any(it.resolve() != source.resolve() / it.relative_to(source) for it in checkpoints):
+        _convert_into(target, {file: file.relative_to(source) for file in files}, packed)
+    elif any(file.resolve() != source.resolve() / file.relative_to(source) for file in checkpoints):
         raise ValueError(f"tms: {source} has links, as the hub's cache does; name another target")
     else:
         for file in checkpoints:

@@ -107,7 +107,7 @@ def _limits() -> Iterator[Finding]:
     if tms := sys.modules.get("tms"):
         import torch
 
-        room = tms._library.ops._host_headroom()
+        room = tms._base.library.ops._host_headroom()
         indices = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
         cards = sum(torch.cuda.get_device_properties(index).total_memory for index in indices)
         text = f"{_gib(room)} of RAM are free for backups, cgroup limits included"

@@ -6,8 +6,8 @@ import json
 import subprocess
 from typing import Any
 
-from tms._library import ops
-from tms._table import name_text, size_text, table
+from tms._base.library import ops
+from tms._base.table import name_text, size_text, table
 
 
 def ps(options: argparse.Namespace) -> None:

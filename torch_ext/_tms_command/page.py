@@ -5,7 +5,7 @@ import html
 from collections.abc import Iterator
 from typing import Any
 
-from tms._table import name_text, size_text
+from tms._base.table import name_text, size_text
 
 WIDTH, HEIGHT, LEFT, TOP = 860, 110, 76, 10
 

@@ -4,9 +4,9 @@ import argparse
 import json
 import os
 
-from tms._library import ops
-from tms._logs import logged
-from tms._table import size_text
+from tms._base.library import ops
+from tms._base.logs import logged
+from tms._base.table import size_text
 
 from .page import page
 

@@ -18,24 +18,29 @@ entries, and hands them over after each switch, at `stats` and at exit. Each pau
 is also an NVTX range.
 """
 
-from . import _ipc, _launch, distributed  # noqa: F401
-from ._adopt import adopt, keep
+from . import (
+    _ipc,  # noqa: F401
+    distributed,
+)
+from ._adopt.adopt import adopt, keep
+from ._base.library import cmake_prefix_path, library_path
 from ._callbacks import MemoryEvent, Shortage, Subscription, observe, on_out_of_memory, set_limit
 from ._checkpoint import from_pretrained, load, save
-from ._copy import copy_state
-from ._coverage import Coverage, coverage, tag_of
-from ._guard import guard
-from ._library import cmake_prefix_path, library_path
-from ._offload import Offload, offload
-from ._overlap import Overlap, overlap
+from ._copy.copy import copy_state
+from ._copy.read_backup import read_backup
+from ._inspection.coverage import Coverage, coverage, tag_of
+from ._inspection.queries import device_stats, is_paused, reset_peak_stats, stats, tags
+from ._inspection.summary import summary
+from ._inspection.trace import trace
+from ._offload.offload import Offload, offload
+from ._overlap.overlap import Overlap, overlap
 from ._pin import Pin, pin
-from ._queries import device_stats, is_paused, reset_peak_stats, stats, tags
 from ._raw import pluggable_allocator
-from ._read_backup import read_backup
-from ._regions import Backup, capture_all, graph, outside, region, stop_capture
+from ._regions import launch  # noqa: F401
+from ._regions.regions import Backup, capture_all, graph, outside, region, stop_capture
 from ._residency import AsyncLease, Lease, Residency
-from ._summary import summary
-from ._switching import (
+from ._switching.guard import guard
+from ._switching.switching import (
     Pending,
     Report,
     configure,
@@ -47,7 +52,6 @@ from ._switching import (
     swap,
     swap_async,
 )
-from ._trace import trace
 
 __all__ = [
     "AsyncLease",

@@ -11,10 +11,10 @@ from typing import Generic, Literal, TypeVar
 
 import torch
 
-from ._arguments import size, tag_name
-from ._library import ops
-from ._logs import logged, logger
-from ._regions import outside
+from ._base.arguments import size, tag_name
+from ._base.library import ops
+from ._base.logs import logged, logger
+from ._regions.regions import outside
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ._library import ops, unseen
-from ._methods import Trigger, handles
+from ._access.methods import Trigger, handles
+from ._base.library import ops, unseen
 
 _Storage: Any = torch._C.StorageBase
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from ._library import ops
-from ._logs import logged
-from ._tensors import Search, Tensors, unwrapped
+from ._base.library import ops
+from ._base.logs import logged
+from ._base.tensors import Search, Tensors, unwrapped
 
 
 class Pin:

@@ -7,7 +7,7 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 
 import torch
 
-from ._library import library_path
+from ._base.library import library_path
 
 library = ctypes.CDLL(library_path)
 library.tms_malloc.argtypes = [c_size_t, c_int, c_void_p]

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from . import _adopted
-from ._arguments import Device, Tags, device_of, size, tag_names
-from ._completions import until_over
-from ._library import ops
-from ._logs import forward_log, logged
-from ._overlap import SLICE, release_abandoned_leases, tags_have_switched
-from ._tensors import Tensors, plain_tensors
+from ._adopt import adopted
+from ._base.arguments import Device, Tags, device_of, size, tag_names
+from ._base.library import ops
+from ._base.logs import forward_log, logged
+from ._base.tensors import Tensors, plain_tensors
+from ._overlap.overlap import SLICE, release_abandoned_leases, tags_have_switched
+from ._switching.completions import until_over
 
 
 class Lease:
@@ -215,7 +215,7 @@ class Residency:
 
 def _warn_of_strays(tags: list[str]) -> None:
     cause = "a Residency cannot move tensors that may be in use; adopt the module again"
-    _adopted.find_strays(_adopted.adoptions_of(tags), cause)
+    adopted.find_strays(adopted.adoptions_of(tags), cause)
 
 
 def _granted(handle: torch.ScriptObject, tags: list[str]) -> Lease:

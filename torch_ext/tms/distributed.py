@@ -14,9 +14,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from . import _queries, _switching
-from ._arguments import Tags, tag_names
-from ._switching import Report
+from ._base.arguments import Tags, tag_names
+from ._inspection import queries
+from ._switching import switching
+from ._switching.switching import Report
 
 __all__ = ["pause", "resume"]
 
@@ -37,34 +38,34 @@ def pause(
     no GPU memory. A wait for the others ends after `timeout` seconds, by default the store's, and a
     rank that arrives later fails too.
     """
-    return _switch("pause", tags, _Meeting(group, timeout))
+    return _switch("pause", tags, _Rendezvous(group, timeout))
 
 
 def resume(
     *tags: Tags, group: "dist.ProcessGroup | None" = None, timeout: float | None = None
 ) -> Report:
     """`tms.resume` on every rank of `group`. If one fails, all pause again and raise its error."""
-    return _switch("resume", tags, _Meeting(group, timeout))
+    return _switch("resume", tags, _Rendezvous(group, timeout))
 
 
-def _switch(verb: str, tags: tuple[Tags, ...], meeting: "_Meeting") -> Report:
+def _switch(verb: str, tags: tuple[Tags, ...], rendezvous: "_Rendezvous") -> Report:
     pauses = verb == "pause"
-    do = _switching.pause if pauses else _switching.resume
-    undo = _switching.resume if pauses else _switching.pause
+    do = switching.pause if pauses else switching.resume
+    undo = switching.resume if pauses else switching.pause
     names: list[str] = []
 
     def changing() -> list[str]:
-        names.extend(tag_names(*tags) if tags else _queries.tags())
-        return [tag for tag in names if _queries.is_paused(tag) != pauses]
+        names.extend(tag_names(*tags) if tags else queries.tags())
+        return [tag for tag in names if queries.is_paused(tag) != pauses]
 
     # Nothing is discarded until every rank is here, with tags that it knows.
-    changed = meeting.agree(verb, changing)
+    changed = rendezvous.agree(verb, changing)
     try:
-        return meeting.agree(verb, lambda: do(names))
+        return rendezvous.agree(verb, lambda: do(names))
     except BaseException as error:
         failure = error
     try:
-        meeting.agree(f"undo its {verb}", lambda: undo(changed))
+        rendezvous.agree(f"undo its {verb}", lambda: undo(changed))
     except Exception as second:
         raise _kind(failure)(f"{failure}\nThe ranks may now differ. {second}") from failure
     raise failure
@@ -74,7 +75,7 @@ def _kind(error: BaseException) -> type[Exception]:
     return next((kind for kind in _ERRORS if isinstance(error, kind)), RuntimeError)
 
 
-class _Meeting:
+class _Rendezvous:
     """The ranks' agreements during one call. Each is decided once, for latecomers too."""
 
     def __init__(self, group: "dist.ProcessGroup | None", timeout: float | None) -> None:
@@ -88,7 +89,7 @@ class _Meeting:
         self._timeout = store.timeout if timeout is None else timedelta(seconds=timeout)
         call = store.add(f"tms/calls/{self._rank}", 1)
         self._names = (f"tms/{call}/{number}" for number in itertools.count())
-        self._has_broken_up = False
+        self._is_abandoned = False
 
     def agree(self, verb: str, step: Callable[[], T]) -> T:
         """Returns what `step` did, or raises the error of the lowest rank where it failed."""
@@ -99,7 +100,7 @@ class _Meeting:
             own = error
         report = [dist.get_rank(), verb, own and [_kind(own).__name__, str(own) or repr(own)]]
         line = json.dumps(report)
-        reports = [line] if self._has_broken_up else self._exchange(line)
+        reports = [line] if self._is_abandoned else self._exchange(line)
         if own and not isinstance(own, Exception):
             raise own
         everyone = sorted(map(json.loads, reports))
@@ -108,13 +109,18 @@ class _Meeting:
                 first = f"rank {everyone[0][0]} wants to {everyone[0][1]}"
                 raise RuntimeError(f"tms: {first}, and rank {rank} to {its_verb}")
             if failure:
-                kind = next((it for it in _ERRORS if it.__name__ == failure[0]), RuntimeError)
+                kind = next(
+                    (known for known in _ERRORS if known.__name__ == failure[0]), RuntimeError
+                )
                 raise kind(f"tms: rank {rank} could not {verb}: {failure[1]}") from own
         return results[0]
 
     def _exchange(self, line: str) -> list[str]:
-        """Every rank's line. The verdict is the last rank's to come, or the first's to give up."""
-        store, name, self._has_broken_up = self._store, next(self._names), True
+        """Gathers one line from each rank.
+
+        The last rank to arrive publishes the result, and a rank that times out publishes a failure.
+        """
+        store, name, self._is_abandoned = self._store, next(self._names), True
         keys = [f"{name}/{key}" for key in ("lines", "came", "verdict", "left", "all left")]
         lines, came, verdict, left, all_left = keys
         try:
@@ -128,7 +134,7 @@ class _Meeting:
             raise RuntimeError(_MISSING) from error
         if everyone == _ABANDONED:
             raise RuntimeError(_MISSING)
-        self._has_broken_up = False
+        self._is_abandoned = False
 
         with suppress(RuntimeError):
             if store.add(left, 1) == self._size:

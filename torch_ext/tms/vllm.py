@@ -13,11 +13,12 @@ from vllm.device_allocator import DEFERRABLE_TAGS
 from vllm.device_allocator.sleep_mode_backend import SleepModeBackend
 from vllm.v1.worker import gpu_worker
 
-from . import _queries, _switching
-from ._library import ops
-from ._logs import logged, warn
-from ._methods import tags_with_addresses
-from ._regions import region
+from ._access.methods import tags_with_addresses
+from ._base.library import ops
+from ._base.logs import logged, warn
+from ._inspection import queries
+from ._regions.regions import region
+from ._switching import switching
 
 _FLAGS = "--enable-sleep-mode --sleep-mode-backend tms --worker-cls tms.vllm.Worker"
 
@@ -65,7 +66,7 @@ class Backend(SleepModeBackend):
         deferred = () if tags is None else set(DEFERRABLE_TAGS) - set(tags)
         gc.collect()
         if wanted := [tag for tag in _engine_tags() if tag not in _named(deferred)]:
-            _switching.resume(*wanted)
+            switching.resume(*wanted)
 
     def discard(self, tags: tuple[str, ...]) -> None:
         _pause([tag for tag in _engine_tags() if tag in _named(tags)], None)
@@ -77,8 +78,8 @@ def _named(tags: Iterable[str]) -> list[str]:
 
 def _engine_tags() -> list[str]:
     """The engine opens some tags that it may never use."""
-    own = (tag for tag in _queries.tags() if tag.startswith(_PREFIX))
-    return [tag for tag in own if _queries.stats(tag)["allocations"]]
+    own = (tag for tag in queries.tags() if tag.startswith(_PREFIX))
+    return [tag for tag in own if queries.stats(tag)["allocations"]]
 
 
 @logged

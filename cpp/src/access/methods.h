@@ -1,7 +1,8 @@
 /// Hooks on the few Python methods of torch's that reach a tensor's memory without an op.
 ///
 /// A hook replaces the C function behind a method, so it needs no GIL to come or go, and Python
-/// code and the compiler see the same method as before. The handlers are in `tms/_methods.py`.
+/// code and the compiler see the same method as before. The handlers are in
+/// `tms/_access/methods.py`.
 #pragma once
 
 #include <cstdint>

@@ -1,7 +1,7 @@
 /// A CUDAAllocator that passes every call on.
 ///
 /// A virtual that is missing here would compile, and quietly run the base class's stub;
-/// tests/python/test_virtuals.py compares the list with torch's. CMake defines a TMS_HAS_ macro for
+/// `test_virtuals.py` compares the list with torch's. CMake defines a TMS_HAS_ macro for
 /// each one that only some versions of torch have.
 #pragma once
 

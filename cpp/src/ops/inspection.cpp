@@ -7,32 +7,32 @@ namespace {
 
 /// Holds events for Python. A tensor may be freed under any lock, or with an exception pending, so
 /// Python cannot be called there and then.
-class Mailbox {
+class EventQueue {
  public:
-  using Letter = std::tuple<bool, std::string, c10::Device, std::int64_t, std::int64_t>;
+  using Event = std::tuple<bool, std::string, c10::Device, std::int64_t, std::int64_t>;
 
-  static Mailbox& get() {
-    static auto* const mailbox = new Mailbox;
-    return *mailbox;
+  static EventQueue& get() {
+    static auto* const queue = new EventQueue;
+    return *queue;
   }
 
   void set_open(bool is_open) {
     const auto post = [this](const MemoryEvent& event) {
       const std::scoped_lock lock(mutex_);
-      letters_.emplace_back(event.kind == MemoryEvent::Kind::Allocate, event.tag, event.device,
-                            count(address(event.address)), count(event.bytes));
+      events_.emplace_back(event.kind == MemoryEvent::Kind::Allocate, event.tag, event.device,
+                           count(address(event.address)), count(event.bytes));
     };
     subscription_ = is_open ? observe(post) : Subscription();
   }
 
-  std::vector<Letter> take() {
+  std::vector<Event> take() {
     const std::scoped_lock lock(mutex_);
-    return std::exchange(letters_, {});
+    return std::exchange(events_, {});
   }
 
  private:
   std::mutex mutex_;
-  std::vector<Letter> letters_;
+  std::vector<Event> events_;
   Subscription subscription_;
 };
 
@@ -67,9 +67,10 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
                checked([&] { return core::replay_trace(bytes(path), partial); });
            return std::tuple(count(run.events), run.seconds, figures(run.stats));
          });
-  define(library, "_collect_events(bool on) -> ()", [](bool on) { Mailbox::get().set_open(on); });
+  define(library, "_collect_events(bool on) -> ()",
+         [](bool on) { EventQueue::get().set_open(on); });
   define(library, "_take_events() -> ((bool, str, Device, int, int)[])",
-         [] { return Mailbox::get().take(); });
+         [] { return EventQueue::get().take(); });
 }
 
 }  // namespace tms::ops

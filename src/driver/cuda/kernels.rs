@@ -9,7 +9,7 @@ use cudarc::driver::sys::{CUfunction, CUstream};
 use super::driver::{call, output};
 use crate::base::error::Result;
 use crate::base::units::{Address, Span};
-use crate::codec::{MAX_TASKS, Question, Task};
+use crate::codec::{Chunk, MAX_TASKS, Task};
 
 const PTX: &str = concat!(include_str!("../../codec/kernels.ptx"), "\0");
 
@@ -59,15 +59,15 @@ impl Kernel {
     pub unsafe fn survey(
         self,
         stream: CUstream,
-        questions: Span,
+        chunks: Span,
         key: Address,
-        findings: Address,
+        summaries: Address,
     ) -> Result<()> {
-        let chunks = questions.len().0 / size_of::<Question>();
-        let mut values = [questions.start.0, key.0, findings.0];
+        let count = chunks.len().0 / size_of::<Chunk>();
+        let mut values = [chunks.start.0, key.0, summaries.0];
         let mut arguments = values.each_mut().map(|value| ptr::from_mut(value).cast());
         // SAFETY: as the caller promises.
-        unsafe { self.launch(stream, chunks, &mut arguments) }
+        unsafe { self.launch(stream, count, &mut arguments) }
     }
 
     /// Passes the tasks by value, so that a launch needs no buffer to outlive it.

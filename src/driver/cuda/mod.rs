@@ -236,8 +236,8 @@ impl Backend for CudaBackend {
                     let (start, len) = raw(span);
                     call!(cuMemsetD8Async(start, byte, len, stream))
                 }
-                Work::Survey { questions, key, findings } => {
-                    self.kernels()?.survey.survey(stream, questions, key.start, findings)
+                Work::Survey { chunks, key, summaries } => {
+                    self.kernels()?.survey.survey(stream, chunks, key.start, summaries)
                 }
                 Work::Pack(tasks) => self.kernels()?.pack.run(stream, tasks),
                 Work::Unpack(tasks) => self.kernels()?.unpack.run(stream, tasks),

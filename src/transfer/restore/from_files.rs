@@ -133,8 +133,8 @@ impl Verifier<'_> {
     /// Waits for all surveys but the `newest`, and announces each batch that has the bytes that it should.
     fn announce_all_but(&self, newest: usize, queued: &mut Unannounced<'_>) -> Result<()> {
         for (batch, survey) in queued.drain(..queued.len().saturating_sub(newest)) {
-            let mut found = batch.iter().flat_map(|record| &record.origin).zip(survey.findings()?);
-            found.try_for_each(|(origin, finding)| origin.verify(finding.digest))?;
+            let mut found = batch.iter().flat_map(|record| &record.origin).zip(survey.summaries()?);
+            found.try_for_each(|(origin, summary)| origin.verify(summary.digest))?;
             self.progress.arrive(batch.iter().map(|record| record.chunk), None);
         }
         Ok(())

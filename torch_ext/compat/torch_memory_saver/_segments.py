@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from tms._library import ops
+from tms._base.library import ops
 
 _lock = threading.Lock()
 _users = 0

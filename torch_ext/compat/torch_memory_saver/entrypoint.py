@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 import tms
-from tms._library import ops
-from tms._methods import tags_with_addresses
-from tms._tensors import parts_of, plain_tensors
+from tms._access.methods import tags_with_addresses
+from tms._base.library import ops
+from tms._base.tensors import parts_of, plain_tensors
 
 from ._segments import without_expandable_segments
 from .binary_wrapper import BinaryWrapper

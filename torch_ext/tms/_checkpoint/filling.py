@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
-from .. import _adopted
-from .._copy import copy_state
-from .._library import ops
-from .._overlap import tensors_have_moved
-from .._raw_reads import is_offloaded
-from .._regions import outside, region
-from .._tensors import parts_of
+from .._adopt import adopted
+from .._base.library import ops
+from .._base.tensors import parts_of
+from .._copy.copy import copy_state
+from .._offload.raw_reads import is_offloaded
+from .._overlap.overlap import tensors_have_moved
+from .._regions.regions import outside, region
 from .interrupts import raise_if, wait_or_cancel
 from .matching import Matching, Target, targets_of
 from .moving import Others
@@ -34,7 +34,10 @@ class Filling:
                 "tms: cannot load into an offloaded module. Load into a new one, and offload that"
             )
         saved = [target.tensor for target in self._targets if target.is_saved]
-        candidates = [*filter(self._is_in_tag, saved), *(it for it in saved if it.is_cuda)]
+        candidates = [
+            *filter(self._is_in_tag, saved),
+            *(tensor for tensor in saved if tensor.is_cuda),
+        ]
         self.device = candidates[0].device if candidates else None
         self._new: dict[Target, torch.Tensor] = {}
         """The new data of each target, which is in the tag."""
@@ -52,7 +55,9 @@ class Filling:
         for target in self._targets:
             target.stays = self._is_in_tag(target.tensor) and target.tensor.device == device
         Matching(self._module, self._targets, tensors, self._is_strict, not self._is_paused).run()
-        self._new = {it: tensors[it.source] for it in self._targets if it.source is not None}
+        self._new = {
+            target: tensors[target.source] for target in self._targets if target.source is not None
+        }
         staying = set(_apart([target for target in self._new if target.stays]))
         for target in self._new:
             target.stays = target in staying
@@ -84,7 +89,7 @@ class Filling:
         for batch in batches:
             raise_if(is_interrupted)
             sides = ({name: pair[side] for name, pair in batch.items()} for side in (0, 1))
-            with _between_waits(it for pair in batch.values() for it in pair):
+            with _between_waits(tensor for pair in batch.values() for tensor in pair):
                 copy_state(*sides)
 
     def overwrite(self, is_interrupted: threading.Event) -> None:
@@ -101,7 +106,8 @@ class Filling:
                 if _is_away(tensor):
                     ops._move_loaded([self._new[target]], self._tag, tensor.device, Others.STORED)
             away += [target] * _is_away(tensor)
-        sources, tensors = [self._new[it] for it in away], [it.tensor for it in away]
+        sources = [self._new[target] for target in away]
+        tensors = [target.tensor for target in away]
         pending = ops._overwrite_async(self._tag, sources, tensors, not self._is_paused)
         wait_or_cancel(pending, is_interrupted)
         torch.autograd.graph.increment_version(tensors)
@@ -124,8 +130,10 @@ class Filling:
                 table[key] = target.tensor
         tensors_have_moved(old)
         self._new.clear()
-        _adopted.follow(list(self._module.modules()), self._tag)
-        return {it.source: it.tensor for it in self._targets if it.source is not None}
+        adopted.follow(list(self._module.modules()), self._tag)
+        return {
+            target.source: target.tensor for target in self._targets if target.source is not None
+        }
 
     def close(self) -> None:
         """Frees the new tensors, which a traceback would otherwise keep."""
@@ -140,7 +148,9 @@ def _is_away(tensor: torch.Tensor) -> bool:
 def _apart(targets: list[Target]) -> Iterator[Target]:
     """Leaves out each target that overlaps an earlier one, since each may get other values."""
     ends: dict[int, int] = {}
-    for target in sorted(targets, key=lambda it: it.tensor.storage_offset() * it.tensor.itemsize):
+    for target in sorted(
+        targets, key=lambda target: target.tensor.storage_offset() * target.tensor.itemsize
+    ):
         tensor, storage = target.tensor, target.tensor.untyped_storage()._cdata
         start = int(tensor.storage_offset()) * tensor.itemsize
         if start >= ends.get(storage, 0):

@@ -28,8 +28,8 @@ def replacing(folder: Path) -> Iterator[Path]:
         make_folders(folder, undo)
         with tempfile.TemporaryDirectory(prefix=_HIDDEN, dir=folder) as name:
             yield (staging := folder / Path(name).name)
-            names = [it.relative_to(staging) for it in staging.rglob("*") if it.is_file()]
-            for file, target in ((staging / it, folder / it) for it in names):
+            names = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+            for file, target in ((staging / relative, folder / relative) for relative in names):
                 make_folders(target.parent, undo)
                 if target.exists():
                     shutil.copymode(target, file)
@@ -47,11 +47,11 @@ def make_folders(folder: Path, undo: ExitStack) -> None:
 
 def require_no_rival(file: Path) -> None:
     """Refuses a folder in which some loader would read another checkpoint rather than `file`."""
-    names = {it.name for it in file.parent.iterdir()} if file.parent.is_dir() else set()
+    names = {path.name for path in file.parent.iterdir()} if file.parent.is_dir() else set()
     rivals = set(filter(_READ_BY_LOADERS.fullmatch, names))
     if not file.name.startswith("adapter_model"):
         rivals |= names & {"adapter_config.json", "model_index.json"}
-    if rivals := rivals - {file.name, *(it.name for it in _sharded_form(file))}:
+    if rivals := rivals - {file.name, *(path.name for path in _sharded_form(file))}:
         raise ValueError(
             f"tms: {file.parent} has {', '.join(sorted(rivals))}, which a loader could read in "
             f"place of the new {file.name}. Delete that, or save to another folder"
@@ -73,7 +73,7 @@ def _sharded_form(file: Path) -> list[Path]:
     if not is_weights or not file.parent.is_dir():
         return []
     shard = re.compile(rf"{re.escape(stem)}-\d+-of-\d+\.safetensors(\.packed)?")
-    shards = (it for it in file.parent.iterdir() if shard.fullmatch(it.name))
+    shards = (path for path in file.parent.iterdir() if shard.fullmatch(path.name))
     return [file.with_name(f"{stem}.safetensors.index.json"), *shards]
 
 
@@ -81,7 +81,7 @@ def _commit(folder: Path, staging: str, names: list[Path]) -> None:
     """Several renames are not atomic. So meanwhile the folder's path leads to a twin made of links,
     which has all the new files. The folder itself comes back, since it may be a working directory.
     """
-    changes = [it for it in names if _differs(folder / it, folder / staging / it)]
+    changes = [name for name in names if _differs(folder / name, folder / staging / name)]
     with ExitStack() as stack:
         renamed = folder
         # A mount point or a network file system allows no exchange.
@@ -99,7 +99,7 @@ def _commit(folder: Path, staging: str, names: list[Path]) -> None:
 
 def _differs(old: Path, new: Path) -> bool:
     if ".safetensors" in new.name:
-        return any(it.exists() for it in (old, *_sharded_form(old)))
+        return any(path.exists() for path in (old, *_sharded_form(old)))
     return old.is_file() and not filecmp.cmp(old, new, shallow=False)
 
 
@@ -118,7 +118,7 @@ def _move_in(folder: Path, staging: str, names: list[Path]) -> None:
                 if target.name == "README.md":
                     continue  # The model card may be the user's own work.
             (folder / staging / name).replace(target)
-        for stale in (it for name in names for it in _sharded_form(folder / name)):
+        for stale in (path for name in names for path in _sharded_form(folder / name)):
             stale.unlink(missing_ok=True)
     for parent in {(folder / name).parent for name in names}:
         _sync(parent)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from .._library import ops
+from .._base.library import ops
 
 T = TypeVar("T")
 

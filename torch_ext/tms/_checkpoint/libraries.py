@@ -46,7 +46,7 @@ def quantizer_of(cls: type, name: Any, options: dict[str, Any]) -> str | None:
 
         # The loader itself will say what is wrong with a name.
         with contextlib.suppress(OSError, ValueError):
-            hub = {key: it for key, it in options.items() if key in _HUB_OPTIONS}
+            hub = {key: value for key, value in options.items() if key in _HUB_OPTIONS}
             config = PretrainedConfig.get_config_dict(name, **hub)[0].get("quantization_config")
     return _field(config, "quant_method")  # type: ignore[no-any-return]
 
@@ -94,8 +94,10 @@ def _transforms_of(model: Any) -> tuple[list[Any], list[Any]]:
     from transformers.core_model_loading import WeightConverter
 
     transforms = get_model_conversion_mapping(model)
-    converters = [it for it in transforms if isinstance(it, WeightConverter)]
-    return [it for it in transforms if not isinstance(it, WeightConverter)], converters
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    return [
+        transform for transform in transforms if not isinstance(transform, WeightConverter)
+    ], converters
 
 
 def _as_transformers(model: Any, own: Collection[str], stored: Collection[str]) -> Reading:
@@ -105,7 +107,7 @@ def _as_transformers(model: Any, own: Collection[str], stored: Collection[str]) 
     def in_model(name: str) -> str | None:
         """A base model has a prefix before its names when it is under a head."""
         return next(
-            (it for it in (name.removeprefix(prefix), prefix + name, name) if it in own), None
+            (form for form in (name.removeprefix(prefix), prefix + name, name) if form in own), None
         )
 
     for name in stored:
@@ -128,7 +130,7 @@ def _as_peft(model: Any, own: Collection[str], stored: Collection[str]) -> Readi
     state = model.state_dict(keep_vars=True)
     names = {id(tensor): name for name, tensor in state.items()}
     saved = get_peft_model_state_dict(model, state, model.active_adapters[0], False, False)
-    adapter = {name: names[id(it)] for name, it in saved.items() if id(it) in names}
+    adapter = {name: names[id(tensor)] for name, tensor in saved.items() if id(tensor) in names}
     is_adapter = any(name in adapter and name not in own for name in stored)
     needed = set(adapter.values()) if is_adapter else own
     return Reading({name: adapter.get(name, name) for name in stored}, needed)
@@ -139,11 +141,16 @@ def dtypes_of(model: Any) -> Callable[[str], torch.dtype | None]:
     model = unwrapped(model)
     if library_of(model) == "transformers" and hasattr(model, "_get_dtype_plan"):
         # A tensor that is kept in fp32 may come first, and would pass for the model's dtype.
-        dtypes = {it.dtype for it in model.parameters() if it.dtype.itemsize == 2} or {model.dtype}
-        plan = {
-            key.replace("*", ".*"): it for key, it in model._get_dtype_plan(dtypes.pop()).items()
+        dtypes = {weight.dtype for weight in model.parameters() if weight.dtype.itemsize == 2} or {
+            model.dtype
         }
-        return lambda name: next((it for key, it in plan.items() if re.search(key, name)), None)
+        plan = {
+            key.replace("*", ".*"): dtype
+            for key, dtype in model._get_dtype_plan(dtypes.pop()).items()
+        }
+        return lambda name: next(
+            (dtype for key, dtype in plan.items() if re.search(key, name)), None
+        )
     kept = set(getattr(model, "_keep_in_fp32_modules", None) or ())
     is_diffusers = library_of(model) == "diffusers"
     return lambda name: torch.float32 if is_diffusers and kept & set(name.split(".")) else None
@@ -154,7 +161,7 @@ def keeps_own_layout(model: Any) -> bool:
     if library_of(model) != "transformers" or hasattr(model, "hf_quantizer"):
         return False
     own = model.state_dict(keep_vars=True).keys()
-    if not (splitters := [it.reverse_transform() for it in _transforms_of(model)[1]]):
+    if not (splitters := [converter.reverse_transform() for converter in _transforms_of(model)[1]]):
         return False
     from transformers.core_model_loading import rename_source_key
 

@@ -12,12 +12,12 @@ from typing import TypeAlias
 
 import torch
 
-from .. import _switching
-from .._arguments import Device, device_of, tag_name
-from .._library import ops
-from .._logs import logged
-from .._overlap import tags_have_switched
-from .._replay import check_replays
+from .._access.replay import check_replays
+from .._base.arguments import Device, device_of, tag_name
+from .._base.library import ops
+from .._base.logs import logged
+from .._overlap.overlap import tags_have_switched
+from .._switching import switching
 from .filling import Filling
 from .interrupts import run_to_its_end, wait_or_cancel
 
@@ -85,15 +85,15 @@ def load(
         with _progress_bar(tag, is_shown=progress and not paused) as show:
             if filling and overwrites:
                 if paused:
-                    _switching.pause(tag)
+                    switching.pause(tag)
                 filling.overwrite(is_interrupted)
             elif not paused:
                 resume(tag, is_interrupted, show)
         tensors = filling.apply() if filling else tensors
         if paused:
-            _switching.pause(tag)
+            switching.pause(tag)
         elif overwrites:
-            _switching.resume(tag)
+            switching.resume(tag)
         return tensors
 
     with removing_if_unused(tag):
@@ -118,7 +118,7 @@ def removing_if_unused(tag: str) -> Iterator[None]:
             if ops.stats(tag)["live_bytes"]:
                 gc.collect()
             if not ops.stats(tag)["live_bytes"]:
-                _switching.remove(tag)
+                switching.remove(tag)
         raise
 
 

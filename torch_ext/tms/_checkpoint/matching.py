@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .._copy import WRAPPING
-from .._other_state import EXTRA_STATE, other_state_of, overrides
-from .._read_backup import read_backup
-from .._tensors import Search, joined, parts_of
+from .._base.tensors import Search, joined, parts_of
+from .._copy.copy import WRAPPING
+from .._copy.other_state import EXTRA_STATE, other_state_of, overrides
+from .._copy.read_backup import read_backup
 from . import libraries
 
 _MOST_LISTED_OF_A_KIND = 40
@@ -183,4 +183,6 @@ def _may_be_codes(source: torch.Tensor) -> bool:
 def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    return torch.equal(*(read_backup(it).reshape(-1).view(torch.uint8) for it in (first, second)))
+    return torch.equal(
+        *(read_backup(tensor).reshape(-1).view(torch.uint8) for tensor in (first, second))
+    )

@@ -4,10 +4,10 @@ import enum
 
 import torch
 
-from .._adopt import move
-from .._library import ops
-from .._overlap import tensors_have_moved
-from .._tensors import parts_of, plain_tensors, rebuilt
+from .._adopt.adopt import move
+from .._base.library import ops
+from .._base.tensors import parts_of, plain_tensors, rebuilt
+from .._overlap.overlap import tensors_have_moved
 
 
 class Others(enum.IntEnum):
@@ -27,10 +27,14 @@ def move_loaded(
 ) -> None:
     """Moves those of `tensors` that are in no tag. With no device, each stays on its own."""
     plain = [tensor for tensor in plain_tensors(tensors) if ops.tag_of(tensor) is None]
-    in_place = [it for it in plain if device is None or (it.is_cuda and it.device == device)]
+    in_place = [
+        tensor for tensor in plain if device is None or (tensor.is_cuda and tensor.device == device)
+    ]
     if device is not None:
         staying = set(map(id, in_place))
-        ops._move_loaded([it for it in plain if id(it) not in staying], tag, device, others)
+        ops._move_loaded(
+            [tensor for tensor in plain if id(tensor) not in staying], tag, device, others
+        )
     if others != Others.STAY:
         move(in_place, tag, modules)
     for tensor in tensors:

@@ -12,15 +12,16 @@ from typing import Any
 
 import torch
 
-from .. import _adopted, _switching
-from .._arguments import Device, device_of, size, tag_name
-from .._library import ops
-from .._logs import logged
-from .._offload import offload
-from .._other_state import held_tensors
-from .._region_scope import RegionScope
-from .._replay import check_replays
-from .._tensors import Search
+from .._access.replay import check_replays
+from .._adopt import adopted
+from .._base.arguments import Device, device_of, size, tag_name
+from .._base.library import ops
+from .._base.logs import logged
+from .._base.tensors import Search
+from .._copy.other_state import held_tensors
+from .._offload.offload import offload
+from .._regions.region_scope import RegionScope
+from .._switching import switching
 from . import libraries
 from .interrupts import run_to_its_end
 from .load import removing_if_unused, resume
@@ -154,10 +155,10 @@ def _place(
     if budget is not None:
         offload(model, budget, tag=tag, device=device)
     else:
-        _adopted.follow(modules, tag)
+        adopted.follow(modules, tag)
         check_replays(tag, device)
     if paused:
-        _switching.pause(tag)
+        switching.pause(tag)
     else:
         warm_up = warming_up(max(found.values(), key=torch.numel, default=torch.empty(0)))
         run_to_its_end(lambda is_interrupted: resume(tag, is_interrupted, warm_up))

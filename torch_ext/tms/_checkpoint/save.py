@@ -6,12 +6,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from .._backup_reads import reading_backups
-from .._copy import WRAPPING
-from .._library import ops
-from .._logs import logged
-from .._other_state import entries_of
-from .._tensors import Named, Search, Tensors, by_name, joined, parts_of
+from .._access.backup_reads import reading_backups
+from .._base.library import ops
+from .._base.logs import logged
+from .._base.tensors import Named, Search, Tensors, by_name, joined, parts_of
+from .._copy.copy import WRAPPING
+from .._copy.other_state import entries_of
 from . import folders, libraries
 from .interrupts import run_job
 from .load import PathLike
@@ -77,7 +77,7 @@ def _named(source: Tensors) -> dict[str, Any]:
         state = source.state_dict(keep_vars=True)
     first_names = {id(value): name for name, value in reversed(state.items())}
     return _without_wrapping(
-        {name: it for name, it in state.items() if first_names[id(it)] == name}
+        {name: tensor for name, tensor in state.items() if first_names[id(tensor)] == name}
     )
 
 

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from .._backup_reads import reading_backups
-from .._patches import Patch, wrap
-from .._tensors import Search
+from .._access.backup_reads import reading_backups
+from .._base.patches import Patch, wrap
+from .._base.tensors import Search
 from . import libraries
 
 Write: TypeAlias = Callable[[dict[str, Any], Path, dict[str, str]], None]
@@ -38,8 +38,8 @@ def save_pretrained(model: Any, folder: Path, write: Write) -> None:
         if modules and libraries.keeps_own_layout(modules[0]):
             options["save_original_format"] = False
         parameters = inspect.signature(model.save_pretrained).parameters
-        if not any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
-            options = {name: it for name, it in options.items() if name in parameters}
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            options = {name: value for name, value in options.items() if name in parameters}
         _writers[thread] = write
         stack.callback(_writers.pop, thread)
         stack.callback(_diversion.release, thread)
@@ -54,7 +54,7 @@ def _diversion(undo: ExitStack) -> None:
 
     for package, module in list(sys.modules.items()):
         if package.startswith(_PACKAGES) and module is not None:
-            for name in [name for name, it in vars(module).items() if it is save_file]:
+            for name in [name for name, value in vars(module).items() if value is save_file]:
                 wrap(undo, module, name, _save_file)
     if logging := sys.modules.get("transformers.utils.logging"):
         wrap(undo, logging, "tqdm", _progress_bar)

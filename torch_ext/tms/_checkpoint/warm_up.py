@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from .._regions import outside
+from .._regions.regions import outside
 
 _LEAST_LEFT = 2 << 30
 """With fewer bytes to come, a step could outlast the load."""

@@ -1,0 +1,1 @@
+"""What must happen before a tensor is used other than by an op."""

@@ -1,0 +1,1 @@
+"""Moving tensors that exist already into a tag."""

@@ -1,0 +1,1 @@
+"""What every feature uses: the native library, arguments, logs and the search for tensors."""

@@ -1,0 +1,1 @@
+"""Reading and copying the state of models that may be paused."""

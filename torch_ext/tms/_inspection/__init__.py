@@ -1,0 +1,1 @@
+"""Questions about tags, devices and tensors."""

@@ -1,0 +1,1 @@
+"""Computing while a model resumes."""

@@ -1,0 +1,1 @@
+"""Putting new tensors into a tag."""
