@@ -212,6 +212,11 @@ impl AddressAllocator {
         self.idle.values().any(|list| list.covers(span))
     }
 
+    /// The idle runs of all owners.
+    pub fn idle(&self) -> impl Iterator<Item = Span> {
+        self.idle.values().flat_map(|list| list.runs().iter())
+    }
+
     pub fn vacant(&self) -> &SpanSet {
         &self.vacant
     }

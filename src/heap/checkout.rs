@@ -262,5 +262,8 @@ impl Drop for Checkout {
             *state = fresh;
         }
         self.heap.checked_in.notify_all();
+        if cfg!(debug_assertions) && !std::thread::panicking() {
+            state.check();
+        }
     }
 }

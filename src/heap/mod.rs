@@ -10,6 +10,7 @@ mod footprint;
 mod growth;
 mod incoming;
 mod inspect;
+mod invariants;
 mod loading;
 mod mapped;
 mod offloaded;

@@ -323,6 +323,7 @@ impl<'a> Model<'a> {
         let len = |entry: &Entry| Bytes(entry.block.expected.len().next_multiple_of(alignment));
         for (tag, name) in self.tags.iter().enumerate() {
             let own = || self.entries.iter().filter(|entry| entry.tag == tag);
+            self.rig.core.check(name).unwrap();
             let stats = self.rig.stats(name);
             assert_eq!(stats.live, own().map(len).sum());
             if self.in_flight.is_none() {

@@ -36,21 +36,21 @@ core::Stored describe(const std::string& name, const at::Tensor& tensor) {
   return stored;
 }
 
-const NamedTensors& require_named_well(const NamedTensors& tensors) {
+rust::Box<core::Hold> hold_if_named_well(const NamedTensors& tensors) {
   std::set<std::string_view> names{"__metadata__"};
   for (const auto& [name, tensor] : tensors) {
     TORCH_CHECK_VALUE(names.insert(name).second, "tms: cannot save \"", name,
                       "\": that name is taken");
     TORCH_CHECK_VALUE(tensor.defined(), "tms: cannot save \"", name, "\", which is undefined");
   }
-  return tensors;
+  return access::hold_named(tensors);
 }
 
 }  // namespace
 
 Saving::Saving(const NamedTensors& tensors, std::string_view path, Packed packed,
                const std::map<std::string, std::string>& metadata)
-    : hold_(access::hold_named(require_named_well(tensors))) {
+    : hold_(hold_if_named_well(tensors)) {
   // The widest elements go first, so that every tensor is aligned in the file and in the buffer.
   std::multimap<std::size_t, const NamedTensors::value_type*, std::greater<>> by_width;
   for (const auto& named : tensors) {

@@ -76,4 +76,10 @@ impl Core {
         let own = heaps.iter().filter(|heap| heap.kind.class != Class::Segment);
         own.flat_map(|heap| heap.lock().segments(heap.tag())).collect()
     }
+
+    /// Panics if an invariant of one of `tag`'s heaps does not hold.
+    pub fn check(&self, tag: &str) -> Result<()> {
+        self.find(&[tag])?[0].heaps().iter().for_each(|heap| heap.lock().check());
+        Ok(())
+    }
 }
