@@ -25,7 +25,17 @@ mod heap;
 
 mod switch;
 
+mod trace;
+
 mod runtime;
+
+mod replay;
+
+mod offload;
+
+mod group;
+
+mod residency;
 
 mod ffi;
 
@@ -39,13 +49,11 @@ pub use crate::base::units::{Address, Bytes, Span};
 pub use crate::base::watch::Completion;
 pub use crate::driver::{Class, Gauge, Ledger, Meter};
 pub use crate::heap::{Contents, Segment};
+pub use crate::offload::{Offload, OffloadStats, OffloadTerms, Source};
+pub use crate::replay::{Replay, replay};
+pub use crate::residency::{Lease, Occupancy, Owner, PassLease, Readiness, Residency, Terms};
 pub use crate::runtime::core::{Closed, Core, Destination, Freed, Hold, Listener, Route};
 pub use crate::runtime::ipc::{Export, Import};
-pub use crate::runtime::offload::{Offload, OffloadStats, OffloadTerms, Source};
-pub use crate::runtime::replay::{Replay, replay};
-pub use crate::runtime::residency::{
-    Lease, Occupancy, Owner, PassLease, Readiness, Residency, Terms,
-};
-pub use crate::runtime::trace::{Ending, timeline};
 pub use crate::store::View;
 pub use crate::switch::{Pending, Report};
+pub use crate::trace::{Ending, timeline};

@@ -9,7 +9,7 @@ use super::bridge;
 use crate::base::error::{MISUSE, Result};
 use crate::base::system::headroom;
 use crate::runtime::process::log;
-use crate::runtime::trace::{self, Ending};
+use crate::trace::{self, Ending};
 
 pub(super) fn stats(tag: &str) -> Result<Vec<bridge::Figure>> {
     enter(|core| core.stats(Some(tag))).map(|stats| figures(stats.named()))
@@ -70,7 +70,7 @@ pub(super) fn trace_timeline(path: &[u8], may_be_partial: bool) -> Result<String
 }
 
 pub(super) fn replay_trace(path: &[u8], may_be_partial: bool) -> Result<bridge::Replay> {
-    let replay = enter(|_| crate::runtime::replay::replay(path_of(path), ending(may_be_partial)))?;
+    let replay = enter(|_| crate::replay::replay(path_of(path), ending(may_be_partial)))?;
     let seconds = replay.duration.as_secs_f64();
     Ok(bridge::Replay { events: replay.events, seconds, stats: figures(replay.stats.named()) })
 }

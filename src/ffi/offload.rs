@@ -5,7 +5,7 @@ use super::bridge;
 use crate::base::error::{Error, Result, log_panic};
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{DeviceId, Stream};
-use crate::runtime::offload::{self, OffloadTerms, Source};
+use crate::offload::{self, OffloadTerms, Source};
 use crate::runtime::process::{self, Owned};
 
 pub(super) struct Offload(Owned<offload::Offload>);

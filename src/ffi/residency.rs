@@ -6,9 +6,9 @@ use super::boundary::{enter, enter_quietly, figures};
 use super::bridge;
 use crate::base::error::Result;
 use crate::base::units::Bytes;
-use crate::runtime::group;
+use crate::group;
+use crate::residency::{self, Owner, Readiness, Terms};
 use crate::runtime::process::{self, Owned, completions};
-use crate::runtime::residency::{self, Owner, Readiness, Terms};
 
 pub(super) struct Residency(Owned<residency::Residency>);
 

@@ -1,12 +1,7 @@
-//! Tags, regions, residency, offloads, sharing and traces. Only this layer calls back into the host.
+//! Tags, regions and their switches. This is the lowest layer that calls back into the host.
 
 pub mod core;
-pub(crate) mod group;
 pub mod ipc;
-pub mod offload;
 pub mod process;
-pub mod replay;
-pub mod residency;
-mod tag;
-pub mod trace;
+pub(crate) mod tag;
 mod turns;

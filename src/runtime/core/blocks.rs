@@ -10,8 +10,8 @@ use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Class, Device, DeviceId, Stream};
 use crate::heap::{Heap, Kind, Locked};
 use crate::runtime::tag::Tag;
-use crate::runtime::trace::Event;
 use crate::runtime::turns::Intent;
+use crate::trace::Event;
 use crate::transfer;
 
 /// More than any device has, and small enough to reserve addresses for.
@@ -160,7 +160,7 @@ impl Core {
         }
     }
 
-    pub(super) fn place(
+    pub(crate) fn place(
         &self,
         route: &Route,
         device: DeviceId,

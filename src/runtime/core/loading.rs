@@ -12,10 +12,10 @@ use crate::base::units::{Address, Bytes, Span};
 use crate::checkpoint::{self, Location, Tensor};
 use crate::driver::{Class, DeviceId, Stream};
 use crate::heap::{self, Checkout, Kind};
-use crate::runtime::trace::Event;
 use crate::runtime::turns::Intent;
 use crate::store;
 use crate::switch::{Pending, Report};
+use crate::trace::Event;
 use crate::transfer::Options;
 
 /// Where new blocks go.

@@ -2,14 +2,13 @@
 
 mod access;
 mod blocks;
+mod ipc;
 mod loading;
-mod offloading;
 mod overlap;
 mod pins;
 mod pressure;
 mod queries;
 mod reads;
-mod sharing;
 mod switching;
 mod tags;
 mod unordered;
@@ -25,7 +24,6 @@ use rustc_hash::FxHashSet;
 pub use self::access::{Closed, Hold, Listener};
 pub use self::blocks::{Freed, Route};
 pub use self::loading::Destination;
-pub use self::offloading::Source;
 use self::pins::Pins;
 use crate::base::error::{Error, Result};
 use crate::base::settings::Settings;
@@ -38,9 +36,9 @@ use crate::driver::{self, Backend, Device, DeviceId, Ledger};
 use crate::heap::{Heap, Heaps};
 use crate::runtime::ipc::Ipc;
 use crate::runtime::tag::Tag;
-use crate::runtime::trace::Recorder;
 use crate::runtime::turns::Turns;
 use crate::store::ScratchFiles;
+use crate::trace::Recorder;
 use crate::transfer::{RamGauge, ReaderCache};
 
 type Opener = Box<dyn Fn(DeviceId) -> Result<Arc<dyn Backend>> + Send + Sync>;
@@ -57,7 +55,7 @@ pub struct Core {
     untagged: Arc<Tag>,
     counters: Counters,
     recorder: Recorder,
-    heaps: Arc<Heaps>,
+    pub(crate) heaps: Arc<Heaps>,
     files: Arc<ScratchFiles>,
     notifier: Notifier,
     readers: ReaderCache,
@@ -255,7 +253,11 @@ impl Core {
 
     /// Runs `attempt`, and again each time that there is a new cache to empty. Others' caches go
     /// first, because trimming ours may have to wait for a switch.
-    fn with_room<T>(&self, reclaim: bool, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    pub(crate) fn with_room<T>(
+        &self,
+        reclaim: bool,
+        mut attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
         let (mut emptied, mut trimmed) = (BTreeSet::new(), BTreeSet::new());
         let mut has_given_way = false;
         loop {

@@ -9,7 +9,7 @@ use crate::base::stats::Stats;
 use crate::base::units::{Address, Bytes};
 use crate::driver::{Class, DeviceId};
 use crate::heap::Segment;
-use crate::runtime::trace::Event;
+use crate::trace::Event;
 
 impl Core {
     /// Every tag that has been routed to, in order.

@@ -14,9 +14,9 @@ use crate::base::units::{Bytes, Span};
 use crate::driver::DeviceId;
 use crate::heap::{Amount, Heap};
 use crate::runtime::tag::{Mistake, Tag};
-use crate::runtime::trace::Event;
 use crate::runtime::turns::{Intent, Turn};
 use crate::switch::{Outcome, Pending, Plan, Report};
+use crate::trace::Event;
 use crate::transfer::{Options, Progress};
 
 /// A switch that has its place in the queue.
@@ -135,7 +135,7 @@ impl Core {
         Ok(())
     }
 
-    pub(super) fn options(&self) -> Result<Options> {
+    pub(crate) fn options(&self) -> Result<Options> {
         let settings = self.settings();
         Ok(Options {
             is_guarded: self.guards.load(Relaxed) > 0 || settings::guard_requested()?,

@@ -13,8 +13,8 @@ use parking_lot::MutexGuard;
 
 use super::backoff::STEP;
 use super::managed::ManagedTag;
+use super::membership::Membership;
 use super::planner::{Demand, Obstacle, Plan, Planner};
-use super::sharing::Sharing;
 use super::table::LeaseTable;
 use super::{Name, Names, Shared, using};
 use crate::base::error::{Error, MISUSE, Result, contain_panic};
@@ -39,7 +39,7 @@ const LONGEST_REST: Duration = Duration::from_secs(1);
 struct Scheduler<'a> {
     shared: &'a Shared,
     table: MutexGuard<'a, LeaseTable>,
-    sharing: Option<Sharing>,
+    membership: Option<Membership>,
     /// The tags that were draining in the last round.
     were_draining: BTreeSet<Name>,
     /// Since when every switch has been refused for a reason that passes by itself.
@@ -49,9 +49,9 @@ struct Scheduler<'a> {
 }
 
 /// Serves until the residency is closed. A panic closes it, so that no request waits for ever.
-pub(super) fn run(shared: &Shared, sharing: Option<Sharing>) {
+pub(super) fn run(shared: &Shared, membership: Option<Membership>) {
     let served = contain_panic(|| {
-        serve_until_closed(shared, sharing);
+        serve_until_closed(shared, membership);
         Ok(())
     });
     if let Err(error) = served {
@@ -63,16 +63,16 @@ pub(super) fn run(shared: &Shared, sharing: Option<Sharing>) {
     }
 }
 
-fn serve_until_closed(shared: &Shared, sharing: Option<Sharing>) {
+fn serve_until_closed(shared: &Shared, membership: Option<Membership>) {
     let (were_draining, refused_since, failed_at) = Default::default();
     let table = shared.table.lock();
-    let mut it = Scheduler { shared, table, sharing, were_draining, refused_since, failed_at };
+    let mut it = Scheduler { shared, table, membership, were_draining, refused_since, failed_at };
     while !it.table.is_closed {
         it.exchange(None);
         it.table.tags.refresh();
         it.failed_at.take_if(|time| time.elapsed() >= LONGEST_REST);
-        if let Some(sharing) = &mut it.sharing {
-            sharing.failures.retain(|_, (_, time)| time.elapsed() < LONGEST_REST);
+        if let Some(membership) = &mut it.membership {
+            membership.failures.retain(|_, (_, time)| time.elapsed() < LONGEST_REST);
         }
         // Backups go first, or a queue that never ends would keep them over their budget.
         if !(it.spill() || it.give_way() || it.serve() || it.prefetch() || it.evict()) {
@@ -92,12 +92,12 @@ impl Scheduler<'_> {
         let (mut seen, mut is_draining) = (BTreeSet::new(), false);
         for (number, tags, owner) in queue.collect::<Vec<_>>() {
             let since = self.table.waiters[&number].since;
-            let is_later = self.sharing.as_ref().is_some_and(|it| it.is_anyone_ahead_of(since));
+            let is_later = self.membership.as_ref().is_some_and(|it| it.is_anyone_ahead_of(since));
             if (is_draining || is_later) && !self.table.is_in_the_way(owner) {
                 self.stand_in_line(since);
                 continue;
             }
-            self.sharing.iter_mut().for_each(|it| it.has_planned = true);
+            self.membership.iter_mut().for_each(|it| it.has_planned = true);
             if self.table.is_any_draining(&tags) || !seen.insert(tags.clone()) {
                 continue;
             }
@@ -132,9 +132,10 @@ impl Scheduler<'_> {
     /// Ends this process's draining, and begins what the other members ask for.
     fn begin_round(&mut self) {
         self.were_draining = std::mem::take(&mut self.table.draining);
-        if let Some(sharing) = &mut self.sharing {
-            (sharing.first_in_line, sharing.wanted, sharing.has_planned) = Default::default();
-            let names = sharing.group.wanted_here().map(|wanted| wanted.tag.clone()).collect();
+        if let Some(membership) = &mut self.membership {
+            (membership.first_in_line, membership.wanted, membership.has_planned) =
+                Default::default();
+            let names = membership.group.wanted_here().map(|wanted| wanted.tag.clone()).collect();
             self.drain_here(names);
         }
     }
@@ -182,12 +183,12 @@ impl Scheduler<'_> {
 
     /// How long there is certainly nothing to do, unless the scheduler is woken.
     fn idle_time(&self) -> Duration {
-        let (table, sharing) = (&*self.table, self.sharing.as_ref());
-        let taken = sharing.map_or(Bytes::ZERO, |it| it.group.taken());
+        let (table, membership) = (&*self.table, self.membership.as_ref());
+        let taken = membership.map_or(Bytes::ZERO, |it| it.group.taken());
         let is_over = table.tags.resident_total().largest() + taken > table.terms.budget;
         let has_failed =
-            self.failed_at.is_some() || sharing.is_some_and(|it| !it.failures.is_empty());
-        let is_asking = sharing.is_some_and(|it| !it.wanted.is_empty());
+            self.failed_at.is_some() || membership.is_some_and(|it| !it.failures.is_empty());
+        let is_asking = membership.is_some_and(|it| !it.wanted.is_empty());
         let longest = if is_asking || table.has_requests() {
             STEP
         } else if is_over || has_failed || table.terms.idle_timeout.is_some() {
@@ -205,8 +206,8 @@ impl Scheduler<'_> {
     }
 
     fn planner(&self) -> Planner<'_> {
-        let (were_draining, sharing) = (&self.were_draining, self.sharing.as_ref());
-        Planner { table: &self.table, were_draining, sharing }
+        let (were_draining, membership) = (&self.were_draining, self.membership.as_ref());
+        Planner { table: &self.table, were_draining, membership }
     }
 
     /// Returns false if the demand is to be planned again.
@@ -243,7 +244,7 @@ impl Scheduler<'_> {
         let since = refused_since.unwrap_or_else(Instant::now);
         let patience = match error.cause() {
             Error::Capturing(_) => LONGEST_CAPTURE,
-            Error::OutOfMemory { .. } if self.sharing.is_some() => LONGEST_CLEAN_UP,
+            Error::OutOfMemory { .. } if self.membership.is_some() => LONGEST_CLEAN_UP,
             _ => Duration::ZERO,
         };
         since.elapsed() < patience && {
@@ -304,9 +305,9 @@ impl Scheduler<'_> {
         work: impl FnOnce(&Arc<Core>) -> Result<()>,
     ) -> Result<()> {
         let (core, budget, record) = (&self.shared.core, self.table.terms.budget, self.record());
-        let claim = self.sharing.as_mut().zip(record);
+        let claim = self.membership.as_mut().zip(record);
         let work = || {
-            claim.map_or(Ok(()), |(sharing, record)| sharing.claim(record, share, budget))?;
+            claim.map_or(Ok(()), |(membership, record)| membership.claim(record, share, budget))?;
             core.prelude().and_then(|()| work(core))
         };
         MutexGuard::unlocked(&mut self.table, || contain_panic(work))

@@ -5,6 +5,7 @@
 //! staging. The host brackets each op with [`Offload::acquire`] and [`Offload::release`].
 
 mod forecast;
+mod image;
 mod pipeline;
 mod ring;
 mod split;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use self::forecast::Forecast;
+pub use self::image::Source;
 use self::pipeline::{Pipeline, Traffic};
 use self::split::{Room, Split, Tier, Weight};
 use crate::base::error::{Error, Result};
@@ -22,7 +24,6 @@ use crate::base::policy::{BackupKind, Policy};
 use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::driver::{Class, Device, DeviceId, Stream};
 use crate::heap::Heap;
-pub use crate::runtime::core::Source;
 use crate::runtime::core::{Core, Route};
 use crate::transfer::Image;
 
@@ -100,7 +101,8 @@ impl Offload {
                 Policy { backup: backup_for(&core, tag, terms, total)?, retain: Some(true) };
             let route = core.route(tag, policy)?;
             // SAFETY: as the caller promises.
-            let (heap, image) = unsafe { core.write_image(&route, device, sources, room.len) }?;
+            let (heap, image) =
+                unsafe { image::write_image(&core, &route, device, sources, room.len) }?;
             Ok((route, heap, image, reserved))
         };
         let (route, heap, image, reserved) =
@@ -301,8 +303,12 @@ impl Offload {
             block
         } else {
             self.free_block(state)?;
-            let block =
-                self.core.allocate_working_set(&self.route, &self.image.device, split.len)?;
+            let block = image::allocate_working_set(
+                &self.core,
+                &self.route,
+                &self.image.device,
+                split.len,
+            )?;
             *state.block.insert(block)
         };
         self.image.device.synchronize()?;

@@ -10,12 +10,12 @@ use super::Name;
 use super::backoff::Horizon;
 use super::budget::{Sizes, choose};
 use super::managed::ManagedTag;
-use super::sharing::Sharing;
+use super::membership::Membership;
 use super::table::LeaseTable;
 use crate::base::error::{Error, Result};
 use crate::base::units::Bytes;
+use crate::group::{Peer, Record, Stamp, Wanted};
 use crate::heap::Amount;
-use crate::runtime::group::{Peer, Record, Stamp, Wanted};
 use crate::runtime::tag::Tag;
 
 /// A set of tags that is to be made resident.
@@ -91,7 +91,7 @@ pub(super) struct Planner<'a> {
     pub table: &'a LeaseTable,
     /// The tags that were draining in the last round.
     pub were_draining: &'a BTreeSet<Name>,
-    pub sharing: Option<&'a Sharing>,
+    pub membership: Option<&'a Membership>,
 }
 
 impl<'a> Planner<'a> {
@@ -108,9 +108,9 @@ impl<'a> Planner<'a> {
             return Ok(Plan { obstacle: Obstacle::Stall, ..plan });
         }
         if plan.obstacle == Obstacle::Stall
-            && let Some((sharing, since)) = self.sharing.zip(demand.since)
+            && let Some((membership, since)) = self.membership.zip(demand.since)
         {
-            sharing.require_progress(since)?;
+            membership.require_progress(since)?;
         }
         if plan.is_enough || plan.obstacle == Obstacle::Switch {
             return Ok(plan);
@@ -119,11 +119,12 @@ impl<'a> Planner<'a> {
         if let Some(own) = others().find(|it| demand.is_inside(&it.tag)) {
             return Err(Error::RegionOpen(own.tag.name.to_string()));
         }
-        if self.sharing.map_or(Ok(false), Sharing::may_give_more)? {
+        if self.membership.map_or(Ok(false), Membership::may_give_more)? {
             return Ok(Plan { obstacle: Obstacle::Stall, ..plan });
         }
         let own = others().filter(|it| !it.is_evictable()).map(|it| it.tag.name.to_string());
-        let holders = own.chain(self.sharing.into_iter().flat_map(Sharing::unevictable)).collect();
+        let holders =
+            own.chain(self.membership.into_iter().flat_map(Membership::unevictable)).collect();
         Err(Error::BudgetTaken { budget: terms.budget, holders })
     }
 
@@ -134,13 +135,13 @@ impl<'a> Planner<'a> {
         for arriving in demand.tags.iter().filter_map(|name| managed.get(name)) {
             total -= &arriving.resident;
         }
-        let taken = self.sharing.map(Sharing::taken).unwrap_or_default();
+        let taken = self.membership.map(Membership::taken).unwrap_or_default();
         let (mut share, room) = (total.largest(), terms.budget.saturating_sub(taken.largest()));
         total += &taken;
         let amount = if terms.is_partial { total.over(terms.budget) } else { Amount::All };
         let mut excess = total.largest().saturating_sub(terms.budget);
         let is_anyone =
-            |test: fn(&Record) -> bool| self.sharing.is_some_and(|it| it.is_anyone(test));
+            |test: fn(&Record) -> bool| self.membership.is_some_and(|it| it.is_anyone(test));
         let is_about_to_get_room = excess > Bytes::ZERO && is_anyone(Record::is_pausing);
         let (chosen, is_enough) =
             choose(total, terms.budget, self.candidates(demand), |it| &it.resident);
@@ -213,9 +214,9 @@ impl<'a> Planner<'a> {
     }
 
     fn foreign_candidates(self, demand: Demand<'a>) -> Vec<Candidate<'a>> {
-        let Some(sharing) = self.sharing else { return Vec::new() };
+        let Some(membership) = self.membership else { return Vec::new() };
         let horizon = demand.horizon.map_or(Stamp::EARLIEST, |it| it.time.into());
-        let peers = sharing.group.listening();
+        let peers = membership.group.listening();
         let tags = peers.flat_map(|peer| peer.record.tags.iter().map(move |tag| (peer, tag)));
         let mut all: Vec<_> = tags
             .filter(|(_, tag)| tag.can_leave && tag.failure.is_none())
@@ -227,8 +228,8 @@ impl<'a> Planner<'a> {
                     Some(_) => Obstacle::Leases,
                     None => Obstacle::None,
                 },
-                resident: Sizes::on(sharing.device, tag.bytes),
-                was_draining: sharing.has_asked_for(peer, &tag.name),
+                resident: Sizes::on(membership.device, tag.bytes),
+                was_draining: membership.has_asked_for(peer, &tag.name),
                 last_used: tag.last_used,
             })
             .collect();

@@ -6,14 +6,14 @@ use super::{Scheduler, is_a_race, is_in_use};
 use crate::base::error::Result;
 use crate::base::units::Bytes;
 use crate::heap::Amount;
-use crate::runtime::residency::budget::Sizes;
-use crate::runtime::residency::planner::{Demand, Obstacle, Plan};
+use crate::residency::budget::Sizes;
+use crate::residency::planner::{Demand, Obstacle, Plan};
 use crate::runtime::tag::Tag;
 
 impl Scheduler<'_> {
     pub(super) fn prefetch(&mut self) -> bool {
         let is_wanted =
-            self.sharing.as_ref().is_some_and(|it| it.is_anyone_ahead_of(Instant::now()));
+            self.membership.as_ref().is_some_and(|it| it.is_anyone_ahead_of(Instant::now()));
         if is_wanted || !self.table.waiters.is_empty() || self.table.tags.is_any_leaving() {
             return false;
         }

@@ -10,9 +10,9 @@ use super::table::LeaseTable;
 use crate::base::error::{Error, Result};
 use crate::base::units::Bytes;
 use crate::driver::DeviceId;
-use crate::runtime::group::{Group, Peer, Record, Stamp, TagRecord, UNRESPONSIVE, Wanted};
+use crate::group::{Group, Peer, Record, Stamp, TagRecord, UNRESPONSIVE, Wanted};
 
-pub(super) struct Sharing {
+pub(super) struct Membership {
     pub group: Group,
     pub device: DeviceId,
     /// These three are decided anew in each of the scheduler's rounds.
@@ -24,7 +24,7 @@ pub(super) struct Sharing {
     pub failures: BTreeMap<Name, (String, Instant)>,
 }
 
-impl Sharing {
+impl Membership {
     pub fn new(group: Group, device: DeviceId) -> Self {
         let (first_in_line, wanted, has_planned, failures) = Default::default();
         Self { group, device, first_in_line, wanted, has_planned, failures }

@@ -15,9 +15,9 @@ use crate::base::error::Result;
 use crate::base::units::{Bytes, PAGE};
 use crate::driver::DeviceId;
 use crate::heap::Amount;
-use crate::runtime::residency::Name;
-use crate::runtime::residency::budget::Sizes;
-use crate::runtime::residency::planner::Demand;
+use crate::residency::Name;
+use crate::residency::budget::Sizes;
+use crate::residency::planner::Demand;
 use crate::runtime::tag::Tag;
 
 /// A resume cuts a heap into 16 extents, so a step of a twentieth takes one of them.
@@ -68,12 +68,12 @@ impl Scheduler<'_> {
 
     /// While others are evicting for `names`, restores as much of one as the budget has room for.
     pub(super) fn preload(&mut self, names: &[Name]) -> bool {
-        let Some(sharing) = &self.sharing else { return false };
-        if self.failed_at.is_some() || sharing.wanted.iter().all(|it| it.down_to.is_none()) {
+        let Some(membership) = &self.membership else { return false };
+        if self.failed_at.is_some() || membership.wanted.iter().all(|it| it.down_to.is_none()) {
             return false;
         }
-        let (device, share) = (sharing.device, self.table.tags.resident_total().largest());
-        let room = self.table.terms.budget.saturating_sub(share + sharing.group.taken());
+        let (device, share) = (membership.device, self.table.tags.resident_total().largest());
+        let room = self.table.terms.budget.saturating_sub(share + membership.group.taken());
         let part = names.iter().find_map(|name| {
             // If the request fails, others must be able to take the room back.
             let heaps = self.table.tags.get(name).filter(|it| it.is_evictable())?.tag.heaps();

@@ -7,10 +7,10 @@
 mod backoff;
 mod budget;
 mod managed;
+mod membership;
 mod pass;
 mod planner;
 mod scheduler;
-mod sharing;
 mod table;
 
 use std::collections::BTreeSet;
@@ -22,16 +22,16 @@ use parking_lot::{Condvar, Mutex};
 use smallvec::SmallVec;
 
 use self::budget::Sizes;
+use self::membership::Membership;
 pub use self::pass::PassLease;
-use self::sharing::Sharing;
 use self::table::{LeaseTable, Status};
 use crate::base::error::{Error, Result};
 use crate::base::system::parallel;
 use crate::base::units::Bytes;
 use crate::base::watch::{Completion, Watcher};
 use crate::driver::Devices;
+use crate::group::Group;
 use crate::runtime::core::Core;
-use crate::runtime::group::Group;
 
 type Name = Arc<str>;
 type Names = SmallVec<[Name; 1]>;
@@ -136,19 +136,19 @@ impl Residency {
         let (identity, watcher) =
             (core.device(device)?.backend.identity()?, Arc::<Watcher>::default());
         let group = Group::join(name, identity, terms.budget, watcher.clone())?;
-        Self::start(core, terms, watcher, Some(Sharing::new(group, device)))
+        Self::start(core, terms, watcher, Some(Membership::new(group, device)))
     }
 
     fn start(
         core: Arc<Core>,
         terms: Terms,
         watcher: Arc<Watcher>,
-        sharing: Option<Sharing>,
+        membership: Option<Membership>,
     ) -> Result<Self> {
         let table = Mutex::new(LeaseTable::new(terms, watcher.clone()));
         let shared = Arc::new(Shared { core, table, watcher, answered: Condvar::new() });
         let own = shared.clone();
-        let scheduler = parallel::named().spawn(move || scheduler::run(&own, sharing));
+        let scheduler = parallel::named().spawn(move || scheduler::run(&own, membership));
         let scheduler = scheduler.map_err(Error::system("pthread_create"))?;
         Ok(Self { shared, scheduler: Mutex::new(Some(scheduler)) })
     }
