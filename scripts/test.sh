@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Sets everything up and runs all tests. Each argument is a version of torch, or "wheel".
+# Sets everything up and runs the tests. Each argument is a version of torch, or else "wheel", which
+# builds the wheel and tests it under several versions.
 source "$(dirname "$0")/environment.sh"
-[ $# -gt 0 ] || set -- 2.11 wheel
+[ $# -gt 0 ] || set -- 2.11
 
 # The tests use a few modules of each engine.
 install_engines() { uv pip install --quiet --no-deps --only-binary :all: sglang==1.0.1 vllm==0.35.0; }
@@ -13,6 +14,8 @@ run_pytest() {
 
 test_from_source() {
   use_torch "$1"
+  cargo test --locked --lib --test core --test layers
+  RUSTDOC=$PWD/scripts/rustdoc.sh cargo test --locked --doc
   install_tms
   pip install --quiet --no-build-isolation --no-deps --force-reinstall ./torch_ext/compat
   install_engines
@@ -38,9 +41,6 @@ test_wheel() {
   done
 }
 
-use_torch "${1/wheel/newest}"
-cargo test --locked --lib --test core --test layers
-RUSTDOC=$PWD/scripts/rustdoc.sh cargo test --locked --doc
 for target in "$@"; do
   if [ "$target" = wheel ]; then test_wheel; else test_from_source "$target"; fi
 done

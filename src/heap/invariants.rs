@@ -28,7 +28,8 @@ impl HeapState {
         assert!(is_live(&self.saved), "an address is saved but in no block");
         assert_eq!(self.paused.len(), self.paused.spans().len(), "the paused total is wrong");
 
-        assert!(idle.iter().all(|run| pages.is_resident(run)), "an idle page is not resident");
+        let unusable = in_state(|state| !matches!(state, PageState::Resident | PageState::Mapped));
+        assert!(!idle.iter().any(|run| unusable.intersects(run)), "an idle address is not usable");
         let absent = in_state(|state| state == PageState::Absent);
         let has_memory = |run: Span| pages.extents_under(run).next().is_some();
         assert!(!absent.iter().any(has_memory), "an absent page has an extent");
