@@ -8,7 +8,8 @@ source "$(dirname "$0")/environment.sh"
 install_engines() { uv pip install --quiet --no-deps --only-binary :all: sglang==1.0.1 vllm==0.35.0; }
 
 run_pytest() {
-  pytest --numprocesses auto --maxprocesses 4 -m "not alone" "$@"
+  # Each core has a worker, and torch's idle threads would spin against the others.
+  OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 -m "not alone" "$@"
   pytest -m alone "$@"
 }
 
