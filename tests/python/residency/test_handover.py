@@ -94,9 +94,13 @@ def reads_for_a_handover(group, count):
             barrier.wait()
 
     barrier, results = FORK.Barrier(count, timeout=200), FORK.Queue()
-    for _ in range(count):
-        FORK.Process(target=member).start()
-    total, misses = map(sum, zip(*(results.get(timeout=200) for _ in range(count)), strict=True))
+    members = [FORK.Process(target=member) for _ in range(count)]
+    for process in members:
+        process.start()
+    total, misses = map(sum, zip(*(results.get(timeout=200) for _ in members), strict=True))
+    # The barrier's memory would be reused while the last of them are still at it.
+    for process in members:
+        process.join()
     assert misses >= 3 * (count - 1)
     return total / misses
 
