@@ -95,7 +95,9 @@ def test_a_module_gets_all_of_a_checkpoint_or_none(state, device, tmp_path):
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     tms.save(new := {name: -tensor for name, tensor in build().state_dict().items()}, tmp_path)
     whole = min(interrupted_load(tag, 0)[1] for tag in "ab")
-    outcomes = [interrupted_load(str(step), whole * step / 16)[0] for step in range(1, 20)]
+    # The shortest delays come before the load has begun, however busy the machine is.
+    delays = [1e-6, 1e-5, 1e-4, *(whole * step / 14 for step in range(1, 16))]
+    outcomes = [interrupted_load(str(delay), delay)[0] for delay in delays]
     assert {False} in outcomes
     assert {False, True} not in outcomes
 
