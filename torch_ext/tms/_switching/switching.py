@@ -194,9 +194,10 @@ def _report_failure(pending: Pending) -> None:
     except Exception as error:
         forward_log()
         if pending in _unwaited:
-            _unwaited.discard(pending)
             warn(f"in the background, {str(error).removeprefix('tms: ')}")
-    _unwaited.discard(pending)
+    finally:
+        # Until the warning is out, an exit that stops this thread has to give it.
+        _unwaited.discard(pending)
 
 
 @atexit.register
