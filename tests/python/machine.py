@@ -110,5 +110,10 @@ def until(condition, seconds=60):
     return result
 
 
+def io_count(name):
+    """One of the kernel's counts of this process's reads and writes, such as `wchar`."""
+    return int(Path("/proc/self/io").read_text().partition(f"{name}:")[2].split()[0])
+
+
 def rss():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

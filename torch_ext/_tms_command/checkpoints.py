@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tms._base.library import ops
 from tms._base.table import size_text
-from tms._checkpoint.folders import make_folders
+from tms._checkpoint.folders import HIDDEN, make_folders
 from tms._checkpoint.interrupts import run_job
 
 _PACKED = ".packed"
@@ -56,7 +56,7 @@ def _files_in(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
     if folder.resolve() in ancestors:
         raise ValueError(f"tms: {folder} is a link to a folder that it is in")
     for path in folder.iterdir():
-        if path.name == ".git" or path.name.startswith(".tms-"):
+        if path.name == ".git" or path.name.startswith(HIDDEN):
             continue
         yield from _files_in(path, (*ancestors, folder.resolve())) if path.is_dir() else [path]
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import tms
-from machine import MIB, until
+from machine import MIB, io_count, until
 from tensors import equal, noise, same, weights
 
 
@@ -36,7 +36,7 @@ def loaded(folder, **expected):
 
 def bytes_read_by(function):
     def so_far():
-        return int(Path("/proc/self/io").read_text().split()[1])
+        return io_count("rchar")
 
     before = so_far()
     function()

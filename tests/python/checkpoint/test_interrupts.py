@@ -5,14 +5,13 @@ import os
 import signal
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import torch
 
 import tms
 from _tms_command import checkpoints
-from machine import MIB, until
+from machine import MIB, io_count, until
 from tensors import equal, same, weights
 from tms._checkpoint.interrupts import run_to_its_end
 
@@ -30,18 +29,14 @@ def many_blocks(count):
     return dict.fromkeys(map(str, range(count)), weights(16 * MIB))
 
 
-def written():
-    return int(Path("/proc/self/io").read_text().partition("wchar:")[2].split()[0])
-
-
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_save_stops_early_and_leaves_the_old_checkpoint(packed, tmp_path):
     tms.save(old := {"old": torch.ones(1)}, tmp_path, packed=packed)
-    files, before = list(tmp_path.iterdir()), written()
-    press_ctrl_c_when(lambda: written() > before + MIB)
+    files, before = list(tmp_path.iterdir()), io_count("wchar")
+    press_ctrl_c_when(lambda: io_count("wchar") > before + MIB)
     with pytest.raises(KeyboardInterrupt):
         tms.save(many_blocks(256), tmp_path, packed=packed)
-    assert written() - before < 1024 * MIB
+    assert io_count("wchar") - before < 1024 * MIB
     assert list(tmp_path.iterdir()) == files
     assert equal(tms.load(tmp_path, "a", device="cpu"), old)
 
@@ -49,8 +44,8 @@ def test_a_save_stops_early_and_leaves_the_old_checkpoint(packed, tmp_path):
 @pytest.mark.parametrize("target", ["model", "packed"])
 def test_packing_stops_and_leaves_a_folder_that_loads(target, tmp_path):
     tms.save(many_blocks(32), f"{tmp_path}/model/")
-    files, before = list(tmp_path.rglob("*")), written()
-    press_ctrl_c_when(lambda: written() > before + MIB)
+    files, before = list(tmp_path.rglob("*")), io_count("wchar")
+    press_ctrl_c_when(lambda: io_count("wchar") > before + MIB)
     with pytest.raises(KeyboardInterrupt):
         checkpoints.pack(
             argparse.Namespace(source=tmp_path / "model", target=f"{tmp_path}/{target}")

@@ -2,13 +2,12 @@
 
 import resource
 import time
-from pathlib import Path
 
 import pytest
 import torch
 
 import tms
-from machine import MIB
+from machine import MIB, io_count
 from members import FORK, SIZE, Member, die_with_the_test, until_listed, use_all
 from tensors import noise, same, tagged
 
@@ -74,23 +73,20 @@ def test_a_tag_leaves_in_steps_unless_a_failed_step_would_lose_something(group, 
 def reads_for_a_handover(group, count):
     """All members ask for the room again and again, until each has had it three times."""
 
-    def reads():
-        return int(Path("/proc/self/io").read_text().partition("syscr:")[2].split()[0])
-
     def member():
         die_with_the_test()
         tensor = tagged(expected := noise(1000), "cpu")
         tms.pause()
         with tms.Residency(2 * MIB, device="cpu", shared=f"{group}{count}") as residency:
             barrier.wait()
-            before = reads()
+            before = io_count("syscr")
             while residency.stats()["misses"] < 3:
                 with residency.use("a", timeout=100):
                     assert same(tensor, expected)
                     time.sleep(0.005)
                     if barrier.n_waiting == count - 1:
                         break
-            results.put((reads() - before, residency.stats()["misses"]))
+            results.put((io_count("syscr") - before, residency.stats()["misses"]))
             barrier.wait()
 
     barrier, results = FORK.Barrier(count, timeout=200), FORK.Queue()

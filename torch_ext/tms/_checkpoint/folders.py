@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .interrupts import run_to_its_end
 
-_HIDDEN = ".tms-"
+HIDDEN = ".tms-"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _READ_BY_LOADERS = re.compile(
     r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)(\.\w+)?(-\d+-of-\d+)?"
@@ -26,7 +26,7 @@ def replacing(folder: Path) -> Iterator[Path]:
     """Gives a hidden folder, whose files move into `folder` once they are all on the disk."""
     with ExitStack() as undo:
         make_folders(folder, undo)
-        with tempfile.TemporaryDirectory(prefix=_HIDDEN, dir=folder) as name:
+        with tempfile.TemporaryDirectory(prefix=HIDDEN, dir=folder) as name:
             yield (staging := folder / Path(name).name)
             names = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
             for file, target in ((staging / relative, folder / relative) for relative in names):
@@ -84,17 +84,21 @@ def _commit(folder: Path, staging: str, names: list[Path]) -> None:
     changes = [name for name in names if _differs(folder / name, folder / staging / name)]
     with ExitStack() as stack:
         renamed = folder
-        # A mount point or a network file system allows no exchange.
-        with suppress(OSError):
-            if len(changes) > 1:
-                hidden = tempfile.TemporaryDirectory(prefix=_HIDDEN, dir=folder.parent)
-                twin = Path(stack.enter_context(hidden))
-                shutil.copytree(folder, twin, True, copy_function=os.link, dirs_exist_ok=True)
-                _move_in(twin, staging, names)
-                _exchange(folder, twin)
-                stack.callback(_exchange, folder, twin)
-                renamed = twin
+        if len(changes) > 1:
+            # A mount point or a network file system allows no exchange.
+            with suppress(OSError):
+                renamed = _exchange_for_twin(folder, staging, names, stack)
         _move_in(renamed, staging, names)
+
+
+def _exchange_for_twin(folder: Path, staging: str, names: list[Path], undo: ExitStack) -> Path:
+    """Returns the path at which the folder itself now is."""
+    twin = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix=HIDDEN, dir=folder.parent)))
+    shutil.copytree(folder, twin, symlinks=True, copy_function=os.link, dirs_exist_ok=True)
+    _move_in(twin, staging, names)
+    _exchange(folder, twin)
+    undo.callback(_exchange, folder, twin)
+    return twin
 
 
 def _differs(old: Path, new: Path) -> bool:

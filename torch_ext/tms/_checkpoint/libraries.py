@@ -95,9 +95,8 @@ def _transforms_of(model: Any) -> tuple[list[Any], list[Any]]:
 
     transforms = get_model_conversion_mapping(model)
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    return [
-        transform for transform in transforms if not isinstance(transform, WeightConverter)
-    ], converters
+    renamings = [other for other in transforms if not isinstance(other, WeightConverter)]
+    return renamings, converters
 
 
 def _as_transformers(model: Any, own: Collection[str], stored: Collection[str]) -> Reading:
