@@ -178,6 +178,24 @@ impl Span {
         Self { start, end }
     }
 
+    /// # Safety
+    /// The span is host memory that stays mapped, and that nothing writes to, for `'a`.
+    pub(crate) unsafe fn as_slice<'a, T: bytemuck::Pod>(self) -> &'a [T] {
+        // SAFETY: as the caller promises.
+        bytemuck::cast_slice(unsafe {
+            std::slice::from_raw_parts::<u8>(self.start.as_ptr(), self.len().0)
+        })
+    }
+
+    /// # Safety
+    /// The span is writable host memory that stays mapped, and that nothing else uses, for `'a`.
+    pub(crate) unsafe fn as_mut_slice<'a, T: bytemuck::Pod>(self) -> &'a mut [T] {
+        // SAFETY: as the caller promises.
+        bytemuck::cast_slice_mut(unsafe {
+            std::slice::from_raw_parts_mut::<u8>(self.start.as_ptr(), self.len().0)
+        })
+    }
+
     /// The number of addresses.
     pub fn len(self) -> Bytes {
         self.end - self.start

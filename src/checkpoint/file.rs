@@ -10,22 +10,31 @@ use std::sync::Arc;
 
 use rustix::fs::{Advice, fadvise};
 
+use super::direct::CacheFiller;
 use super::header::Header;
-use super::packed::{self, BLOCK, Table};
+use super::packed::{self, Table};
 use crate::base::error::{Error, Result};
 use crate::base::system::pages::is_on_tmpfs;
 use crate::base::system::writes::{Notifier, WriteDetector};
 use crate::base::units::Bytes;
 
+/// What the open files of a core share.
+#[derive(Default)]
+pub(crate) struct Files {
+    notifier: Notifier,
+    cache_filler: Arc<CacheFiller>,
+}
+
 /// A safetensors file. A packed one stands for the file that it was packed from.
 pub struct File {
     path: PathBuf,
-    descriptor: fs::File,
+    pub(super) descriptor: fs::File,
     writes: WriteDetector,
-    data: Data,
+    pub(super) data: Data,
+    pub(super) cache_filler: Arc<CacheFiller>,
 }
 
-enum Data {
+pub(super) enum Data {
     /// It starts at this offset.
     Plain(u64),
     Packed(Table),
@@ -33,14 +42,15 @@ enum Data {
 
 impl File {
     /// Reads nothing but the header.
-    pub(super) fn open(path: &Path, notifier: &Notifier) -> Result<(Arc<Self>, Header)> {
+    pub(super) fn open(path: &Path, files: &Files) -> Result<(Arc<Self>, Header)> {
         let descriptor = open_regular(path)?;
-        let writes = WriteDetector::new(&descriptor, notifier).map_err(Error::file(path))?;
+        let writes = WriteDetector::new(&descriptor, &files.notifier).map_err(Error::file(path))?;
         let header = Header::read(&descriptor, writes.len(), path)?;
         // This doubles the kernel's readahead, and a file system may ignore it.
         let _ = fadvise(&descriptor, 0, None, Advice::Sequential);
         let data = Data::Plain(header.data_start());
-        let mut file = Self { path: path.into(), descriptor, writes, data };
+        let cache_filler = files.cache_filler.clone();
+        let mut file = Self { path: path.into(), descriptor, writes, data, cache_filler };
         if !packed::is_container(&header) {
             return Ok((file.into(), header));
         }
@@ -97,34 +107,4 @@ pub(super) fn open_regular(path: &Path) -> Result<fs::File> {
         return Err(Error::bad_checkpoint(path, "is not a regular file"));
     }
     fs::File::open(path).map_err(Error::file(path))
-}
-
-/// Reads the data of files. It keeps the last block that it has unpacked, for the tensor that follows.
-#[derive(Default)]
-pub struct Reader {
-    last: Option<(Arc<File>, usize)>,
-    stored: Vec<u32>,
-    plain: Vec<u32>,
-}
-
-impl Reader {
-    /// Fills `bytes` from this offset among the data of `file`.
-    pub fn read(&mut self, file: &Arc<File>, mut offset: u64, mut bytes: &mut [u8]) -> Result<()> {
-        let table = match &file.data {
-            Data::Plain(start) => return file.read_stored(start + offset, bytes),
-            Data::Packed(table) => table,
-        };
-        while !bytes.is_empty() {
-            let (block, within) = (offset as usize / BLOCK, offset as usize % BLOCK);
-            if self.last.take().is_none_or(|last| !Arc::ptr_eq(&last.0, file) || last.1 != block) {
-                table.unpack(file, block, &mut self.stored, &mut self.plain)?;
-            }
-            self.last = Some((file.clone(), block));
-            let part;
-            (part, bytes) = bytes.split_at_mut(bytes.len().min(BLOCK - within));
-            part.copy_from_slice(&bytemuck::cast_slice(&self.plain)[within..][..part.len()]);
-            offset += part.len() as u64;
-        }
-        Ok(())
-    }
 }

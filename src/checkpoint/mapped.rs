@@ -4,24 +4,23 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::packed::BLOCK;
-use super::{File, Reader};
+use super::{File, Files, Reader};
 use crate::base::system::mappings::{is_unwritten, private_mappings};
 use crate::base::system::parallel;
-use crate::base::system::writes::Notifier;
 use crate::base::units::Span;
 
 /// A file, and an offset among its data.
 pub(crate) type Location = (Arc<File>, u64);
 
 /// Where a file has the bytes of each of `sources`, if one has.
-pub(crate) fn find_mapped(sources: &[&[u8]], notifier: &Notifier) -> Vec<Option<Location>> {
+pub(crate) fn find_mapped(sources: &[&[u8]], shared: &Files) -> Vec<Option<Location>> {
     let mappings = private_mappings();
     let mut files = BTreeMap::new();
     let mut locate = |source: &&[u8]| {
         let span = Span::of(*source).non_empty()?;
         let mapping = mappings.get(mappings.partition_point(|it| it.span.end < span.end))?;
         let offset = mapping.offset + span.start.0.checked_sub(mapping.span.start.0)? as u64;
-        let open = || File::open(&mapping.path, notifier).ok().map(|(file, _)| file);
+        let open = || File::open(&mapping.path, shared).ok().map(|(file, _)| file);
         let file = files.entry(&mapping.path).or_insert_with(open).clone()?;
         let offset = file.offset_in_data(offset, span.len())?;
         Some((mapping, (file, offset)))

@@ -4,11 +4,13 @@
 //! renaming another over it does no harm, and cutting it short gives an error rather than `SIGBUS`.
 #![deny(unsafe_code)]
 
+mod direct;
 mod file;
 mod header;
 mod locate;
 mod mapped;
 mod packed;
+mod reader;
 mod writer;
 
 use std::path::Path;
@@ -17,19 +19,20 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 pub use safetensors::Dtype;
 
-pub use self::file::{File, Reader};
+pub use self::file::File;
+pub(crate) use self::file::Files;
 pub use self::header::Tensor;
 pub(crate) use self::locate::require_all_shards;
 pub(crate) use self::mapped::{Location, find_mapped};
+pub use self::reader::Reader;
 pub use self::writer::{Conversion, Writer};
 use crate::base::error::{Error, Result};
-use crate::base::system::writes::Notifier;
 
 /// Every tensor of the checkpoint at `path`, with its file, in the order in which they are stored.
-pub(crate) fn open(path: &Path, notifier: &Notifier) -> Result<Vec<(Arc<File>, Tensor)>> {
+pub(crate) fn open(path: &Path, shared: &Files) -> Result<Vec<(Arc<File>, Tensor)>> {
     let (mut all, mut names) = (Vec::new(), FxHashSet::default());
     for (path, promised) in locate::shards(path)? {
-        let (file, header) = File::open(&path, notifier)?;
+        let (file, header) = File::open(&path, shared)?;
         for tensor in header.tensors {
             if !names.insert(tensor.name.clone()) {
                 let problem = format!("has {:?}, which an earlier shard has too", tensor.name);

@@ -131,14 +131,14 @@ impl Table {
         Ok((table, header))
     }
 
-    /// Reads a block into `stored`, checks it, and unpacks it into `plain`.
+    /// Has `read` bring a block into `stored`, checks it, and unpacks it.
     pub fn unpack(
         &self,
         file: &File,
         block: usize,
+        read: impl FnOnce(u64, &mut [u8]) -> Result<()>,
         stored: &mut Vec<u32>,
-        plain: &mut Vec<u32>,
-    ) -> Result<()> {
+    ) -> Result<Vec<u32>> {
         let damaged = || {
             let problem = format!("is damaged: block {block} does not match its checksum");
             if file.is_unchanged() {
@@ -149,17 +149,16 @@ impl Table {
         };
         let ((offset, len), row) = (self.place_of(block).ok_or_else(damaged)?, self.rows[block]);
         stored.resize(len / 4, 0);
-        file.read_stored(self.start + offset, bytemuck::cast_slice_mut(stored))?;
+        read(self.start + offset, bytemuck::cast_slice_mut(stored))?;
         if checksum(row.code, bytemuck::cast_slice(stored)) != row.checksum {
             return Err(damaged());
         }
         if row.code == Code::NONE {
-            std::mem::swap(stored, plain);
-        } else {
-            plain.resize(self.plain_len(block) / 4, 0);
-            codec::unpack(row.code, stored, plain);
+            return Ok(std::mem::take(stored));
         }
-        Ok(())
+        let mut plain = vec![0; self.plain_len(block) / 4];
+        codec::unpack(row.code, stored, &mut plain);
+        Ok(plain)
     }
 
     fn plain_len(&self, block: usize) -> usize {

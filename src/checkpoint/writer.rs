@@ -11,10 +11,10 @@ use tempfile::NamedTempFile;
 
 use super::header::{Header, PREFIX};
 use super::packed::{self, BLOCK, CONTAINER_HEADER, Row};
-use super::{File, Reader, Tensor};
+use super::{File, Files, Reader, Tensor};
 use crate::base::error::{Error, Result};
 use crate::base::system::parallel;
-use crate::base::system::writes::{Notifier, write_back};
+use crate::base::system::writes::write_back;
 
 /// How much data is packed, or converted, at a time.
 const BATCH: usize = 32 * BLOCK;
@@ -173,7 +173,7 @@ pub struct Conversion {
 impl Conversion {
     /// Reads the header of `source`, and begins `target`.
     pub fn new(source: &Path, target: &Path, is_packed: bool) -> Result<Self> {
-        let (source, header) = File::open(source, &Notifier::default())?;
+        let (source, header) = File::open(source, &Files::default())?;
         let len = header.data_len();
         let writer = Writer::with_header(target, header.json, len, is_packed)?;
         fs::metadata(source.path())

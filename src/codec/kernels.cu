@@ -14,6 +14,8 @@ using u64 = unsigned long long;
 constexpr u32 kThreads = 512;
 // Strands are unpacked independently, so smaller blocks can spread one launch over a whole GPU.
 constexpr u32 kUnpackThreads = 128;
+// This many blocks, with four loads in flight in each thread, keep a PCIe 5 link full.
+constexpr u32 kPullBlocks = 8;
 constexpr u32 kWarp = 32;
 constexpr u32 kMaxTasks = 64;
 constexpr u32 kUnit = 32;
@@ -360,6 +362,27 @@ extern "C" __global__ void __launch_bounds__(kUnpackThreads) tms_unpack(const Ta
   if (task.code.format == 0) {
     for (u32 index = strand; index < task.len / 16; index += kThreads) {
       task.chunk[index] = {task.pattern[0], task.pattern[1], task.pattern[2], task.pattern[3]};
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    tms_pull(const uint4* start, const uint4* end, uint4* to) {
+  constexpr u32 kStride = kPullBlocks * kThreads;
+  const u32 count = end - start;
+  for (u32 index = blockIdx.x * kThreads + threadIdx.x; index < count; index += 4 * kStride) {
+    uint4 vectors[4] = {};
+#pragma unroll
+    for (u32 n = 0; n < 4; ++n) {
+      if (index + n * kStride < count) {
+        vectors[n] = start[index + n * kStride];
+      }
+    }
+#pragma unroll
+    for (u32 n = 0; n < 4; ++n) {
+      if (index + n * kStride < count) {
+        to[index + n * kStride] = vectors[n];
+      }
     }
   }
 }

@@ -2,6 +2,7 @@
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::base::error::{Error, Result};
 use crate::base::ids::{DeviceId, Stream};
@@ -42,13 +43,19 @@ pub struct Traits {
     pub alignment: Bytes,
     /// The most physical memory worth creating as one piece.
     pub largest_extent: Bytes,
+    /// How long the engine that copies to the device is busy with wiping each GiB that is released.
+    pub wipe_per_gib: Duration,
     /// The device's memory is the host's: there is no link to cross, and nothing to pin.
     pub is_host: bool,
 }
 
 impl Traits {
-    pub(super) const GPU: Self =
-        Self { alignment: Bytes(512), largest_extent: Bytes::gib(1), is_host: false };
+    pub(super) const GPU: Self = Self {
+        alignment: Bytes(512),
+        largest_extent: Bytes::gib(1),
+        wipe_per_gib: Duration::from_micros(2200),
+        is_host: false,
+    };
 }
 
 /// Something to do on a stream.
@@ -56,6 +63,8 @@ impl Traits {
 pub enum Work<'a> {
     /// Copies the span to the address. Either may be on the device or on the host.
     Copy(Span, Address),
+    /// The same from pinned host memory, by a kernel and not by a copy engine. See [`Self::can_pull`].
+    Pull(Span, Address),
     /// Sets every byte of the span.
     Fill(Span, u8),
     /// Summarises an array of [`crate::codec::Chunk`]s. The device can reach all three arrays.
@@ -71,6 +80,13 @@ pub enum Work<'a> {
     Pack(&'a [Task]),
     /// Unpacks as many.
     Unpack(&'a [Task]),
+}
+
+impl Work<'_> {
+    /// Whether a copy is aligned as [`Self::Pull`] needs.
+    pub fn can_pull(from: Span, to: Address) -> bool {
+        [from.start, from.end, to].iter().all(|address| address.0.is_multiple_of(16))
+    }
 }
 
 /// Virtual memory, streams and copies on one device.

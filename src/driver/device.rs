@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -24,6 +25,8 @@ pub(crate) struct Device {
     pub resumes: Arc<()>,
     /// The capture gates of the devices that can reach this device's memory.
     peers: Mutex<BTreeMap<DeviceId, Arc<CaptureGate>>>,
+    /// When the driver should have wiped the memory that has been released.
+    wiped_at: Mutex<Instant>,
     has_kernels: OnceLock<bool>,
     idle_stream: OnceLock<OwnedStream>,
 }
@@ -40,6 +43,7 @@ impl Device {
             idle_survey_buffer: Mutex::default(),
             resumes: Arc::default(),
             peers: Mutex::default(),
+            wiped_at: Instant::now().into(),
             has_kernels: OnceLock::new(),
             idle_stream: OnceLock::new(),
         }
@@ -52,6 +56,17 @@ impl Device {
                 |error: &Error| tracing::warn!("{} will copy backups whole: {error}", self.id);
             self.backend.load_kernels().inspect_err(warn).is_ok()
         })
+    }
+
+    /// For how much longer copies to the device would wait for the wiping of released memory.
+    pub fn wipe_left(&self) -> Duration {
+        self.wiped_at.lock().saturating_duration_since(Instant::now())
+    }
+
+    pub(super) fn expect_wipe(&self, len: Bytes) {
+        let mut wiped_at = self.wiped_at.lock();
+        let mibs = (len.0 / Bytes::mib(1).0) as u32;
+        *wiped_at = Instant::now().max(*wiped_at) + self.traits.wipe_per_gib * mibs / 1024;
     }
 
     /// A stream that runs nothing, to own blocks that any stream may use.

@@ -1,6 +1,7 @@
 //! CPU tensors, through `mmap`. Work is done as it is submitted.
 
 use std::slice;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
@@ -22,7 +23,12 @@ impl Backend for HostBackend {
 
     fn traits(&self) -> Traits {
         // Mappings cost the kernel next to nothing, and small ones let every free page go back.
-        Traits { alignment: Bytes(128), largest_extent: PAGE, is_host: true }
+        Traits {
+            alignment: Bytes(128),
+            largest_extent: PAGE,
+            wipe_per_gib: Duration::ZERO,
+            is_host: true,
+        }
     }
 
     fn available(&self) -> Bytes {
@@ -66,34 +72,37 @@ impl Backend for HostBackend {
         // other, and one that is only read, such as the key, may be shared with other threads.
         unsafe {
             match work {
-                Work::Copy(from, to) => {
+                Work::Copy(from, to) | Work::Pull(from, to) => {
                     to.as_ptr::<u8>().copy_from_nonoverlapping(from.start.as_ptr(), from.len().0);
                 }
-                Work::Fill(span, byte) => array_mut(span).fill(byte),
+                Work::Fill(span, byte) => span.as_mut_slice().fill(byte),
                 Work::Survey { chunks, key, summaries } => {
-                    let (chunks, key) = (array::<Chunk>(chunks), array(key));
+                    let (chunks, key) = (chunks.as_slice::<Chunk>(), key.as_slice());
                     let summaries = slice::from_raw_parts_mut(summaries.as_ptr(), chunks.len());
                     let pairs = chunks.iter().zip(summaries);
                     parallel::for_each(parallel::width(), pairs, |(chunk, summary)| {
-                        *summary =
-                            ChunkSummary::of(array(span_at(chunk.start, chunk.len)), *chunk, key);
+                        *summary = ChunkSummary::of(
+                            span_at(chunk.start, chunk.len).as_slice(),
+                            *chunk,
+                            key,
+                        );
                         Ok(())
                     })?;
                 }
                 Work::Pack(tasks) => {
                     for task in tasks {
-                        let packed = array_mut(span_at(task.packed, task.packed_len));
-                        codec::pack(task.code, array(span_at(task.chunk, task.len)), packed);
+                        let packed = span_at(task.packed, task.packed_len).as_mut_slice();
+                        codec::pack(task.code, span_at(task.chunk, task.len).as_slice(), packed);
                     }
                 }
                 Work::Unpack(tasks) => {
                     for task in tasks {
-                        let chunk = array_mut(span_at(task.chunk, task.len));
+                        let chunk = span_at(task.chunk, task.len).as_mut_slice();
                         match task.code {
                             Code::NONE => Encoding::Repeat(task.pattern).decode(&[], chunk),
                             code => codec::unpack(
                                 code,
-                                array(span_at(task.packed, task.packed_len)),
+                                span_at(task.packed, task.packed_len).as_slice(),
                                 chunk,
                             ),
                         }
@@ -112,20 +121,6 @@ fn refused(call: &'static str, wanted: Bytes) -> impl FnOnce(Errno) -> Error {
         }
         _ => Error::system(call)(errno),
     }
-}
-
-/// # Safety
-/// `span` is mapped and aligned for `T`, and nothing writes to it for `'a`.
-unsafe fn array<'a, T: bytemuck::Pod>(span: Span) -> &'a [T] {
-    // SAFETY: as the caller promises; any bytes are a valid `T`.
-    unsafe { slice::from_raw_parts(span.start.as_ptr(), span.len().0 / size_of::<T>()) }
-}
-
-/// # Safety
-/// `span` is mapped, writable and aligned for `T`, and nothing else uses it for `'a`.
-unsafe fn array_mut<'a, T: bytemuck::Pod>(span: Span) -> &'a mut [T] {
-    // SAFETY: as the caller promises; any bytes are a valid `T`.
-    unsafe { slice::from_raw_parts_mut(span.start.as_ptr(), span.len().0 / size_of::<T>()) }
 }
 
 fn span_at(start: u64, len: u32) -> Span {

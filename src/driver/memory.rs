@@ -92,6 +92,7 @@ impl Drop for Memory {
     fn drop(&mut self) {
         counted(&self.device.backend).release(self.handle);
         if let Some(class) = self.account {
+            self.device.expect_wipe(self.len);
             let mut ledger = self.device.ledger.lock();
             ledger.remove(class, Meter::Extents, 1);
             ledger.remove(class, Meter::Reserved, self.len.0);

@@ -1,11 +1,11 @@
 //! Streams and events, each given back when dropped.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::{Backend, Device, Pinned, RawEvent, Stream, Work};
 use crate::base::error::Result;
-use crate::base::units::Bytes;
+use crate::base::units::{Bytes, Span};
 
 /// A stream of the core's own.
 pub(crate) struct OwnedStream {
@@ -97,23 +97,26 @@ impl Drop for Event {
 /// Lanes are kept between transfers, because unpinning stalls every thread that uses the device.
 pub(crate) struct Lane {
     pub stream: OwnedStream,
-    slot: Option<Pinned>,
+    slot: OnceLock<Pinned>,
 }
 
 impl Lane {
     pub const SLOT: Bytes = Bytes::mib(8);
 
     pub fn new(device: &Device) -> Result<Self> {
-        Ok(Self { stream: OwnedStream::new(&device.backend)?, slot: None })
+        Ok(Self { stream: OwnedStream::new(&device.backend)?, slot: OnceLock::new() })
     }
 
     pub fn has_slot(&self) -> bool {
-        self.slot.is_some()
+        self.slot.get().is_some()
     }
 
-    pub fn slot(&mut self) -> Result<&mut [u8]> {
-        let slot =
-            self.slot.take().map_or_else(|| Pinned::new(Self::SLOT, &self.stream.backend), Ok)?;
-        Ok(self.slot.insert(slot).pages.as_mut_slice())
+    pub fn slot(&self) -> Result<Span> {
+        let slot = match self.slot.get() {
+            Some(slot) => slot,
+            None => Pinned::new(Self::SLOT, &self.stream.backend)
+                .map(|new| self.slot.get_or_init(|| new))?,
+        };
+        Ok(slot.pages.span())
     }
 }

@@ -13,7 +13,7 @@ use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::driver::{Device, Memory, NoCapture, Place, Stream};
 use crate::pages::{Extent, PageState, Stitches};
 use crate::store::{Backup, Holdings};
-use crate::transfer::{self, Options, ReaderCache, Transfer};
+use crate::transfer::{Options, Readers, Transfer};
 
 /// Dropping a checkout checks the heap in again.
 pub(crate) struct Checkout {
@@ -168,7 +168,7 @@ impl Checkout {
     /// Restores the pages under `span`, with no staging. Their blocks stay paused.
     pub(super) fn load_pages(&mut self, span: Span, options: &Options) -> Result<()> {
         let options = Options { may_stage: false, ..options.clone() };
-        Incoming::new(self, &[span.round_out(PAGE)].into_iter().collect(), &options).load(&options)
+        Incoming::new(self, &[span.round_out(PAGE)].into_iter().collect(), &options).load()
     }
 
     pub(super) fn is_backup_needed(&self) -> bool {
@@ -194,7 +194,7 @@ impl Checkout {
         copies: &[(Span, Address)],
         target: &Arc<Device>,
         stream: Stream,
-        readers: &ReaderCache,
+        readers: &Readers,
     ) -> Result<()> {
         let (mut in_memory, mut stored) = (Vec::new(), Vec::new());
         let state = self.heap.lock();
@@ -227,7 +227,7 @@ impl Checkout {
         let lost = || Error::InvalidState("it has no backup, so the pause discarded it".into());
         let (store, reads) = found.ok_or_else(lost)?;
         // SAFETY: as the caller promises.
-        unsafe { transfer::read(store, &reads, target, stream, readers) }
+        unsafe { readers.read(store, &reads, target, stream) }
     }
 }
 

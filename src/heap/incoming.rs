@@ -11,8 +11,7 @@ use crate::base::span_set::SpanSet;
 use crate::base::units::{Bytes, PAGE, Span};
 use crate::driver::{Class, NoCapture};
 use crate::pages::{Extent, PageState, Supply, Tiling};
-use crate::transfer::load::WorkingSet;
-use crate::transfer::{Needs, Options, Progress, Restore, Transfers};
+use crate::transfer::{Needs, Options, Progress, Restore, Transfers, WorkingSet};
 
 pub(crate) struct Incoming<'a> {
     checkout: &'a mut Checkout,
@@ -55,7 +54,7 @@ impl Checkout {
         let pages = self.heap.preloadable(len);
         let incoming = Incoming::new(self, &pages, options);
         incoming.require_room()?;
-        incoming.load(options).map(|()| pages.len())
+        incoming.load().map(|()| pages.len())
     }
 
     /// Waits for the kernels that may be using a paused heap with a mapped backup.
@@ -106,7 +105,7 @@ impl<'a> Incoming<'a> {
         let working_set = state.working_set().filter(|_| !pages.is_empty());
         drop(state);
         let backup = checkout.backup.as_ref().filter(|_| !records.is_empty());
-        let restore = backup.map(|it| Restore::new(&heap.device, it.store(), records));
+        let restore = backup.map(|it| Restore::new(&heap.device, it.store(), records, options));
         Self { checkout, pages, tiling, mapped: Vec::new(), restore, working_set, poisoned }
     }
 
@@ -124,9 +123,9 @@ impl<'a> Incoming<'a> {
         self.heap().device.require(self.shortfall())
     }
 
-    pub fn needs(&self, options: &Options) -> Needs {
+    pub fn needs(&self) -> Needs {
         let to_poison = if self.poisoned.is_empty() { Needs::default() } else { Needs::ONE_LANE };
-        self.restore.as_ref().map_or(to_poison, |restore| restore.needs(options))
+        self.restore.as_ref().map_or(to_poison, |restore| restore.needs)
     }
 
     /// Whether any contents come from a backup.
@@ -141,9 +140,8 @@ impl<'a> Incoming<'a> {
 
     /// Whether [`Self::queue`] takes as long as the copies, because the host has a part in each.
     pub fn is_paced_by_host(&self) -> bool {
-        let both = self.restore.as_ref().zip(self.checkout.backup.as_ref());
         self.working_set.is_some()
-            || both.is_some_and(|(it, backup)| it.is_paced_by_host(backup.store()))
+            || self.restore.as_ref().is_some_and(|restore| restore.is_paced_by_host)
     }
 
     /// The addresses whose arrival [`Self::queue`] will announce.
@@ -233,20 +231,16 @@ impl<'a> Incoming<'a> {
     }
 
     /// Restores the pages without reporting progress. Their blocks stay marked as paused.
-    pub(super) fn load(self, options: &Options) -> Result<()> {
-        Self::load_all(vec![self], options, &Progress::default())
+    pub(super) fn load(self) -> Result<()> {
+        Self::load_all(vec![self], &Progress::default())
     }
 
     /// The same for several heaps, all or none.
-    pub(super) fn load_all(
-        mut heaps: Vec<Self>,
-        options: &Options,
-        progress: &Progress,
-    ) -> Result<()> {
+    pub(super) fn load_all(mut heaps: Vec<Self>, progress: &Progress) -> Result<()> {
         let supply = Supply::closed();
         let mut load = || {
             heaps.iter_mut().try_for_each(|it| it.provide(&supply))?;
-            let needs = heaps.iter().map(|it| (&it.heap().device, it.needs(options)));
+            let needs = heaps.iter().map(|it| (&it.heap().device, it.needs()));
             let mut transfers = Transfers::begin(needs)?;
             let queue = |it: &mut Self| it.queue(&mut transfers, &supply, progress).map(drop);
             heaps.iter_mut().try_for_each(queue).and(transfers.finish())

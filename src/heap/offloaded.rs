@@ -10,8 +10,7 @@ use crate::base::error::Result;
 use crate::base::units::Bytes;
 use crate::pages::directory::AddressRange;
 use crate::store::Holdings;
-use crate::transfer::Image;
-use crate::transfer::load::WorkingSet;
+use crate::transfer::{Image, WorkingSet};
 
 pub(crate) struct Offloaded {
     pub working_set: Option<Arc<WorkingSet>>,

@@ -233,7 +233,7 @@ impl<'a> Outgoing<'a> {
         } else {
             taken.collect()
         };
-        Incoming::new(self.checkout, &taken, options).load(options)?;
+        Incoming::new(self.checkout, &taken, options).load()?;
         let unpause =
             |paused: &mut SpanSet| self.newly_paused.iter().for_each(|it| drop(paused.remove(it)));
         self.checkout.heap.lock().change_paused(unpause);

@@ -13,7 +13,7 @@ use crate::base::span_set::SpanSet;
 use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::codec::CHUNK;
 use crate::pages::PageState;
-use crate::store::{Backup, Origin, Record};
+use crate::store::{Backup, Decoder, Origin, Record};
 use crate::transfer::{Options, Progress};
 
 /// A source, and the address that is to get its bytes.
@@ -90,9 +90,9 @@ impl Exchange {
         let (_claim, checkouts) = (backup.take_claim(), &*checkouts);
         let backups: Vec<_> = checkouts.iter().flat_map(|it| &it.backup).collect();
         checkouts[index].backup.iter().try_for_each(|backup| {
-            backup.write(&self.records, |span, bytes, scratch| {
+            backup.write(&self.records, |span, bytes, decoder| {
                 progress.require_uncancelled()?;
-                merged[&span.start].read(&backups, bytes, scratch)
+                merged[&span.start].read(&backups, bytes, decoder)
             })
         })?;
         self.records.extend(records_in_files(in_files.into_iter()));
@@ -125,7 +125,7 @@ fn preload(
         heaps.push(Incoming::new(checkout, &pages, options));
     }
     heaps.iter().try_for_each(Incoming::require_room)?;
-    Incoming::load_all(heaps, options, progress)
+    Incoming::load_all(heaps, progress)
 }
 
 fn target((source, to): Copy) -> Span {
@@ -196,15 +196,15 @@ impl NewChunk {
         Some(origin)
     }
 
-    fn read(&self, backups: &[&Backup], bytes: &mut [u8], scratch: &mut [u8]) -> Result<()> {
+    fn read(&self, backups: &[&Backup], bytes: &mut [u8], decoder: &mut Decoder) -> Result<()> {
         let start = Address::of(bytes.as_mut_ptr());
         let mut copies: Vec<_> =
             self.copies.iter().map(|&(from, to)| (from, start + (to - self.span.start))).collect();
         for backup in backups {
             let own: Vec<_> = copies.extract_if(.., |it| backup.reads(&[*it]).is_some()).collect();
-            for read in backup.reads(&own).unwrap_or_default() {
+            for batch in Decoder::batches(&backup.reads(&own).unwrap_or_default()) {
                 // SAFETY: the destinations lie within `bytes`, which is as long as the chunk.
-                unsafe { backup.store().decode(&read, scratch) }?;
+                unsafe { decoder.decode(backup.store(), batch) }?;
             }
         }
         match copies.iter().map(|copy| copy.0.len()).sum() {

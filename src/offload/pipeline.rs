@@ -19,8 +19,7 @@ use super::split::{Split, Tier, Weight};
 use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Device, Event, Stream};
-use crate::transfer::Image;
-use crate::transfer::load::{Events, Load, Loader, Path, Ticket, WorkingSet};
+use crate::transfer::{Events, Image, Load, Loader, Path, Ticket, WorkingSet};
 
 /// What the loads have done.
 #[derive(Clone, Copy, Default)]
@@ -108,7 +107,7 @@ impl Pipeline {
         let mut idle = vec![Arc::new(Event::new(backend, stream)?)];
         if !matches!(epoch, Epoch::Capture(_)) {
             idle.extend(self.last_ops.values().cloned());
-        } else if matches!(self.loader, Loader::Threaded(_)) {
+        } else if !self.loader.is_queued() {
             return Err(Error::InvalidState(
                 "its weights stream from a disk or from memory that is not pinned, which a CUDA \
                  graph cannot do. Raise the budget, or offload with backup=\"host\""
@@ -199,8 +198,8 @@ impl Pipeline {
         } else {
             Ticket::behind(std::mem::take(&mut slot.idle)).hold(device, stream)?;
             // SAFETY: as in `load`.
-            let loaded = unsafe { self.set.unpack_on(stream, weight, kept_at, slot.span.start) };
-            slot.loaded = Some(loaded?);
+            unsafe { self.set.unpack_on(stream, weight, kept_at, slot.span.start) }?;
+            slot.loaded = Some(Ticket::within(stream));
         }
         Ok(slot.span.start)
     }
@@ -228,7 +227,7 @@ impl Pipeline {
     fn load(&mut self, part: usize, span: Span, traffic: &mut Traffic) -> Result<()> {
         let is_packed = self.split.tiers[part] == Tier::Packed;
         let is_eager = !matches!(self.epoch, Epoch::Capture(_));
-        if is_packed && is_eager && matches!(self.loader, Loader::Queued(_)) {
+        if is_packed && is_eager && self.loader.is_queued() {
             self.ring.insert(part, span, None);
         } else {
             let path = if is_packed { Path::Unpack(self.addresses[part]) } else { Path::Stream };

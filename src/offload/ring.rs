@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::Event;
-use crate::transfer::load::{Events, Ticket};
+use crate::transfer::{Events, Ticket};
 
 /// A part of the ring. The slots cover the ring, without gaps.
 pub(super) struct Slot {

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::disk::Disk;
+use super::origin::fingerprint;
 use super::ram::{self, Ram};
-use super::{Part, Placement, Read, Record, ScratchFiles, Seal};
+use super::{Placement, Record, ScratchFiles, Seal, with_offsets};
 use crate::base::error::Result;
 use crate::base::settings::Settings;
 use crate::base::system::pages::page_size;
 use crate::base::units::{Address, Bytes, Span, coalesce};
 use crate::checkpoint::Reader;
-use crate::codec::{CHUNK, Encoding};
 use crate::driver::Device;
 
 pub(crate) enum Store {
@@ -47,9 +47,9 @@ impl Store {
         }
     }
 
-    /// The same, if all of `records` are in the store itself.
-    pub fn direct_for(&self, records: &[impl Borrow<Record>]) -> Option<&Ram> {
-        self.direct().filter(|_| records.iter().all(|record| record.borrow().origin.is_none()))
+    /// The store, if it is RAM that GPUs can copy to and from.
+    pub fn pinned(&self) -> Option<&Ram> {
+        self.direct().filter(|ram| ram.is_pinned())
     }
 
     /// Every place starts at a multiple of this, and is a multiple of this long. Direct I/O and
@@ -84,16 +84,15 @@ impl Store {
         for (place, offset) in layout(records) {
             let bytes = &buffer[offset.0..][..place.len().0];
             match self {
-                // SAFETY: as the caller promises, and no one reads a record before it is sealed.
-                Self::Ram(ram) => unsafe { ram.write(place, bytes) },
+                Self::Ram(ram) => {
+                    // SAFETY: as the caller promises, and no one reads a record before it is sealed.
+                    unsafe { ram.locate(place).as_mut_slice() }.copy_from_slice(bytes);
+                }
                 Self::Disk(disk) => disk.file.write(place, bytes)?,
             }
         }
-        let mut rest = buffer;
-        for record in records {
-            let bytes;
-            (bytes, rest) = rest.split_at(record.footprint().0);
-            record.seal.get_or_init(|| self.seal(bytes));
+        for (record, offset) in with_offsets(records) {
+            record.seal.get_or_init(|| self.seal(&buffer[offset.0..][..record.footprint().0]));
         }
         Ok(())
     }
@@ -106,22 +105,41 @@ impl Store {
     }
 
     /// The inverse of [`Self::write`], which checks the seals. It also reads the records that are in a
-    /// checkpoint.
-    pub fn read(&self, records: &[impl Borrow<Record>], buffer: &mut [u8]) -> Result<()> {
+    /// checkpoint, and checks their fingerprints.
+    pub fn read(
+        &self,
+        records: &[impl Borrow<Record>],
+        buffer: &mut [u8],
+        files: &mut Reader,
+    ) -> Result<()> {
+        self.read_unverified(records, buffer, files)?;
+        with_offsets(records).try_for_each(|(record, offset)| match &record.origin {
+            Some(origin) => {
+                origin.verify(fingerprint(&buffer[offset.0..][..record.chunk.len().0])?)
+            }
+            None => Ok(()),
+        })
+    }
+
+    /// The same, except that the caller has each chunk from a checkpoint [verified](super::Origin::verify).
+    pub fn read_unverified(
+        &self,
+        records: &[impl Borrow<Record>],
+        buffer: &mut [u8],
+        files: &mut Reader,
+    ) -> Result<()> {
         for (place, offset) in layout(records) {
             let bytes = &mut buffer[offset.0..][..place.len().0];
             match self {
                 // SAFETY: the place belongs to a sealed record, which no one writes to.
-                Self::Ram(ram) => unsafe { ram.read(place, bytes) },
+                Self::Ram(ram) => bytes.copy_from_slice(unsafe { ram.locate(place).as_slice() }),
                 Self::Disk(disk) => disk.file.read(place, bytes)?,
             }
         }
-        let (mut rest, mut reader) = (buffer, Reader::default());
-        for record in records.iter().map(Borrow::borrow) {
-            let bytes;
-            (bytes, rest) = rest.split_at_mut(record.footprint().0);
+        for (record, offset) in with_offsets(records) {
+            let bytes = &mut buffer[offset.0..][..record.footprint().0];
             if let Some(origin) = &record.origin {
-                origin.read(&mut reader, &mut bytes[..record.chunk.len().0])?;
+                origin.read(files, &mut bytes[..record.chunk.len().0])?;
             } else if let Self::Disk(disk) = self
                 && record.seal.get() != Some(&self.seal(bytes))
             {
@@ -131,50 +149,11 @@ impl Store {
         Ok(())
     }
 
-    /// Writes the wanted parts of one record to their destinations. `buffer` has room for two chunks.
-    ///
-    /// # Safety
-    /// The destinations are host memory that nothing else is using.
-    pub unsafe fn decode(
-        &self,
-        Read { record, parts }: &Read<'_>,
-        buffer: &mut [u8],
-    ) -> Result<()> {
-        let (stored, plain) = buffer.split_at_mut(CHUNK.0);
-        let (stored, len) = (self.bytes_of(record, stored)?, record.chunk.len().0);
-        // SAFETY: as the caller promises.
-        let destination =
-            |to: Address, len| unsafe { std::slice::from_raw_parts_mut(to.as_ptr(), len) };
-        let unpack = |plain: &mut [u8]| {
-            record.encoding.decode(bytemuck::cast_slice(stored), bytemuck::cast_slice_mut(plain));
-        };
-        let plain = match parts[..] {
-            [Part { from, to, .. }] if from == record.chunk && to.0.is_multiple_of(4) => {
-                unpack(destination(to, len));
-                return Ok(());
-            }
-            _ if record.encoding == Encoding::Raw => stored,
-            _ => {
-                unpack(&mut plain[..len]);
-                plain
-            }
-        };
-        for &Part { from, to, .. } in parts {
-            let from = &plain[(from.start - record.chunk.start).0..][..from.len().0];
-            destination(to, from.len()).copy_from_slice(from);
-        }
-        Ok(())
-    }
-
-    /// The stored bytes of `record`: where they lie if they are in one piece of RAM, and otherwise
-    /// as read into `buffer`.
-    fn bytes_of<'a>(&'a self, record: &'a Record, buffer: &'a mut [u8]) -> Result<&'a [u8]> {
-        if let (Self::Ram(ram), &[place]) = (self, &record.places[..]) {
-            let span = ram.locate(place);
-            // SAFETY: the place belongs to a sealed record, which no one writes to.
-            return Ok(unsafe { std::slice::from_raw_parts(span.start.as_ptr(), span.len().0) });
-        }
-        self.read(&[record], buffer).map(|()| &*buffer)
+    /// The stored bytes of `record`, if they are in one piece of RAM.
+    pub(super) fn in_place(&self, record: &Record) -> Option<&[u8]> {
+        let (Self::Ram(ram), &[place]) = (self, &record.places[..]) else { return None };
+        // SAFETY: the place belongs to a sealed record, which no one writes to.
+        Some(unsafe { ram.locate(place).as_slice() })
     }
 
     /// Makes raw `records` on disk readable at their chunks' addresses, through the page cache.
@@ -199,10 +178,7 @@ impl Store {
 
 /// The records' places, each with its offset into a buffer that has them one after another.
 fn layout(records: &[impl Borrow<Record>]) -> Vec<(Span, Address)> {
-    let mut end = Address(0);
-    coalesce(records.iter().map(Borrow::borrow).flat_map(|record: &Record| {
-        let start = end;
-        end = start + record.footprint();
-        record.parts().map(move |(within, place)| (place, start + within))
+    coalesce(with_offsets(records).flat_map(|(record, offset)| {
+        record.parts().map(move |(within, place)| (place, Address(0) + offset + within))
     }))
 }

@@ -1,5 +1,6 @@
 //! Where absent bytes live: a heap's contents, chunk by chunk, in host RAM, on disk or in a checkpoint.
 
+mod decoder;
 mod disk;
 mod files;
 mod medium;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+pub(crate) use self::decoder::Decoder;
 use self::disk::Disk;
 pub(crate) use self::files::{ScratchFiles, map_scratch};
 pub(crate) use self::medium::Store;
@@ -23,7 +25,7 @@ pub(crate) use self::origin::{Origin, Piece};
 pub(crate) use self::origin_file::OriginFile;
 pub(crate) use self::ram::Ram;
 use self::record::Seal;
-pub(crate) use self::record::{Part, Read, Record};
+pub(crate) use self::record::{Part, Read, Record, batches, footprint, with_offsets};
 use self::view::Attached;
 pub use self::view::View;
 use crate::base::error::Result;
@@ -33,6 +35,7 @@ use crate::base::system::claims::Claim;
 use crate::base::system::pages::Pages;
 use crate::base::system::parallel;
 use crate::base::units::{Address, Bytes, Span};
+use crate::checkpoint::Reader;
 use crate::codec::CHUNK;
 use crate::driver::Device;
 
@@ -101,7 +104,8 @@ impl Backup {
         let buffers = (0..SPILLING_THREADS).map(|_| Pages::new(CHUNK));
         let buffers = buffers.collect::<Result<Vec<_>>>()?;
         parallel::drain(buffers, unsaved.into_iter().map(Ok), |buffer, record| {
-            self.store.read(&[&*self.records[&record.chunk.start]], buffer.as_mut_slice())?;
+            let old = [&*self.records[&record.chunk.start]];
+            self.store.read(&old, buffer.as_mut_slice(), &mut Reader::default())?;
             // SAFETY: each record goes to one thread.
             unsafe { copy.store.write(&[record], buffer.as_mut_slice()) }
         })?;

@@ -27,22 +27,14 @@ pub(crate) struct Origin {
 }
 
 impl Origin {
-    /// Fails if a file no longer has the bytes that it had.
-    pub fn read(&self, reader: &mut Reader, chunk: &mut [u8]) -> Result<()> {
-        self.read_unverified(reader, chunk)?;
-        self.verify(codec::digest(bytemuck::cast_slice(chunk), codec::key()?))
-    }
-
     /// Takes the fingerprint now, from the files as they are. `chunk` is a buffer of the chunk's length.
     pub fn fingerprint(&self, reader: &mut Reader, chunk: &mut [u8]) -> Result<()> {
-        self.read_unverified(reader, chunk)?;
-        let digest = codec::digest(bytemuck::cast_slice(chunk), codec::key()?);
-        self.digest.get_or_init(|| digest);
-        Ok(())
+        self.read(reader, chunk)?;
+        fingerprint(chunk).map(|digest| _ = self.digest.set(digest))
     }
 
     /// The bytes must not be used until their fingerprint has passed [`Self::verify`].
-    pub fn read_unverified(&self, reader: &mut Reader, chunk: &mut [u8]) -> Result<()> {
+    pub(super) fn read(&self, reader: &mut Reader, chunk: &mut [u8]) -> Result<()> {
         let mut end = 0;
         for Piece { from, offset, within } in &self.pieces {
             chunk[std::mem::replace(&mut end, within.end)..within.start].fill(0);
@@ -82,4 +74,8 @@ impl Origin {
     pub fn files(&self) -> impl Iterator<Item = &Arc<File>> {
         self.pieces.chunk_by(|a, b| Arc::ptr_eq(&a.from, &b.from)).map(|run| &run[0].from.file)
     }
+}
+
+pub(super) fn fingerprint(chunk: &[u8]) -> Result<Digest> {
+    Ok(codec::digest(bytemuck::cast_slice(chunk), codec::key()?))
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::Record;
 use crate::base::error::Result;
 use crate::base::system::claims::Claim;
 use crate::base::system::{background, parallel};
@@ -121,26 +122,19 @@ impl Ram {
     }
 
     /// Where `place` is in the process.
-    pub fn locate(&self, place: Span) -> Span {
+    pub(super) fn locate(&self, place: Span) -> Span {
         let (&key, segment) =
             self.segments.range(..=place.start).next_back().expect("each place is in a segment");
         Span::new(segment.memory.pages.span().start + (place.start - key), place.len())
     }
 
-    /// # Safety
-    /// Nothing else is using `place`, which is as long as `bytes`.
-    pub(super) unsafe fn write(&self, place: Span, bytes: &[u8]) {
-        let to = self.locate(place).start.as_ptr::<u8>();
-        // SAFETY: as the caller promises.
-        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-    }
-
-    /// # Safety
-    /// Nothing is writing to `place`, which is as long as `bytes`.
-    pub(super) unsafe fn read(&self, place: Span, bytes: &mut [u8]) {
-        let from = self.locate(place).start.as_ptr::<u8>();
-        // SAFETY: as the caller promises.
-        unsafe { from.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
+    /// Where each part of `record` is in the process, with its address in a copy at `start`.
+    pub fn spans_of(
+        &self,
+        record: &Record,
+        start: Address,
+    ) -> impl Iterator<Item = (Span, Address)> {
+        record.parts().map(move |(within, place)| (self.locate(place), start + within))
     }
 }
 

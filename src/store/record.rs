@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::Origin;
 use crate::base::system::pages::page_size;
 use crate::base::units::{Address, Bytes, Span};
-use crate::codec::{Digest, Encoding};
+use crate::codec::{Digest, Encoding, MAX_TASKS, Pattern};
 
 /// How and where one chunk is stored.
 pub(crate) struct Record {
@@ -40,6 +40,10 @@ impl Record {
             seal: Seal(0).into(),
             ..Self::new(chunk, Encoding::Raw, None)
         }
+    }
+
+    pub fn is_packed(&self) -> bool {
+        matches!(self.encoding, Encoding::Packed { .. })
     }
 
     pub fn stored_len(&self) -> Bytes {
@@ -89,8 +93,50 @@ pub(crate) struct Part {
     pub copy: usize,
 }
 
+impl<'a> Read<'a> {
+    pub fn all_of(record: &'a Record, to: Address) -> Self {
+        Self { record, parts: [Part { from: record.chunk, to, copy: 0 }].into() }
+    }
+
+    /// The destination, if it takes the whole chunk and is aligned as unpacking needs.
+    pub fn whole(&self) -> Option<Address> {
+        let [Part { from, to, .. }] = self.parts[..] else { return None };
+        (from == self.record.chunk && to.0.is_multiple_of(size_of::<Pattern>())).then_some(to)
+    }
+}
+
 impl Borrow<Record> for Read<'_> {
     fn borrow(&self) -> &Record {
         self.record
     }
+}
+
+/// Cuts `items` into batches for one kernel launch. A batch of several items has a `size` of at most `most`.
+pub(crate) fn batches<T>(
+    mut items: &[T],
+    most: Bytes,
+    size: impl Fn(&T) -> Bytes,
+) -> impl Iterator<Item = &[T]> {
+    std::iter::from_fn(move || {
+        let mut total = Bytes::ZERO;
+        let fits = |item: &&T| {
+            total += size(item);
+            total <= most
+        };
+        items.split_off(..items.iter().take(MAX_TASKS).take_while(fits).count().max(1))
+    })
+}
+
+/// Each record with its offset into a buffer that has their stored bytes one after another.
+pub(crate) fn with_offsets(
+    batch: &[impl Borrow<Record>],
+) -> impl Iterator<Item = (&Record, Bytes)> {
+    batch.iter().map(Borrow::borrow).scan(Bytes::ZERO, |offset, record: &Record| {
+        Some((record, std::mem::replace(offset, *offset + record.footprint())))
+    })
+}
+
+/// The length of that buffer.
+pub(crate) fn footprint(batch: &[impl Borrow<Record>]) -> Bytes {
+    batch.iter().map(|record| record.borrow().footprint()).sum()
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Backup, Record};
+use super::{Backup, Decoder, Record};
 use crate::base::error::Result;
 use crate::base::system::pages::Pages;
 use crate::base::system::parallel;
@@ -23,18 +23,19 @@ impl Backup {
     }
 
     /// Stores the bytes of reserved records. `fill` is given a chunk, zeros to overwrite with its bytes,
-    /// and scratch space for two chunks.
+    /// and its thread's decoder.
     pub fn write(
         &self,
         records: &[Arc<Record>],
-        fill: impl Fn(Span, &mut [u8], &mut [u8]) -> Result<()> + Sync,
+        fill: impl Fn(Span, &mut [u8], &mut Decoder) -> Result<()> + Sync,
     ) -> Result<()> {
-        let buffers = (0..parallel::width().min(records.len())).map(|_| Pages::new(CHUNK * 3));
-        let buffers = buffers.collect::<Result<Vec<_>>>()?;
-        parallel::drain(buffers, records.chunks(1).map(Ok), |buffer, one| {
-            let (bytes, scratch) = buffer.as_mut_slice().split_at_mut(CHUNK.0);
+        let team = Decoder::team(parallel::width().min(records.len()))?.into_iter();
+        let team =
+            team.map(|decoder| Ok((decoder, Pages::new(CHUNK)?))).collect::<Result<Vec<_>>>()?;
+        parallel::drain(team, records.chunks(1).map(Ok), |(decoder, buffer), one| {
+            let bytes = buffer.as_mut_slice();
             bytes.fill(0);
-            fill(one[0].chunk, &mut bytes[..one[0].chunk.len().0], scratch)?;
+            fill(one[0].chunk, &mut bytes[..one[0].chunk.len().0], decoder)?;
             // SAFETY: each record goes to one thread.
             unsafe { self.store.write(one, bytes) }
         })

@@ -7,9 +7,8 @@ use std::sync::Arc;
 
 use super::{Backup, Record, Store};
 use crate::base::error::Result;
+use crate::base::system::background;
 use crate::base::system::claims::Claim;
-use crate::base::system::pages::Pages;
-use crate::base::system::{background, parallel};
 use crate::base::units::{Address, Bytes, Span};
 use crate::codec::{CHUNK, Encoding};
 use crate::driver::{Device, Pinned};
@@ -103,16 +102,8 @@ impl Backup {
         let mut copies = vec![(block, view.start())];
         copies
             .extend(edges.into_iter().zip(kept.iter_mut().map(|it| Address::of(it.as_mut_ptr()))));
-        let reads = self.reads(&copies).unwrap_or_default();
-        let buffers = (0..parallel::width().min(reads.len())).map(|_| Pages::new(CHUNK * 2));
-        parallel::drain(
-            buffers.collect::<Result<Vec<_>>>()?,
-            reads.iter().map(Ok),
-            |buffer, read| {
-                // SAFETY: the destinations are the view, which no one else has yet, and our own buffers.
-                unsafe { self.store.decode(read, buffer.as_mut_slice()) }
-            },
-        )?;
+        // SAFETY: the destinations are the view, which no one else has yet, and our own buffers.
+        unsafe { self.store.decode(&self.reads(&copies).unwrap_or_default()) }?;
         self.make_room(all.len() - block.len(), Bytes::ZERO)?;
 
         // Nothing below fails, so the old records can go.

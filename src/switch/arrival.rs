@@ -75,8 +75,8 @@ impl<'a> Arrival<'a> {
     }
 
     /// Queues all the copies, and then waits for them.
-    pub fn run(&mut self, options: &Options, supply: &Supply, progress: &Progress) -> Result<()> {
-        let needs = self.heaps.iter().map(|heap| heap.needs(options));
+    pub fn run(&mut self, supply: &Supply, progress: &Progress) -> Result<()> {
+        let needs = self.heaps.iter().map(Incoming::needs);
         let mut transfers = Transfers::begin(self.devices().zip(needs))?;
         let _counted: Vec<_> = self.devices().map(|device| device.resumes.clone()).collect();
         let queue = |heap: &mut Incoming<'_>| heap.queue(&mut transfers, supply, progress);

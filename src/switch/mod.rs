@@ -84,12 +84,12 @@ impl Plan<'_> {
         let (saved, restored) = if is_swap {
             parallel::join(
                 || departure.run(options, &supply, true),
-                || arrival.run(options, &supply, progress),
+                || arrival.run(&supply, progress),
             )
         } else {
             let saved = departure.run(options, &supply, false);
             let provided = arrival.provide_if_tight(&supply);
-            (saved, provided.and_then(|()| arrival.run(options, &supply, progress)))
+            (saved, provided.and_then(|()| arrival.run(&supply, progress)))
         };
         drop(supply);
 

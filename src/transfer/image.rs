@@ -108,10 +108,7 @@ unsafe fn save(
         let records = backup.add(raw.collect(), Bytes::ZERO)?;
         let _claim = backup.take_claim();
         // SAFETY: as the caller promises, and no other thread has the records.
-        return unsafe {
-            let bytes = std::slice::from_raw_parts(window.start.as_ptr(), window.len().0);
-            backup.store().write(&records, bytes)
-        };
+        return unsafe { backup.store().write(&records, window.as_slice()) };
     }
     let save = Save::new(device, backup, [window].into_iter().collect(), chunks, options)?;
     let mut transfer = Transfer::begin(device, save.needs)?;

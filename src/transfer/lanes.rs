@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::Shape;
+use super::staging::StagingRing;
+use super::survey::KEY_ROOM;
+use super::{Events, Shape};
 use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Device, DeviceId, Event, Lane, Pinned, Scratch, Work};
@@ -22,10 +25,12 @@ pub(crate) fn prepare(device: &Device) {
 pub(crate) struct Needs {
     pub lanes: usize,
     pub staging: Bytes,
+    /// Room on the device for the fingerprint key.
+    pub has_key: bool,
 }
 
 impl Needs {
-    pub const ONE_LANE: Self = Self { lanes: 1, staging: Bytes::ZERO };
+    pub const ONE_LANE: Self = Self { lanes: 1, staging: Bytes::ZERO, has_key: false };
 }
 
 /// Dropping a transfer waits for its work, so the memory that the work names need only outlive it.
@@ -33,23 +38,20 @@ pub(crate) struct Transfer {
     pub(super) device: Arc<Device>,
     pub(super) lanes: Vec<Lane>,
     pub(super) survey_buffer: Option<Pinned>,
-    /// The fingerprint key has been copied to the end of the staging.
-    pub(super) has_key: bool,
-    /// How many lanes the last heap has used.
-    lanes_in_use: usize,
-    staging: Option<Scratch>,
+    pub(super) staging: Option<StagingRing>,
+    /// Where the device has room for the fingerprint key, and whether the key has been copied there.
+    pub(super) key: Option<(Address, bool)>,
+    kernels_launched: AtomicUsize,
+    scratch: Option<Scratch>,
 }
 
 impl Transfer {
     pub fn begin(device: &Arc<Device>, needs: Needs) -> Result<Self> {
-        let mut transfer = Self {
-            device: device.clone(),
-            lanes: Vec::new(),
-            survey_buffer: None,
-            has_key: false,
-            lanes_in_use: 0,
-            staging: None,
-        };
+        let (lanes, survey_buffer, staging, key, kernels_launched, scratch) = Default::default();
+        let device = device.clone();
+        let mut transfer =
+            Self { device, lanes, survey_buffer, staging, key, kernels_launched, scratch };
+        let device = &transfer.device;
         while transfer.lanes.len() < needs.lanes.max(1) {
             let idle = device.idle_lanes.lock().pop();
             match idle.map_or_else(|| Lane::new(device), Ok) {
@@ -58,11 +60,15 @@ impl Transfer {
                 Err(_) => break,
             }
         }
-        if needs.staging > Bytes::ZERO {
-            transfer.staging = Scratch::new(device, needs.staging)?;
-            if transfer.staging.is_none() {
-                tracing::info!("{} has no room for {} of staging", device.id, needs.staging);
-            }
+        let len = needs.staging + if needs.has_key { KEY_ROOM } else { Bytes::ZERO };
+        if len > Bytes::ZERO {
+            transfer.scratch = Scratch::new(device, len)?;
+            let Some(span) = transfer.scratch.as_ref().map(|scratch| scratch.mapping.span()) else {
+                tracing::info!("{} has no room for {len} of staging", device.id);
+                return Ok(transfer);
+            };
+            transfer.stage_in(span.head(needs.staging), Events::new());
+            transfer.key = needs.has_key.then_some((span.start + needs.staging, false));
         }
         Ok(transfer)
     }
@@ -94,7 +100,7 @@ impl Transfer {
     /// Waits for all work, and reports the failures that dropping would ignore.
     pub fn finish(&mut self) -> Result<()> {
         self.wait()?;
-        self.staging.as_mut().map_or(Ok(()), |staging| staging.mapping.unmap())
+        self.scratch.as_mut().map_or(Ok(()), |scratch| scratch.mapping.unmap())
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -103,28 +109,16 @@ impl Transfer {
         Ok(())
     }
 
-    pub(super) fn staging(&self) -> Option<Span> {
-        self.staging.as_ref().map(|staging| staging.mapping.span())
+    /// Makes `span` the staging, once `free` has passed.
+    pub(super) fn stage_in(&mut self, span: Span, free: Events) {
+        self.staging = span.non_empty().map(|span| StagingRing::new(span, free));
     }
 
-    /// Gets ready for a heap of this shape. Its slots of staging may overlap any of the last heap's,
-    /// so its lanes wait for the last heap's lanes. Returns the shape that there are lanes for.
-    pub(super) fn reshape(&mut self, shape: Shape) -> Result<Shape> {
-        let lanes = shape.lanes.min(self.lanes.len());
-        let before = std::mem::replace(&mut self.lanes_in_use, lanes);
-        if before > 0 && before.max(lanes) > 1 {
-            let first = &self.lanes[0].stream;
-            self.lanes[1..before].iter().try_for_each(|it| first.wait_for(&it.stream.record()?))?;
-            let all_done = first.record()?;
-            self.lanes[1..lanes].iter().try_for_each(|lane| lane.stream.wait_for(&all_done))?;
-        }
-        Ok(Shape { lanes, ..shape })
-    }
-
-    /// The slot of staging of each of the shape's lanes.
-    pub(super) fn slots(&self, shape: Shape) -> impl Iterator<Item = Option<Address>> + use<> {
-        let staging = self.staging().filter(|staging| staging.len() >= shape.staging());
-        (0..shape.lanes).map(move |index| staging.map(|span| span.start + shape.slot * index))
+    /// Which of `lanes` takes the next kernel. The first has the copies, and the others take turns.
+    pub(super) fn kernel_lane<'a>(&self, lanes: &'a [Lane]) -> &'a Lane {
+        let others = lanes.len().min(Shape::MOST_DIRECT_LANES) - 1;
+        let turn = self.kernels_launched.fetch_add(1, Relaxed).checked_rem(others);
+        &lanes[turn.map_or(0, |turn| 1 + turn)]
     }
 
     fn return_lanes(&mut self) {
@@ -161,6 +155,7 @@ impl Transfers {
             *all = Needs {
                 lanes: all.lanes.max(needs.lanes),
                 staging: all.staging.max(needs.staging),
+                has_key: all.has_key || needs.has_key,
             };
         }
         let begin = |(id, (device, needs))| Ok((id, Transfer::begin(device, needs)?));

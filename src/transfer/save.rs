@@ -10,17 +10,17 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::survey::{KEY_ROOM, Survey};
-use super::{
-    Batch, HostEnd, Needs, Options, Shape, Transfer, batches, crossings, stored_bytes, tasks,
-};
+use super::survey::Survey;
+use super::{Needs, Options, Shape, Transfer, stored_bytes, task};
 use crate::base::error::Result;
 use crate::base::span_set::SpanSet;
 use crate::base::system::parallel;
-use crate::base::units::{Address, Bytes, PAGE, Span};
+use crate::base::units::{Address, Bytes, PAGE, Span, coalesce};
 use crate::codec::{ChunkSummary, Encoding};
 use crate::driver::{Device, Event, Lane, Work};
-use crate::store::{Backup, Ram, Record, Store};
+use crate::store::{Backup, Record, Store, batches, footprint, with_offsets};
+
+type Batch = [Arc<Record>];
 
 /// How many batches stay queued, so that the link has 20 ms of work while memory is being released.
 const AHEAD: usize = 32;
@@ -43,7 +43,6 @@ pub(crate) struct Save {
     /// The chunks within those pages that are to be stored, in order.
     chunks: Vec<Span>,
     shape: Shape,
-    packs: bool,
     is_in_parts: bool,
     pub needs: Needs,
 }
@@ -59,13 +58,14 @@ impl Save {
         let len = chunks.iter().map(|chunk| chunk.len()).sum();
         let (shape, packs) = (Shape::of(backup.store(), device, len), options.packs_on(device)?);
         let is_warm = backup.held_for(&pages) >= len / 2 && !backup.is_oversized(&pages, len);
-        let is_in_parts = is_warm && link_to(backup.store(), device).is_some();
-        let slots = if packs { shape.staging() } else { Bytes::ZERO };
-        let key = if device.traits.is_host { Bytes::ZERO } else { KEY_ROOM };
-        let stages = options.may_stage && (packs || backup.is_retained) && device.has_kernels();
-        let staging = if stages && !chunks.is_empty() { slots + key } else { Bytes::ZERO };
-        let needs = Needs { lanes: shape.lanes + usize::from(is_in_parts), staging };
-        Ok(Self { pages, chunks, shape, packs, is_in_parts, needs })
+        let is_in_parts = is_warm && backup.store().pinned().is_some();
+        let stages = options.may_stage && !chunks.is_empty() && device.has_kernels();
+        let needs = Needs {
+            lanes: shape.lanes + usize::from(is_in_parts),
+            staging: if stages && packs { shape.staging() } else { Bytes::ZERO },
+            has_key: stages && backup.is_retained && !device.traits.is_host,
+        };
+        Ok(Self { pages, chunks, shape, is_in_parts, needs })
     }
 
     /// Returns the bytes copied. Without kernels or staging, every chunk is copied as it is.
@@ -78,38 +78,32 @@ impl Save {
         backup: &mut Backup,
         on_saved: &(impl Fn(Saved) + Sync),
     ) -> Result<Bytes> {
-        let (shape, parts) = (transfer.reshape(self.shape)?, self.parts());
+        let parts = self.parts();
         let chunks: Vec<_> = parts.iter().map(|&(_, chunks)| chunks).collect();
         let (mut surveys, mut key) = (Vec::new(), None);
         if !self.chunks.is_empty() && transfer.device.has_kernels() {
-            key = if backup.is_retained
-                && (self.needs.staging > Bytes::ZERO || transfer.device.traits.is_host)
-            {
-                transfer.key()?
-            } else {
-                None
-            };
-            let packs =
-                self.packs && self.needs.staging > Bytes::ZERO && transfer.staging().is_some();
+            key = if backup.is_retained { transfer.key()? } else { None };
+            let packs = self.needs.staging > Bytes::ZERO && transfer.staging.is_some();
             // SAFETY: as the caller promises, and the surveys end with this call.
             surveys = unsafe { transfer.survey(&chunks, key, packs) }?;
         }
 
-        let (mut link, mut copied) = (Link::new(transfer, shape), Bytes::ZERO);
+        let lanes = &transfer.lanes[..self.shape.lanes.min(transfer.lanes.len())];
+        let (mut link, mut copied) = (Link::default(), Bytes::ZERO);
         for (index, &(span, chunks)) in parts.iter().enumerate() {
             let summaries = surveys.get(index).map(Survey::summaries).transpose()?;
             let fresh = records(backup, chunks, summaries, key.is_some());
             let (unsaved, _claim) = (self.plan(backup, span, fresh)?, backup.take_claim());
             copied += stored_bytes(&unsaved);
             let store = backup.store();
-            let lanes = &transfer.lanes[..shape.lanes];
             let has_all_buffers =
                 store.direct().is_some() || (!store.is_disk() && lanes.iter().all(Lane::has_slot));
             let report = |below| on_saved(Saved { below, has_all_buffers });
-            if let Some(ram) = link_to(store, &transfer.device) {
-                for batch in batches(&unsaved, shape.slot) {
+            if store.pinned().is_some() {
+                for batch in batches(&unsaved, self.shape.slot, |record| record.footprint()) {
                     // SAFETY: as the caller promises.
-                    unsafe { link.send(lanes, ram, batch) }?;
+                    let copied = unsafe { send(transfer, lanes, store, batch) }?;
+                    link.queued.push_back((copied, batch.into()));
                     link.retire(store, AHEAD)?.inspect(|&unfinished| report(unfinished));
                 }
                 report(link.retire(store, AHEAD)?.unwrap_or(span.end));
@@ -117,7 +111,7 @@ impl Save {
                 link.retire(store, 0)?;
                 let report = |unfinished: Option<_>| report(unfinished.unwrap_or(span.end));
                 // SAFETY: as the caller promises.
-                unsafe { save_on_threads(transfer, shape, store, &unsaved, report) }?;
+                unsafe { self.send_on_threads(transfer, lanes, store, &unsaved, report) }?;
             }
         }
         while let Some(count) = link.queued.len().checked_sub(1) {
@@ -125,6 +119,39 @@ impl Save {
             on_saved(Saved { below, has_all_buffers: true });
         }
         Ok(copied)
+    }
+
+    /// Gives each lane a thread. `report` is told the start of the first batch that is unfinished.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    unsafe fn send_on_threads(
+        &self,
+        transfer: &Transfer,
+        lanes: &[Lane],
+        store: &Store,
+        records: &Batch,
+        report: impl Fn(Option<Address>) + Sync,
+    ) -> Result<()> {
+        let most = self.shape.slot.min(Lane::SLOT);
+        let batches: Vec<_> = batches(records, most, |record| record.footprint()).collect();
+        let unfinished: BTreeSet<_> = batches.iter().map(|batch| batch[0].chunk.start).collect();
+        report(unfinished.first().copied());
+        let (unfinished, lanes) = (Mutex::new(unfinished), lanes.chunks(1).take(batches.len()));
+        parallel::drain(lanes, batches.into_iter().map(Ok), |lane, batch| {
+            // SAFETY: the caller vouches for the chunks. Each batch and each lane goes to one thread.
+            unsafe {
+                send(transfer, lane, store, batch)?.finish()?;
+                match store.direct() {
+                    Some(_) => store.seal_direct(batch),
+                    None => store.write(batch, lane[0].slot()?.as_slice())?,
+                }
+            }
+            unfinished.lock().remove(&batch[0].chunk.start);
+            let first = unfinished.lock().first().copied();
+            report(first);
+            Ok(())
+        })
     }
 
     /// Cuts the address space between pages, and gives the chunks in each part.
@@ -177,45 +204,14 @@ fn records(
     chunks.iter().enumerate().map(record).collect()
 }
 
-/// The store, if a GPU can copy straight into it.
-fn link_to<'a>(store: &'a Store, device: &Device) -> Option<&'a Ram> {
-    store.direct().filter(|_| !device.traits.is_host)
-}
-
-/// Batches on their way from a GPU into a pinned store.
-///
-/// The first lane has all the copies, and the others pack. So batches finish in order, and the link
-/// stays busy while the host releases memory.
+/// Batches on their way from a GPU into a pinned store. They finish in order, because one lane has all
+/// the copies, and the link stays busy while the host releases memory.
+#[derive(Default)]
 struct Link {
-    /// Each slot of staging, and the event after which it is empty.
-    slots: Vec<(Option<Address>, Option<Arc<Event>>)>,
-    sent: usize,
     queued: VecDeque<(Arc<Event>, Box<Batch>)>,
 }
 
 impl Link {
-    fn new(transfer: &Transfer, shape: Shape) -> Self {
-        let slots = transfer.slots(shape).map(|slot| (slot, None)).collect();
-        Self { slots, sent: 0, queued: VecDeque::new() }
-    }
-
-    /// # Safety
-    /// As for [`Save::run`].
-    unsafe fn send(&mut self, lanes: &[Lane], ram: &Ram, batch: &Batch) -> Result<()> {
-        let (link, packer) = (&lanes[0], super::kernel_lane(lanes, self.sent));
-        let (slot, emptied) = &mut self.slots[self.sent % lanes.len()];
-        emptied.iter().try_for_each(|emptied| packer.stream.wait_for(emptied))?;
-        // SAFETY: the caller vouches for the chunks, and the packer has waited for the slot.
-        unsafe {
-            pack(packer, *slot, batch)?;
-            link.stream.wait_for(&packer.stream.record()?)?;
-            copy_out(link, *slot, HostEnd::Store(ram), batch)?;
-        }
-        self.queued.push_back((emptied.insert(link.stream.record()?.into()).clone(), batch.into()));
-        self.sent += 1;
-        Ok(())
-    }
-
     /// Seals the batches that have arrived, and waits until at most `most` are left. Returns the
     /// start of the first that is left.
     fn retire(&mut self, store: &Store, most: usize) -> Result<Option<Address>> {
@@ -231,76 +227,42 @@ impl Link {
     }
 }
 
-/// Gives each lane a thread. `report` is told the start of the first batch that is unfinished.
+/// Queues the packing of a batch, and its copies on the first of `lanes`. They go to the store, or to
+/// that lane's slot if the device cannot reach the store. Returns the event behind them.
 ///
 /// # Safety
-/// As for [`Save::run`].
-unsafe fn save_on_threads(
-    transfer: &mut Transfer,
-    shape: Shape,
-    store: &Store,
-    records: &Batch,
-    report: impl Fn(Option<Address>) + Sync,
-) -> Result<()> {
-    let slot_len = if store.direct().is_some() { shape.slot } else { shape.through_slots().slot };
-    let batches: Vec<_> = batches(records, slot_len).collect();
-    let unfinished: BTreeSet<_> = batches.iter().map(|batch| batch[0].chunk.start).collect();
-    report(unfinished.first().copied());
-    let (unfinished, slots) = (Mutex::new(unfinished), transfer.slots(shape));
-    let lanes = transfer.lanes.iter_mut().zip(slots).take(batches.len());
-    parallel::drain(lanes, batches.into_iter().map(Ok), |(lane, staging), batch| {
-        // SAFETY: the caller vouches for the chunks. Each batch and each slot goes to one thread.
-        unsafe { save_batch(lane, *staging, store, batch) }?;
-        unfinished.lock().remove(&batch[0].chunk.start);
-        let first = unfinished.lock().first().copied();
-        report(first);
-        Ok(())
-    })
-}
-
-/// # Safety
-/// As for [`copy_out`].
-unsafe fn save_batch(
-    lane: &mut Lane,
-    staging: Option<Address>,
+/// The batch's chunks are mapped, and its places and that slot are its own, until the event has passed.
+unsafe fn send(
+    transfer: &Transfer,
+    lanes: &[Lane],
     store: &Store,
     batch: &Batch,
-) -> Result<()> {
-    let host = match store.direct() {
-        Some(ram) => HostEnd::Store(ram),
-        None => HostEnd::Slot(Address::of(lane.slot()?.as_mut_ptr())),
+) -> Result<Arc<Event>> {
+    let (link, packer) = (&lanes[0].stream, &transfer.kernel_lane(lanes).stream);
+    let slot = store.direct().is_none().then(|| lanes[0].slot()).transpose()?;
+    let queue = |staging: Address| {
+        let (mut tasks, mut copies) = (Vec::new(), Vec::new());
+        for (record, offset) in with_offsets(batch).filter(|(record, _)| record.stored_len().0 > 0)
+        {
+            let from = if record.is_packed() { staging + offset } else { record.chunk.start };
+            tasks.extend(task(record, from, record.chunk.start));
+            let slot = slot.map(|slot| (Span::new(slot.start + offset, record.stored_len()), from));
+            copies.extend(store.direct().into_iter().flat_map(|ram| ram.spans_of(record, from)));
+            copies.extend(slot);
+        }
+        if !tasks.is_empty() {
+            // SAFETY: the caller vouches for the chunks, and the packer has waited for the staging.
+            unsafe { packer.submit(Work::Pack(&tasks)) }?;
+            link.wait_for(&packer.record()?)?;
+        }
+        for (to, from) in coalesce(copies) {
+            // SAFETY: as the caller promises.
+            unsafe { link.submit(Work::Copy(Span::new(from, to.len()), to.start)) }?;
+        }
+        link.record()
     };
-    // SAFETY: as the caller promises.
-    unsafe { pack(lane, staging, batch).and_then(|()| copy_out(lane, staging, host, batch)) }?;
-    lane.stream.finish()?;
-    match host {
-        HostEnd::Store(_) => store.seal_direct(batch),
-        // SAFETY: each batch goes to one thread.
-        HostEnd::Slot(_) => unsafe { store.write(batch, lane.slot()?) }?,
+    match transfer.staging.as_ref().filter(|_| batch.iter().any(|record| record.is_packed())) {
+        Some(ring) => ring.lend(footprint(batch), packer, queue),
+        None => queue(Address::default()).map(Arc::new),
     }
-    Ok(())
-}
-
-/// # Safety
-/// As for [`copy_out`].
-unsafe fn pack(lane: &Lane, staging: Option<Address>, batch: &Batch) -> Result<()> {
-    match &*staging.map(|slot| tasks(batch, slot)).unwrap_or_default() {
-        [] => Ok(()),
-        // SAFETY: as the caller promises.
-        tasks => unsafe { lane.stream.submit(Work::Pack(tasks)) },
-    }
-}
-
-/// # Safety
-/// The batch's chunks are mapped, and its slots and places are its own, until the work has run.
-unsafe fn copy_out(
-    lane: &Lane,
-    staging: Option<Address>,
-    host: HostEnd<'_>,
-    batch: &Batch,
-) -> Result<()> {
-    crossings(batch, staging, host).into_iter().try_for_each(|(from, to)| {
-        // SAFETY: as the caller promises.
-        unsafe { lane.stream.submit(Work::Copy(from, to)) }
-    })
 }

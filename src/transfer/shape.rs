@@ -17,17 +17,20 @@ pub(super) struct Shape {
 impl Shape {
     /// Packing takes 0.45 ms whatever the batch, which is about as long as one copy of this size.
     /// With fewer slots the link sometimes waits for a kernel, and a resume takes 3% longer.
-    const DIRECT: Self = Self { lanes: 4, slot: Bytes::mib(28) };
+    pub const DIRECT: Self = Self { lanes: 4, slot: Bytes::mib(28) };
     /// Each lane's thread copies to or from pageable memory, at a few GB/s.
     pub const RING: Self = Self { lanes: 14, slot: Lane::SLOT };
     const DISK: Self = Self { lanes: 6, ..Self::RING };
+
+    /// One lane copies and four unpack, because one launch reaches only half of a large GPU's bandwidth.
+    pub const MOST_DIRECT_LANES: usize = 5;
 
     /// For moving `len` bytes to or from `store`.
     pub fn of(store: &Store, device: &Device, len: Bytes) -> Self {
         let shape = if let Store::Disk(disk) = store {
             let lanes = (disk.buffer.0 / Self::DISK.slot.0).clamp(1, Self::DISK.lanes);
             Self { lanes, ..Self::DISK }
-        } else if store.direct().is_some() && !device.traits.is_host {
+        } else if store.pinned().is_some() && !device.traits.is_host {
             Self::DIRECT
         } else {
             Self::on_every_core()
@@ -55,11 +58,6 @@ impl Shape {
             lanes: len.0.div_ceil(self.slot.0).clamp(1, self.lanes),
             slot: self.slot.min(len.round_up(PAGE) + PAGE),
         }
-    }
-
-    /// The same lanes, for batches that have to pass through their pinned slots.
-    pub fn through_slots(self) -> Self {
-        Self { slot: self.slot.min(Lane::SLOT), ..self }
     }
 
     pub const fn staging(self) -> Bytes {

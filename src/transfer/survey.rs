@@ -7,7 +7,7 @@ use super::Transfer;
 use crate::base::error::Result;
 use crate::base::units::{Bytes, Span};
 use crate::codec::{self, CHUNK, Chunk, ChunkSummary};
-use crate::driver::{Event, OwnedStream, Pinned, Work};
+use crate::driver::{Event, Lane, OwnedStream, Pinned, Work};
 
 /// The staging that the fingerprint key takes.
 pub(super) const KEY_ROOM: Bytes = Bytes(2 * CHUNK.0);
@@ -24,9 +24,8 @@ impl Survey {
     /// Waits for the survey.
     pub(super) fn summaries(&self) -> Result<&[ChunkSummary]> {
         self.done.finish()?;
-        let count = self.summaries.len().0 / size_of::<ChunkSummary>();
         // SAFETY: the room outlasts the survey, and the kernel has finished writing to this part of it.
-        Ok(unsafe { std::slice::from_raw_parts(self.summaries.start.as_ptr(), count) })
+        Ok(unsafe { self.summaries.as_slice() })
     }
 }
 
@@ -69,7 +68,7 @@ impl SurveyRoom {
 }
 
 impl Transfer {
-    /// Queues a survey of each of `parts` on the last lane.
+    /// Queues a survey of each of `parts` on the [survey lane](Self::survey_lane).
     ///
     /// # Safety
     /// As for [`SurveyRoom::survey`].
@@ -80,23 +79,26 @@ impl Transfer {
         pack: bool,
     ) -> Result<Vec<Survey>> {
         let mut room = self.survey_room(parts.iter().map(|chunks| chunks.len()).sum())?;
-        let stream = &self.lanes[self.lanes.len() - 1].stream;
+        let stream = &self.survey_lane().stream;
         // SAFETY: as the caller promises.
         parts.iter().map(|chunks| unsafe { room.survey(stream, chunks, key, pack) }).collect()
     }
 
-    /// Where the survey kernel can read the fingerprint key, or `None` if there is no room for it.
+    pub(super) fn survey_lane(&self) -> &Lane {
+        &self.lanes[self.lanes.len() - 1]
+    }
+
+    /// Where the survey lane's next kernel can read the fingerprint key, if there is room for it.
     pub(super) fn key(&mut self) -> Result<Option<Span>> {
         let key = Span::of(codec::key()?);
         if self.device.traits.is_host {
             return Ok(Some(key));
         }
-        let Some(staging) = self.staging() else { return Ok(None) };
-        let start = staging.start + (staging.len() - KEY_ROOM);
-        if !self.has_key {
-            // SAFETY: the key is static, and the end of the staging is set aside for it.
-            unsafe { self.lanes[self.lanes.len() - 1].stream.submit(Work::Copy(key, start)) }?;
-            self.has_key = true;
+        let Some((start, is_there)) = self.key else { return Ok(None) };
+        if !is_there {
+            // SAFETY: the key is static, and its room is set aside for it.
+            unsafe { self.survey_lane().stream.submit(Work::Copy(key, start)) }?;
+            self.key = Some((start, true));
         }
         Ok(Some(Span::new(start, key.len())))
     }

@@ -6,7 +6,7 @@ use tms::driver::{PAGE, Stream};
 use tms::{Bytes, Owner, Pending, Policy, Readiness, Span};
 
 use crate::residency::{LONG, MODEL, SHORT, models, open, request};
-use crate::rig::{BACKED, Block, CUDA, Contents, DISCARD, DISK, MAPPED, RETAINED, Rig, eventually};
+use crate::rig::{BACKED, Block, CUDA, Contents, DISCARD, DISK, MAPPED, RETAINED, Rig};
 
 on_both_backends!(
     blocks_and_queries_never_wait_for_a_copy,
@@ -23,7 +23,7 @@ on_both_backends!(
 
 const LAYER: Bytes = Bytes::mib(16);
 
-/// The blocks of a paused tag that takes many batches to resume, on at most six threads.
+/// The blocks of a paused tag that takes many batches to resume.
 fn layers(rig: &Rig, tag: &str) -> Vec<Block> {
     let blocks = (0..10).map(|_| rig.block(tag, DISK, LAYER, Contents::Noise)).collect();
     rig.core.pause(&[tag]).unwrap();
@@ -46,7 +46,10 @@ fn blocks_and_queries_never_wait_for_a_copy(rig: &Rig) {
             rig.core.pause(&["a"]).unwrap();
         }
         let new = thread::scope(|scope| {
-            let stalled = rig.probe.stall("submit", 0);
+            // The CPU restores with no call to its back end but those that map its pages.
+            let (call, allowed) =
+                if pauses || rig.device == CUDA { ("submit", 0) } else { ("map", 2) };
+            let stalled = rig.probe.stall(call, allowed);
             scope
                 .spawn(|| if pauses { rig.core.pause(&[]) } else { rig.core.resume(&[]) }.unwrap());
             stalled.wait_until_reached();
@@ -67,46 +70,36 @@ fn blocks_and_queries_never_wait_for_a_copy(rig: &Rig) {
     }
 }
 
+/// The numbers of `blocks`, in the order in which a resume has last given them memory.
+fn order_of_arrival(rig: &Rig, blocks: &[Block]) -> Vec<usize> {
+    let mapped = rig.probe.state().mapped.clone();
+    let mut numbers: Vec<_> = (0..blocks.len()).collect();
+    numbers.sort_by_key(|&number| mapped.iter().rposition(|&start| start == blocks[number].start));
+    numbers
+}
+
 fn a_resume_follows_the_order_of_use(rig: &Rig) {
     let blocks = layers(rig, "a");
     rig.core.set_order(&[blocks[3].span()]);
     rig.core.set_order(&[blocks[9].span(), blocks[7].span()]);
-    rig.probe.state().submitted.clear();
-    // A batch is half a layer. Each of the six threads takes a batch, and is held as it copies it.
-    let stalled = rig.probe.stall("submit", 0);
-    let pending = rig.core.resume_async(&["a"]).unwrap();
-    eventually(|| rig.probe.state().submitted.len() == 6);
-    let submitted = rig.probe.state().submitted.clone();
-    let count =
-        |it: &Block| submitted.iter().filter(|&&to| it.start <= to && to < it.span().end).count();
-    assert_eq!([9, 7, 3].map(|index| count(&blocks[index])), [2; 3]);
-    drop(stalled);
-    pending.wait().unwrap();
+    rig.core.resume(&["a"]).unwrap();
+    assert_eq!(order_of_arrival(rig, &blocks), [9, 7, 3, 0, 1, 2, 4, 5, 6, 8]);
     rig.check(&blocks);
 }
 
 fn a_block_that_is_waited_for_goes_first(rig: &Rig) {
     let blocks = layers(rig, "a");
-    rig.probe.state().submitted.clear();
-    let stalled = rig.probe.stall("submit", 0);
+    let stalled = rig.probe.stall("map", 0);
     let pending = rig.core.resume_async(&["a"]).unwrap();
+    stalled.wait_until_reached();
     thread::scope(|scope| {
-        let wait = || rig.core.wait_for(&pending, Some(&[blocks[9].span()]), None).unwrap();
-        scope.spawn(wait);
-        // Each batch that is let through frees a thread, which takes the next and is held again.
-        let is_last_block = |to: &&_| **to >= blocks[9].start && **to < blocks[9].span().end;
-        let mut taken = 6;
-        while rig.probe.state().submitted.iter().filter(is_last_block).count() < 2 {
-            thread::sleep(SHORT);
-            stalled.allow(1);
-            taken += 1;
-            eventually(|| rig.probe.state().submitted.len() >= taken);
-        }
+        scope.spawn(|| rig.core.wait_for(&pending, Some(&[blocks[9].span()]), None).unwrap());
+        thread::sleep(SHORT * 10);
         drop(stalled);
-        assert!(taken < 18, "it took {taken} of 20 batches");
     });
     rig.check(&blocks[9..]);
     pending.wait().unwrap();
+    assert!(order_of_arrival(rig, &blocks)[..3].contains(&9));
     rig.check(&blocks);
 }
 
@@ -173,8 +166,7 @@ fn fail_from_here(rig: &Rig, stalled: impl Sized, pending: &Pending) {
 fn a_resume_that_is_not_confirmed_keeps_its_backup(rig: &Rig) {
     let block = rig.block("a", DISK, PAGE, Contents::Noise);
     rig.core.pause(&[]).unwrap();
-    // The first wait is for the lane's slot, and the second is the confirmation.
-    let stalled = rig.probe.stall("finish", 1);
+    let stalled = rig.probe.stall("finish", 0);
     let pending = rig.core.resume_async(&[]).unwrap();
     stalled.wait_until_reached();
     use_early(rig, &pending, &block);
@@ -189,8 +181,8 @@ fn a_resume_that_is_not_confirmed_keeps_its_backup(rig: &Rig) {
 fn a_failure_keeps_what_was_written_after_a_wait(rig: &Rig) {
     let mut blocks = [Bytes(5000), PAGE].map(|len| rig.block("a", DISK, len, Contents::Noise));
     rig.core.pause(&[]).unwrap();
-    // The small block's heap comes first, with one copy.
-    let stalled = rig.probe.stall("submit", 1);
+    // The small block's heap comes first, with one page.
+    let stalled = rig.probe.stall("map", 1);
     let pending = rig.core.resume_async(&[]).unwrap();
     stalled.wait_until_reached();
     use_early(rig, &pending, &blocks[0]);
@@ -239,8 +231,6 @@ fn a_block_that_takes_a_freed_block_s_place_as_a_pause_begins_is_saved() {
     let (rig, len) = (&Rig::new(CUDA), PAGE * 8);
     let [doomed, _kept] = [0; 2].map(|_| rig.block("a", RETAINED, len, Contents::Noise));
     let other = rig.block("b", DISK, PAGE, Contents::Noise);
-    rig.core.pause(&["b"]).unwrap();
-    rig.block("b", DISK, PAGE, Contents::Noise);
     rig.core.record_stream(doomed.start, rig.device, rig.new_stream()).unwrap();
     thread::scope(|scope| {
         let stalled = rig.probe.stall("submit", 0);
@@ -254,7 +244,7 @@ fn a_block_that_takes_a_freed_block_s_place_as_a_pause_begins_is_saved() {
 
     // The pause checks "a" out, and then waits for "b", which a read has checked out.
     let new = thread::scope(|scope| {
-        let stalled = rig.probe.stall("create_stream", 0);
+        let stalled = rig.probe.stall("submit", 0);
         scope.spawn(|| rig.read_backup(other.span()).unwrap());
         stalled.wait_until_reached();
         scope.spawn(|| rig.core.pause(&["a", "b"]).unwrap());

@@ -18,6 +18,7 @@ mod backups;
 mod codec;
 mod fairness;
 mod faults;
+mod fetching;
 mod history;
 mod in_flight;
 mod loading;

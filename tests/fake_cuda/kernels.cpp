@@ -114,6 +114,13 @@ fake::Work bind_survey(fake::Grid grid, void** arguments) {
   return on_grid(grid, [=] { tms_survey(chunks, key, summaries); });
 }
 
+fake::Work bind_pull(fake::Grid grid, void** arguments) {
+  const auto* start = *static_cast<const uint4**>(arguments[0]);
+  const auto* end = *static_cast<const uint4**>(arguments[1]);
+  auto* to = *static_cast<uint4**>(arguments[2]);
+  return on_grid(grid, [=] { tms_pull(start, end, to); });
+}
+
 template <void (*Kernel)(Tasks)>
 fake::Work bind_tasks(fake::Grid grid, void** arguments) {
   return on_grid(grid, [tasks = *static_cast<const Tasks*>(arguments[0])] { Kernel(tasks); });
@@ -122,7 +129,7 @@ fake::Work bind_tasks(fake::Grid grid, void** arguments) {
 }  // namespace
 
 fake::Kernel fake::find_kernel(const char* name) {
-  const std::map<std::string_view, Kernel> kernels = {{"tms_survey", bind_survey},
+  const std::map<std::string_view, Kernel> kernels = {{"tms_survey", bind_survey}, {"tms_pull", bind_pull},
                                                       {"tms_pack", bind_tasks<tms_pack>},
                                                       {"tms_unpack", bind_tasks<tms_unpack>}};
   const auto found = kernels.find(name);

@@ -13,9 +13,10 @@ use crate::codec::{Chunk, MAX_TASKS, Task};
 
 const PTX: &str = concat!(include_str!("../../codec/kernels.ptx"), "\0");
 
-/// These two are `kThreads` and `kUnpackThreads` in the kernels' source.
+/// These are `kThreads`, `kUnpackThreads` and `kPullBlocks` in the kernels' source.
 const THREADS_PER_CHUNK: u32 = 512;
 const UNPACK_THREADS: u32 = 128;
+const PULL_BLOCKS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(super) struct Kernel {
@@ -32,6 +33,7 @@ pub(super) struct Kernels {
     pub survey: Kernel,
     pub pack: Kernel,
     pub unpack: Kernel,
+    pub pull: Kernel,
 }
 
 impl Kernels {
@@ -48,6 +50,7 @@ impl Kernels {
                 survey: kernel(c"tms_survey", THREADS_PER_CHUNK)?,
                 pack: kernel(c"tms_pack", THREADS_PER_CHUNK)?,
                 unpack: kernel(c"tms_unpack", UNPACK_THREADS)?,
+                pull: kernel(c"tms_pull", THREADS_PER_CHUNK)?,
             })
         }
     }
@@ -68,6 +71,15 @@ impl Kernel {
         let mut arguments = values.each_mut().map(|value| ptr::from_mut(value).cast());
         // SAFETY: as the caller promises.
         unsafe { self.launch(stream, count, &mut arguments) }
+    }
+
+    /// # Safety
+    /// This is the pull kernel, and both sides stay valid until it has run.
+    pub unsafe fn pull(self, stream: CUstream, from: Span, to: Address) -> Result<()> {
+        let mut values = [from.start.0, from.end.0, to.0];
+        let mut arguments = values.each_mut().map(|value| ptr::from_mut(value).cast());
+        // SAFETY: as the caller promises.
+        unsafe { self.launch(stream, PULL_BLOCKS, &mut arguments) }
     }
 
     /// Passes the tasks by value, so that a launch needs no buffer to outlive it.

@@ -232,6 +232,7 @@ impl Backend for CudaBackend {
                     let (from, len) = raw(from);
                     call!(cuMemcpyAsync(to.0 as u64, from, len, stream))
                 }
+                Work::Pull(from, to) => self.kernels()?.pull.pull(stream, from, to),
                 Work::Fill(span, byte) => {
                     let (start, len) = raw(span);
                     call!(cuMemsetD8Async(start, byte, len, stream))

@@ -39,7 +39,7 @@ impl Core {
         to: Destination<'_>,
     ) -> Result<Vec<(Tensor, Option<Address>)>> {
         let place = || {
-            let all = checkpoint::open(path, &self.notifier)?;
+            let all = checkpoint::open(path, &self.checkpoints)?;
             let located = all.iter().map(|(file, tensor)| {
                 (tensor.len > Bytes::ZERO).then(|| ((file.clone(), tensor.offset), tensor.len))
             });
@@ -56,7 +56,7 @@ impl Core {
         sources: &[&[u8]],
         to: Destination<'_>,
     ) -> Result<Vec<Option<Address>>> {
-        let found = checkpoint::find_mapped(sources, &self.notifier).into_iter().zip(sources);
+        let found = checkpoint::find_mapped(sources, &self.checkpoints).into_iter().zip(sources);
         let located: Vec<_> = found.map(|(it, source)| Some((it?, Bytes(source.len())))).collect();
         let placed = self.place_in_files(&located, to);
         placed.map_err(|error| error.during(format!("load a checkpoint into tag {:?}", to.tag)))

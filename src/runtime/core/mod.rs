@@ -30,8 +30,8 @@ use crate::base::settings::Settings;
 use crate::base::stats::Counters;
 use crate::base::system::background;
 use crate::base::system::headroom::HostRam;
-use crate::base::system::writes::Notifier;
 use crate::base::units::{Address, Bytes};
+use crate::checkpoint;
 use crate::driver::{self, Backend, Device, DeviceId, Ledger};
 use crate::heap::{Heap, Heaps};
 use crate::runtime::ipc::Ipc;
@@ -39,7 +39,7 @@ use crate::runtime::tag::Tag;
 use crate::runtime::turns::Turns;
 use crate::store::ScratchFiles;
 use crate::trace::Recorder;
-use crate::transfer::{RamGauge, ReaderCache};
+use crate::transfer::{RamGauge, Readers};
 
 type Opener = Box<dyn Fn(DeviceId) -> Result<Arc<dyn Backend>> + Send + Sync>;
 type Reclaimer = Arc<dyn Fn(DeviceId) + Send + Sync>;
@@ -57,8 +57,8 @@ pub struct Core {
     recorder: Recorder,
     pub(crate) heaps: Arc<Heaps>,
     files: Arc<ScratchFiles>,
-    notifier: Notifier,
-    readers: ReaderCache,
+    checkpoints: checkpoint::Files,
+    readers: Readers,
     turns: Arc<Turns>,
     pins: Mutex<Pins>,
     settings: Mutex<Settings>,
@@ -95,8 +95,8 @@ impl Core {
             tags: RwLock::default(),
             heaps: Arc::default(),
             files: Arc::default(),
-            notifier: Notifier::default(),
-            readers: ReaderCache::default(),
+            checkpoints: checkpoint::Files::default(),
+            readers: Readers::default(),
             turns: Arc::default(),
             pins: Mutex::default(),
             settings: Mutex::default(),

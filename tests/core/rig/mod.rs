@@ -48,7 +48,9 @@ impl Rig {
         }
         let probe = Arc::new(Probe::new(device));
         let backend = probe.clone();
-        let core = Arc::new(Core::with_backends(move |_| Ok(backend.clone())));
+        let open =
+            move |id| if id == device { Ok(backend.clone() as _) } else { tms::driver::open(id) };
+        let core = Arc::new(Core::with_backends(open));
         core.configure(|settings| settings.packing = Some(tms::Packing::On));
         Self { core, probe, device }
     }

@@ -28,8 +28,11 @@ pub struct State {
     pub used: Bytes,
     pub peak: Bytes,
     pub used_at_last_submit: Bytes,
-    /// The destination of each copy.
-    pub submitted: Vec<tms::Address>,
+    /// The start of each mapping, in order.
+    pub mapped: Vec<tms::Address>,
+    pub pulls: usize,
+    /// It takes effect if it is set before the core first uses the device.
+    pub wipe_per_gib: Duration,
     pub calls: usize,
     /// The calls that have made a thread wait for the device.
     pub host_waits: usize,
@@ -63,14 +66,6 @@ impl Stalled<'_> {
             Duration::from_secs(60),
         );
         assert!(!waited.timed_out());
-    }
-
-    /// Lets `count` more calls pass.
-    pub fn allow(&self, count: usize) {
-        if let Some(stall) = &mut self.0.state().stall {
-            (stall.allowed, stall.is_reached) = (stall.allowed + count, false);
-        }
-        self.0.stall_changed.notify_all();
     }
 }
 
@@ -146,7 +141,7 @@ impl Probe {
 
 impl Backend for Probe {
     fn traits(&self) -> Traits {
-        self.inner.traits()
+        Traits { wipe_per_gib: self.state().wipe_per_gib, ..self.inner.traits() }
     }
 
     fn available(&self) -> Bytes {
@@ -198,6 +193,7 @@ impl Backend for Probe {
 
     unsafe fn map(&self, handle: Handle, span: Span) -> Result<()> {
         self.attempt("map")?;
+        self.state().mapped.push(span.start);
         // SAFETY: passed on.
         unsafe { self.inner.map(self.real(handle), span) }.map(|()| self.state().held.mappings += 1)
     }
@@ -227,9 +223,7 @@ impl Backend for Probe {
     }
 
     unsafe fn submit(&self, stream: Stream, work: Work<'_>) -> Result<()> {
-        if let Work::Copy(_, to) = work {
-            self.state().submitted.push(to);
-        }
+        self.state().pulls += usize::from(matches!(work, Work::Pull(..)));
         self.attempt("submit")?;
         let used = self.state().used;
         self.state().used_at_last_submit = used;

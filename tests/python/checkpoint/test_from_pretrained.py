@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import threading
 from pathlib import Path
 
@@ -266,16 +267,15 @@ def test_a_file_that_is_replaced_during_the_load_gives_the_weights_that_were_rea
 
 
 @pytest.mark.gpu
-def test_warming_up_leaves_nothing_in_a_tag_and_draws_no_random_number():
-    from tms._checkpoint.warm_up import warming_up
+def test_warming_up_leaves_nothing_in_a_tag_and_draws_no_random_number(monkeypatch):
+    from tms._checkpoint import warm_up
 
     tms.adopt(weight := torch.ones(8, device="cuda", dtype=torch.bfloat16), "a")
     tms.pause()
     tms.capture_all("a")
-    take_step, state = warming_up(weight), torch.cuda.get_rng_state()
-    with torch.profiler.profile() as profile:
-        for _ in range(9):
-            take_step(16 << 30)
-    assert {"aten::mm", "aten::rsqrt", "aten::cat"} <= {event.name for event in profile.events()}
+    state, results, steps = torch.cuda.get_rng_state(), queue.Queue(), warm_up._STEPS
+    monkeypatch.setattr(warm_up, "_STEPS", [lambda x, f=step: results.put(f(x)) for step in steps])
+    with warm_up.warming_up(weight.device):
+        assert all(results.get(timeout=60) is not None for _ in steps)
     assert tms.stats("a")["peak_live_bytes"] < 1024
     assert torch.equal(torch.cuda.get_rng_state(), state)

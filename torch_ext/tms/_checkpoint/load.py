@@ -122,7 +122,11 @@ def removing_if_unused(tag: str) -> Iterator[None]:
         raise
 
 
-def resume(tag: str, is_interrupted: threading.Event, on_progress: Callable[[int], object]) -> None:
+def resume(
+    tag: str,
+    is_interrupted: threading.Event,
+    on_progress: Callable[[int], object] = lambda left: None,
+) -> None:
     """`tms.resume`, except that it can be stopped."""
     try:
         wait_or_cancel(ops.resume_async([tag]), is_interrupted, on_progress)

@@ -100,7 +100,7 @@ def from_pretrained(
             model.set_use_kernels(True, kwargs.get("kernel_config"))
         return result
 
-    with removing_if_unused(tag):
+    with removing_if_unused(tag), warming_up(target if is_resident else None):
         return load()
 
 
@@ -160,8 +160,7 @@ def _place(
     if paused:
         switching.pause(tag)
     else:
-        warm_up = warming_up(max(found.values(), key=torch.numel, default=torch.empty(0)))
-        run_to_its_end(lambda is_interrupted: resume(tag, is_interrupted, warm_up))
+        run_to_its_end(lambda is_interrupted: resume(tag, is_interrupted))
 
 
 @contextmanager

@@ -1,37 +1,54 @@
-"""Having CUDA load common kernels while a model's weights cross the link.
+"""Having CUDA load common kernels while a model is built and its weights cross the link.
 
-CUDA loads each kernel at its first use. That costs a process's first pass about 0.3 s, which is as
-long as 16 GB take to arrive. The waiting thread makes those first uses meanwhile.
+CUDA loads each kernel at its first use. That costs a process's first pass 0.3 to 0.5 s, which is as
+long as 16 GB take to arrive. A thread makes those first uses meanwhile.
 """
 
 import contextlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn import functional
 
 from .._regions.regions import outside
 
-_LEAST_LEFT = 2 << 30
-"""With fewer bytes to come, a step could outlast the load."""
-
 _STEPS: list[Callable[[torch.Tensor], object]] = [
-    lambda x: linear(x, x[0, 0]),
+    lambda x: functional.linear(x, x[0, 0]),
+    lambda x: functional.scaled_dot_product_attention(x, x, x, is_causal=True),
     lambda x: x.float() @ x.float(),
-    lambda x: scaled_dot_product_attention(x, x, x, is_causal=True),
-    lambda x: x.float().pow(2).mean(-1).rsqrt(),
+    lambda x: x.float().pow(2).mean(-1).rsqrt().to(x.dtype),
     lambda x: torch.cat([-x, x * x + x]),
+    lambda x: functional.embedding(torch.arange(128, device=x.device), x[0, 0]),
+    lambda x: (x.float().sin(), x.float().cos(), functional.silu(x)),
+    lambda x: ((x.long() - 1).cumsum(-1) == 0).all() & (x != 0).any(),
+    lambda x: (functional.layer_norm(x, [128]), functional.gelu(x), x.softmax(-1).argmax()),
 ]
 
+_warmed: set[torch.device] = set()
 
-def warming_up(weight: torch.Tensor) -> Callable[[int], None]:
-    """Gives a function that takes one step at each call, for a model with weights like `weight`."""
-    steps = iter(_STEPS if weight.is_cuda and weight.is_floating_point() else ())
 
-    def take_step(bytes_left: int) -> None:
-        if bytes_left >= _LEAST_LEFT and (step := next(steps, None)):
-            # A step may lack memory or a kernel for the dtype, and the load does not need it.
-            with contextlib.suppress(RuntimeError), outside():
-                step(torch.zeros(1, 2, 128, 128, dtype=weight.dtype, device=weight.device))
+@contextmanager
+def warming_up(device: torch.device | None) -> Iterator[None]:
+    """Takes steps on `device` until the block ends, if that is a GPU which has had none."""
+    if device is None or device.type != "cuda" or device in _warmed:
+        yield
+        return
+    _warmed.add(device)
+    has_ended = threading.Event()
 
-    return take_step
+    def take_steps() -> None:
+        for step in _STEPS:
+            # A step may lack memory or a kernel, and the load does not need it.
+            with contextlib.suppress(RuntimeError), outside(), torch.cuda.device(device):
+                if not has_ended.is_set():
+                    step(torch.zeros(1, 2, 128, 128, dtype=torch.bfloat16, device=device))
+
+    thread = threading.Thread(target=take_steps, name="tms")
+    thread.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()

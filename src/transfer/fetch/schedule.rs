@@ -1,30 +1,33 @@
-//! The order in which a restore takes its batches.
+//! The order in which a fetch takes its batches.
 #![deny(unsafe_code)]
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::{Batch, Progress, batches};
 use crate::base::error::Result;
-use crate::base::units::{Address, Bytes, Span};
+use crate::base::units::{Address, Span};
+use crate::store::Read;
+use crate::transfer::Progress;
 
-/// The batches of `records` that each fit `slot`. Each is given to `map` just before it is handed out.
+type Batch<'a> = &'a [Read<'a>];
+
+/// Gives each batch's chunks to `map` just before it hands that batch out.
 pub(super) fn scheduled<'a>(
-    records: &'a Batch,
-    slot: Bytes,
-    progress: &Progress,
+    batches: Vec<Batch<'a>>,
+    progress: Option<&Progress>,
     mut map: impl FnMut(Span) -> Result<()>,
-) -> impl Iterator<Item = Result<&'a Batch>> {
-    let mut schedule = Schedule::new(batches(records, slot).collect());
+) -> impl Iterator<Item = Result<Batch<'a>>> {
+    let mut schedule = Schedule::new(batches);
     std::iter::from_fn(move || {
         let batch = schedule.next(progress)?;
-        let mut map_all = || batch.iter().try_for_each(|record| map(record.chunk));
-        Some(progress.require_uncancelled().and_then(|()| map_all()).map(|()| batch))
+        let mut map_all = || batch.iter().try_for_each(|read| map(read.record.chunk));
+        let may_go_on = progress.map_or(Ok(()), Progress::require_uncancelled);
+        Some(may_go_on.and_then(|()| map_all()).map(|()| batch))
     })
 }
 
 /// Hands batches out in order, except that a batch that a thread is waiting for goes first.
 struct Schedule<'a> {
-    batches: Vec<Option<&'a Batch>>,
+    batches: Vec<Option<Batch<'a>>>,
     /// The numbers of the batches to look at next. A number may be here more than once.
     queue: VecDeque<usize>,
     /// The number of each chunk's batch. It is filled when a thread first waits.
@@ -35,14 +38,15 @@ struct Schedule<'a> {
 }
 
 impl<'a> Schedule<'a> {
-    fn new(batches: Vec<&'a Batch>) -> Self {
+    fn new(batches: Vec<Batch<'a>>) -> Self {
         let queue = (0..batches.len()).collect();
         let batches = batches.into_iter().map(Some).collect();
         Self { batches, queue, numbers: BTreeMap::new(), awaited_seen: 0, urgent: 0 }
     }
 
-    fn next(&mut self, progress: &Progress) -> Option<&'a Batch> {
-        for pages in progress.awaited_since(&mut self.awaited_seen) {
+    fn next(&mut self, progress: Option<&Progress>) -> Option<Batch<'a>> {
+        let awaited = progress.map(|progress| progress.awaited_since(&mut self.awaited_seen));
+        for pages in awaited.unwrap_or_default() {
             self.promote(pages);
         }
         loop {
@@ -56,8 +60,9 @@ impl<'a> Schedule<'a> {
     fn promote(&mut self, pages: Span) {
         if self.numbers.is_empty() {
             for (number, batch) in self.batches.iter().enumerate() {
-                self.numbers
-                    .extend(batch.iter().copied().flatten().map(|it| (it.chunk.start, number)));
+                self.numbers.extend(
+                    batch.iter().copied().flatten().map(|read| (read.record.chunk.start, number)),
+                );
             }
         }
         let mut numbers: Vec<_> = self.numbers.range(pages.range()).map(|(_, &it)| it).collect();

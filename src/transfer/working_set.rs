@@ -1,0 +1,148 @@
+//! Bringing the parts of an [`Image`] into memory on its device.
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+
+use super::fetch::{Fetch, decode};
+use super::{Events, Image, Needs, Shape, Transfer};
+use crate::base::error::Result;
+use crate::base::units::{Address, Bytes, Span};
+use crate::driver::{Event, Stream};
+use crate::store::{Read, batches, footprint, with_offsets};
+
+/// What to do with one part.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Path {
+    /// Bring it from the store, and decode it.
+    Stream,
+    /// Bring it from the store, and leave it as it is stored.
+    Cache,
+    /// Decode what an earlier [`Self::Cache`] has put at this address.
+    Unpack(Address),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Load {
+    pub part: usize,
+    pub path: Path,
+    pub to: Address,
+}
+
+/// The memory that an offload has on its device. All of it can be made anew from the image, so a
+/// pause saves none of it.
+pub(crate) struct WorkingSet {
+    pub image: Arc<Image>,
+    /// Where stored bytes wait to be decoded. The CPU has none.
+    pub staging: Span,
+    /// The loads of the parts that stay on the device.
+    pub lasting: Vec<Load>,
+    /// How often the memory has been given up. A thread holds this for reading while it loads.
+    pub generation: RwLock<u64>,
+}
+
+impl WorkingSet {
+    /// Waits for the load that a thread is running, and cancels those that have not begun.
+    pub fn invalidate(&self) {
+        *self.generation.write() += 1;
+    }
+
+    /// Runs the lasting loads, and returns the bytes that they have moved.
+    ///
+    /// # Safety
+    /// The working set is mapped, and nothing else is using it.
+    pub unsafe fn fill(&self) -> Result<Bytes> {
+        // SAFETY: as the caller promises.
+        unsafe { self.run(&self.lasting) }?;
+        Ok(self.lasting.iter().map(|load| self.image.parts[load.part].stored).sum())
+    }
+
+    /// Runs `loads` to their end.
+    ///
+    /// # Safety
+    /// The working set is mapped, and nothing else is using the destinations or the staging.
+    pub(super) unsafe fn run(&self, loads: &[Load]) -> Result<()> {
+        let mut transfer = self.begin()?;
+        for &load in loads {
+            // SAFETY: as the caller promises, and the transfer is gone when we return.
+            unsafe { self.queue(&mut transfer, load, &[]) }?;
+        }
+        transfer.finish()
+    }
+
+    /// A transfer whose staging is the working set's.
+    pub(super) fn begin(&self) -> Result<Transfer> {
+        let needs = Needs { lanes: Shape::MOST_DIRECT_LANES, ..Needs::default() };
+        let mut transfer = Transfer::begin(&self.image.device, needs)?;
+        transfer.stage_in(self.staging, Events::new());
+        Ok(transfer)
+    }
+
+    /// Queues a load that writes to its destination only `after` these events, and returns the events
+    /// behind it.
+    ///
+    /// A lane gets work only behind an event, and all its work lies before the returned events. So during
+    /// a graph capture each lane joins the capture by itself, and none is left dangling at its end.
+    ///
+    /// # Safety
+    /// As for [`Transfer::fetch`].
+    pub(super) unsafe fn queue(
+        &self,
+        transfer: &mut Transfer,
+        load: Load,
+        after: &[Arc<Event>],
+    ) -> Result<Events> {
+        let reads = self.reads(load);
+        let Path::Unpack(from) = load.path else {
+            let (store, keeps_encoding) = (self.image.backup.store(), load.path == Path::Cache);
+            let fetch = Fetch { keeps_encoding, after, ..Fetch::new(store, &reads) };
+            // SAFETY: as the caller promises, and the image never changes.
+            return unsafe { transfer.fetch(fetch, |_| Ok(())) };
+        };
+        let unpack = |(batch, stored)| {
+            let stream = &transfer.kernel_lane(&transfer.lanes).stream;
+            after.iter().try_for_each(|event| stream.wait_for(event))?;
+            // SAFETY: as the caller promises.
+            unsafe { decode(&self.image.device, stream.id(), batch, stored, |_| false) }?;
+            stream.record().map(Arc::new)
+        };
+        launches(&reads, from).map(unpack).collect()
+    }
+
+    /// Queues on `stream` itself the decoding of a part that is cached at `from`.
+    ///
+    /// # Safety
+    /// The working set is mapped, and all other work on the destination lies before `stream`'s end.
+    pub unsafe fn unpack_on(
+        &self,
+        stream: Stream,
+        part: usize,
+        from: Address,
+        to: Address,
+    ) -> Result<()> {
+        let reads = self.reads(Load { part, path: Path::Unpack(from), to });
+        // SAFETY: as the caller promises.
+        launches(&reads, from).try_for_each(|(batch, stored)| unsafe {
+            decode(&self.image.device, stream, batch, stored, |_| false)
+        })
+    }
+
+    fn reads(&self, Load { part, path, to }: Load) -> Vec<Read<'_>> {
+        let part = &self.image.parts[part];
+        let read = |(record, offset)| match path {
+            Path::Cache => Read::all_of(record, to + offset),
+            _ => Read::all_of(record, to + (record.chunk.start - part.home.start)),
+        };
+        with_offsets(&part.records).map(read).collect()
+    }
+}
+
+/// The records of each kernel launch, with the address at which the first of them is cached.
+fn launches<'a>(
+    reads: &'a [Read<'a>],
+    cached_at: Address,
+) -> impl Iterator<Item = (&'a [Read<'a>], Address)> {
+    batches(reads, Bytes::MAX, |_| Bytes::ZERO).scan(cached_at, |stored, batch| {
+        Some((batch, std::mem::replace(stored, *stored + footprint(batch))))
+    })
+}
