@@ -47,44 +47,9 @@ function(compile_as_libtms target)
     UNITY_BUILD_BATCH_SIZE 19)
 endfunction()
 
-add_library(tms SHARED
-  cpp/src/access/arguments.cpp
-  cpp/src/access/graphs.cpp
-  cpp/src/access/methods.cpp
-  cpp/src/access/observer.cpp
-  cpp/src/access/profiler.cpp
-  cpp/src/access/seal.cpp
-  cpp/src/access/storages.cpp
-  cpp/src/adopt.cpp
-  cpp/src/c_api.cpp
-  cpp/src/callbacks.cpp
-  cpp/src/checkpoint/load.cpp
-  cpp/src/checkpoint/save.cpp
-  cpp/src/checkpoint/scratch.cpp
-  cpp/src/copy.cpp
-  cpp/src/cpu_allocator.cpp
-  cpp/src/inspection.cpp
-  cpp/src/offload/begin.cpp
-  cpp/src/offload/handle.cpp
-  cpp/src/offload/loans.cpp
-  cpp/src/offload/weight.cpp
-  cpp/src/ops/access.cpp
-  cpp/src/ops/adoption.cpp
-  cpp/src/ops/checkpoint.cpp
-  cpp/src/ops/control.cpp
-  cpp/src/ops/engines.cpp
-  cpp/src/ops/inspection.cpp
-  cpp/src/ops/offload.cpp
-  cpp/src/ops/package.cpp
-  cpp/src/ops/residency.cpp
-  cpp/src/overlap.cpp
-  cpp/src/pin.cpp
-  cpp/src/python.cpp
-  cpp/src/regions.cpp
-  cpp/src/residency.cpp
-  cpp/src/state.cpp
-  cpp/src/switching.cpp
-  cpp/src/tag_allocator.cpp)
+file(GLOB sources CONFIGURE_DEPENDS cpp/src/*/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/cuda/[^/]*$")
+add_library(tms SHARED ${sources})
 add_library(tms::tms ALIAS tms)
 compile_as_libtms(tms)
 if(TMS_CUDA)

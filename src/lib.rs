@@ -23,11 +23,15 @@ mod transfer;
 
 mod heap;
 
-mod switch;
+mod switching;
 
 mod trace;
 
 mod runtime;
+
+mod loading;
+
+mod ipc;
 
 mod replay;
 
@@ -36,6 +40,8 @@ mod offload;
 mod group;
 
 mod residency;
+
+mod process;
 
 mod ffi;
 
@@ -48,12 +54,14 @@ pub use crate::base::system::headroom::HostRam;
 pub use crate::base::units::{Address, Bytes, Span};
 pub use crate::base::watch::Completion;
 pub use crate::driver::{Class, Gauge, Ledger, Meter};
-pub use crate::heap::{Contents, Segment};
+pub use crate::heap::{Amount, Contents, Segment};
+pub use crate::ipc::{Export, Import, Ipc};
+pub use crate::loading::{Destination, overwrite};
 pub use crate::offload::{Offload, OffloadStats, OffloadTerms, Source};
+pub use crate::process::unordered;
 pub use crate::replay::{Replay, replay};
 pub use crate::residency::{Lease, Occupancy, Owner, PassLease, Readiness, Residency, Terms};
-pub use crate::runtime::core::{Closed, Core, Destination, Freed, Hold, Listener, Route};
-pub use crate::runtime::ipc::{Export, Import};
+pub use crate::runtime::core::{Closed, Core, Freed, Hold, Host, Route, Side, Switch};
 pub use crate::store::View;
-pub use crate::switch::{Pending, Report};
+pub use crate::switching::{Pending, Report};
 pub use crate::trace::{Ending, timeline};

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 fn sources(folder: &Path) -> Vec<PathBuf> {
     let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let all = paths.flat_map(|path| if path.is_dir() { sources(&path) } else { vec![path] });
-    all.filter(|path| path.extension().is_some_and(|it| it == "rs")).collect()
+    all.filter(|path| path.extension().is_some_and(|name| name == "rs")).collect()
 }
 
 /// The layers from the bottom, which is the order in which `lib.rs` declares them.
@@ -32,7 +32,7 @@ fn no_layer_imports_from_above() {
                 // A name that the crate's root exports again would hide the layer that it comes from.
                 let is_allowed = |rest: &str| {
                     let module = rest.split([':', ';']).next();
-                    layers[..=level].iter().any(|it| module == Some(it))
+                    layers[..=level].iter().any(|text| module == Some(text))
                 };
                 let is_test_import = line.trim() == "use super::*;";
                 let is_sound = line.split("crate::").skip(1).all(is_allowed)

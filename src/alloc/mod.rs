@@ -179,7 +179,7 @@ impl AddressAllocator {
     /// Makes the pages within `span` that are wholly withheld vacant, and returns them.
     pub fn vacate(&mut self, span: Span) -> Vec<Span> {
         let pages: Vec<_> =
-            self.withheld().within(span).filter_map(|it| it.round_in(PAGE)).collect();
+            self.withheld().within(span).filter_map(|span| span.round_in(PAGE)).collect();
         for &run in &pages {
             self.withheld.take(run);
             self.vacant.insert(run);

@@ -1,5 +1,6 @@
 //! Units, errors, settings, span sets and the operating system.
 
+pub mod clock;
 pub mod error;
 pub mod ids;
 pub mod policy;

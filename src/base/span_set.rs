@@ -21,7 +21,7 @@ impl SpanSet {
     /// As [`Self::insert`], telling `absorbed` of each run that ceases to exist.
     pub fn insert_merging(&mut self, mut span: Span, mut absorbed: impl FnMut(Span)) -> Span {
         while let Some(run) =
-            self.first_ending(Included(span.start)).filter(|it| it.start <= span.end)
+            self.first_ending(Included(span.start)).filter(|part| part.start <= span.end)
         {
             absorbed(run);
             span = Span::between(span.start.min(run.start), span.end.max(run.end));

@@ -49,7 +49,8 @@ impl Watchers {
     }
 
     pub fn remove(&self, watcher: &Arc<Watcher>) {
-        let stays = |it: &Weak<_>| it.upgrade().is_some_and(|it| !Arc::ptr_eq(&it, watcher));
+        let stays =
+            |weak: &Weak<_>| weak.upgrade().is_some_and(|shared| !Arc::ptr_eq(&shared, watcher));
         self.0.lock().retain(stays);
     }
 

@@ -28,7 +28,7 @@ use crate::base::units::Bytes;
 const SHORTEST: Bytes = Bytes::kib(256);
 
 /// Longer ranges are read in parts.
-const LONGEST: Bytes = Bytes::mib(2);
+const LONGEST: Bytes = Bytes::mib(3);
 
 /// How long there must be no direct read before the cache is filled.
 const QUIET: Duration = Duration::from_millis(200);

@@ -76,7 +76,8 @@ impl File {
     /// The descriptor and the offsets of the data, if all the data is in RAM as it is to be loaded.
     pub(crate) fn data_in_ram(&self) -> Option<(BorrowedFd<'_>, Range<u64>)> {
         let (&Data::Plain(start), len) = (&self.data, self.writes.len()) else { return None };
-        let has_no_holes = self.descriptor.metadata().is_ok_and(|it| it.blocks() * 512 >= len);
+        let has_no_holes =
+            self.descriptor.metadata().is_ok_and(|metadata| metadata.blocks() * 512 >= len);
         (has_no_holes && is_on_tmpfs(&self.descriptor))
             .then(|| (self.descriptor.as_fd(), start..len))
     }

@@ -95,14 +95,17 @@ impl Header {
 
     /// The JSON for `tensors`, which follow each other. Spaces pad it to a multiple of eight bytes.
     pub fn write(tensors: &[Tensor], notes: HashMap<String, String>) -> Result<Vec<u8>> {
-        let info = |it: &Tensor| {
-            let data_offsets = (it.offset as usize, it.offset as usize + it.len.0);
-            (it.name.clone(), TensorInfo { dtype: it.dtype, shape: it.shape.clone(), data_offsets })
+        let info = |tensor: &Tensor| {
+            let data_offsets = (tensor.offset as usize, tensor.offset as usize + tensor.len.0);
+            (
+                tensor.name.clone(),
+                TensorInfo { dtype: tensor.dtype, shape: tensor.shape.clone(), data_offsets },
+            )
         };
         let invalid = |error: &dyn std::fmt::Display| Error::InvalidArgument(error.to_string());
         let metadata = Metadata::new(Some(notes), tensors.iter().map(info).collect());
-        let mut json =
-            serde_json::to_vec(&metadata.map_err(|it| invalid(&it))?).map_err(|it| invalid(&it))?;
+        let mut json = serde_json::to_vec(&metadata.map_err(|error| invalid(&error))?)
+            .map_err(|error| invalid(&error))?;
         json.resize(json.len().next_multiple_of(8), b' ');
         if json.len() as u64 > LONGEST {
             return Err(invalid(&format!("the header would be longer than {LONGEST} bytes")));
@@ -128,5 +131,5 @@ fn begins_like_one(start: &[u8]) -> bool {
 /// What a file that begins with `start` is, if it is of a kind that is often taken for a checkpoint.
 pub(super) fn impostor(start: &[u8]) -> Option<&'static str> {
     let known = IMPOSTORS.iter().find(|(magic, _)| start.trim_ascii_start().starts_with(magic));
-    known.map(|it| it.1).or(matches!(start, [0x80, 2..=5, ..]).then_some(PICKLE))
+    known.map(|kind| kind.1).or(matches!(start, [0x80, 2..=5, ..]).then_some(PICKLE))
 }

@@ -26,7 +26,7 @@ type Shards = BTreeMap<PathBuf, Vec<String>>;
 pub(super) fn shards(path: &Path) -> Result<Shards> {
     if fs::metadata(path).map_err(Error::file(path))?.is_dir() {
         in_folder(path)
-    } else if path.extension().is_some_and(|it| it.eq_ignore_ascii_case("json")) {
+    } else if path.extension().is_some_and(|name| name.eq_ignore_ascii_case("json")) {
         of_index(path)
     } else {
         Ok([(path.into(), Vec::new())].into())
@@ -41,7 +41,9 @@ pub(crate) fn require_all_shards(folder: &Path) -> Result<()> {
     }
     let mut by_series = BTreeMap::<_, Vec<_>>::new();
     for file in ending(&names, ".safetensors") {
-        let key = file.rsplit_once("-of-").and_then(|it| Some((it.0.rsplit_once('-')?.0, it.1)));
+        let key = file
+            .rsplit_once("-of-")
+            .and_then(|halves| Some((halves.0.rsplit_once('-')?.0, halves.1)));
         by_series.entry(key).or_default().push(file);
     }
     let mut shards = by_series.values().filter_map(|files| series_of(files)).flatten();
@@ -50,10 +52,12 @@ pub(crate) fn require_all_shards(folder: &Path) -> Result<()> {
 
 /// The names of a folder's files, in order. A packed file goes by the name of its original.
 fn names_in(folder: &Path) -> Result<BTreeSet<String>> {
-    let entries = fs::read_dir(folder).and_then(|all| all.map(|it| Ok(it?.file_name())).collect());
+    let entries =
+        fs::read_dir(folder).and_then(|all| all.map(|entry| Ok(entry?.file_name())).collect());
     let entries: Vec<_> = entries.map_err(Error::file(folder))?;
     // macOS leaves a file of this kind beside each file that it copies.
-    let names = entries.iter().filter_map(|it| it.to_str()).filter(|it| !it.starts_with("._"));
+    let names =
+        entries.iter().filter_map(|name| name.to_str()).filter(|name| !name.starts_with("._"));
     Ok(names.map(|name| without_ending(name, PACKED).unwrap_or(name).into()).collect())
 }
 
@@ -160,7 +164,7 @@ fn of_index(path: &Path) -> Result<Shards> {
 fn beside(path: &Path, name: &str) -> Result<PathBuf> {
     if !Path::new(name)
         .components()
-        .all(|it| matches!(it, Component::Normal(_) | Component::CurDir))
+        .all(|component| matches!(component, Component::Normal(_) | Component::CurDir))
     {
         return Err(Error::bad_checkpoint(
             path,
@@ -172,7 +176,7 @@ fn beside(path: &Path, name: &str) -> Result<PathBuf> {
 
 /// The file at `path`, or its packed form.
 fn existing_shard(path: PathBuf) -> Result<PathBuf> {
-    let exists = |it: &Path| it.try_exists().map_err(Error::file(it));
+    let exists = |path: &Path| path.try_exists().map_err(Error::file(path));
     let [lower, upper] = [PACKED.into(), PACKED.to_uppercase()].map(|end: String| {
         let mut packed = path.clone();
         packed.as_mut_os_string().push(end);

@@ -18,7 +18,8 @@ pub(crate) fn find_mapped(sources: &[&[u8]], shared: &Files) -> Vec<Option<Locat
     let mut files = BTreeMap::new();
     let mut locate = |source: &&[u8]| {
         let span = Span::of(*source).non_empty()?;
-        let mapping = mappings.get(mappings.partition_point(|it| it.span.end < span.end))?;
+        let mapping =
+            mappings.get(mappings.partition_point(|mapping| mapping.span.end < span.end))?;
         let offset = mapping.offset + span.start.0.checked_sub(mapping.span.start.0)? as u64;
         let open = || File::open(&mapping.path, shared).ok().map(|(file, _)| file);
         let file = files.entry(&mapping.path).or_insert_with(open).clone()?;

@@ -3,6 +3,8 @@
 //! A packed file is a safetensors file whose three tensors hold another safetensors file: that file's
 //! header as it is, its data in packed blocks, and a table of the blocks.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -58,7 +60,7 @@ pub(super) fn pack(block: &[u8]) -> (Row, Vec<u32>) {
 
 /// The container's header, for a file with the header `json` and these blocks.
 pub(super) fn container_header(json: &[u8], rows: &[Row]) -> Result<Vec<u8>> {
-    let lens = [json.len(), rows.last().map_or(0, |it| it.end as usize), size_of_val(rows)];
+    let lens = [json.len(), rows.last().map_or(0, |row| row.end as usize), size_of_val(rows)];
     let tensor = |offset: &mut u64, (name, len): (&str, usize)| {
         let offset = std::mem::replace(offset, *offset + len as u64);
         Some(Tensor {
@@ -71,7 +73,7 @@ pub(super) fn container_header(json: &[u8], rows: &[Row]) -> Result<Vec<u8>> {
     };
     let tensors: Vec<_> = PARTS.into_iter().zip(lens).scan(0, tensor).collect();
     let notes = [VERSION, (CHECKSUM, &format!("{:016x}", xxh3_64(json)))]
-        .map(|it| (it.0.into(), it.1.into()));
+        .map(|note| (note.0.into(), note.1.into()));
     let mut header = Header::write(&tensors, notes.into())?;
     header.resize(CONTAINER_HEADER, b' ');
     Ok(header)
@@ -103,8 +105,9 @@ impl Table {
                 "is packed in version {version:?} of the format; upgrade tms"
             )));
         }
-        let find =
-            |name: &str| container.tensors.iter().find(|it| it.name == name).ok_or_else(damaged);
+        let find = |name: &str| {
+            container.tensors.iter().find(|tensor| tensor.name == name).ok_or_else(damaged)
+        };
         let (header, blocks, table) = (find(PARTS[0])?, find(PARTS[1])?, find(PARTS[2])?);
 
         let mut json = vec![0; header.len.0.min(LONGEST as usize)];
@@ -124,54 +127,61 @@ impl Table {
             bytemuck::cast_slice_mut(&mut rows),
         )?;
         let table = Self { rows, start, len };
-        let is_whole = table.rows.last().map_or(0, |it| it.end) == blocks.len.0 as u64;
-        if !is_whole || !(0..count).all(|block| table.place_of(block).is_some()) {
+        let is_whole = table.rows.last().map_or(0, |row| row.end) == blocks.len.0 as u64;
+        if !is_whole || !(0..count).all(|block| table.is_plausible(block)) {
             return Err(damaged());
         }
         Ok((table, header))
     }
 
-    /// Has `read` bring a block into `stored`, checks it, and unpacks it.
+    /// Has `read` bring `blocks` into `stored` at once, checks them, and unpacks them.
     pub fn unpack(
         &self,
         file: &File,
-        block: usize,
+        blocks: Range<usize>,
         read: impl FnOnce(u64, &mut [u8]) -> Result<()>,
         stored: &mut Vec<u32>,
-    ) -> Result<Vec<u32>> {
-        let damaged = || {
-            let problem = format!("is damaged: block {block} does not match its checksum");
-            if file.is_unchanged() {
-                Error::bad_checkpoint(file.path(), problem)
-            } else {
-                file.changed()
+    ) -> Result<Vec<Vec<u32>>> {
+        let start = self.start_of(blocks.start);
+        stored.resize((self.start_of(blocks.end) - start) as usize / 4, 0);
+        read(self.start + start, bytemuck::cast_slice_mut(stored))?;
+        let unpack = |block| {
+            let [from, to] =
+                [block, block + 1].map(|edge| (self.start_of(edge) - start) as usize / 4);
+            let (stored, Row { code, checksum: expected, .. }) =
+                (&stored[from..to], self.rows[block]);
+            if checksum(code, bytemuck::cast_slice(stored)) != expected {
+                let problem = format!("is damaged: block {block} does not match its checksum");
+                return Err(if file.is_unchanged() {
+                    Error::bad_checkpoint(file.path(), problem)
+                } else {
+                    file.changed()
+                });
+            } else if code == Code::NONE {
+                return Ok(stored.to_vec());
             }
+            let mut plain = vec![0; self.plain_len(block) / 4];
+            codec::unpack(code, stored, &mut plain);
+            Ok(plain)
         };
-        let ((offset, len), row) = (self.place_of(block).ok_or_else(damaged)?, self.rows[block]);
-        stored.resize(len / 4, 0);
-        read(self.start + offset, bytemuck::cast_slice_mut(stored))?;
-        if checksum(row.code, bytemuck::cast_slice(stored)) != row.checksum {
-            return Err(damaged());
-        }
-        if row.code == Code::NONE {
-            return Ok(std::mem::take(stored));
-        }
-        let mut plain = vec![0; self.plain_len(block) / 4];
-        codec::unpack(row.code, stored, &mut plain);
-        Ok(plain)
+        blocks.map(unpack).collect()
+    }
+
+    /// Where a block's stored bytes begin, among the blocks.
+    fn start_of(&self, block: usize) -> u64 {
+        block.checked_sub(1).map_or(0, |before| self.rows[before].end)
     }
 
     fn plain_len(&self, block: usize) -> usize {
         (self.len as usize - block * BLOCK).min(BLOCK).next_multiple_of(UNIT)
     }
 
-    /// The offset and the length of a block's stored bytes, if its row makes sense.
-    fn place_of(&self, block: usize) -> Option<(u64, usize)> {
-        let (row, most) = (self.rows[block], self.plain_len(block));
-        let start = block.checked_sub(1).map_or(0, |before| self.rows[before].end);
-        let len = row.end.checked_sub(start)? as usize;
+    /// Whether a block's row makes sense.
+    fn is_plausible(&self, block: usize) -> bool {
+        let (Row { end, code, .. }, most) = (self.rows[block], self.plain_len(block));
         let least =
-            if row.code == Code::NONE { most } else { row.code.packed_len(Bytes(most), 0)?.0 };
-        ((least..=most).contains(&len) && len.is_multiple_of(UNIT)).then_some((start, len))
+            if code == Code::NONE { Some(Bytes(most)) } else { code.packed_len(Bytes(most), 0) };
+        let lens = least.zip(end.checked_sub(self.start_of(block)).map(|len| len as usize));
+        lens.is_some_and(|(least, len)| (least.0..=most).contains(&len) && len.is_multiple_of(UNIT))
     }
 }

@@ -14,6 +14,9 @@ use crate::base::error::Result;
 /// Sixteen threads can each be at both ends of a run of blocks.
 const MOST_BLOCKS: usize = 32;
 
+/// The blocks of this many bytes are read together.
+const RUN: usize = 2 * BLOCK;
+
 /// One thread's means of reading.
 #[derive(Default)]
 pub struct Reader {
@@ -41,7 +44,7 @@ impl Reader {
     }
 
     /// Fills `bytes` from this offset among the data of `file`.
-    pub fn read(&mut self, file: &Arc<File>, mut offset: u64, mut bytes: &mut [u8]) -> Result<()> {
+    pub fn read(&mut self, file: &Arc<File>, offset: u64, bytes: &mut [u8]) -> Result<()> {
         let Self { direct, stored, blocks } = self;
         let mut read = |offset, bytes: &mut [u8]| match direct {
             Some(direct) => direct.read(file, offset, bytes),
@@ -51,17 +54,23 @@ impl Reader {
             Data::Plain(start) => return read(start + offset, bytes),
             Data::Packed(table) => table,
         };
-        while !bytes.is_empty() {
-            let (number, within) = (offset as usize / BLOCK, offset as usize % BLOCK);
-            let part;
-            (part, bytes) = bytes.split_at_mut(bytes.len().min(BLOCK - within));
-            let block = share_block(&mut blocks.lock(), file, number, part.len());
-            let mut plain = block.lock();
-            if plain.is_empty() {
-                *plain = table.unpack(file, number, &mut read, stored)?;
+        for (bytes, start) in bytes.chunks_mut(RUN).zip((offset as usize..).step_by(RUN)) {
+            let (first, end) = (start / BLOCK, start + bytes.len());
+            let part = |number: usize| start.max(number * BLOCK)..end.min((number + 1) * BLOCK);
+            let share = |number| share_block(&mut blocks.lock(), file, number, part(number).len());
+            let shared: Vec<_> = (first..end.div_ceil(BLOCK)).map(share).collect();
+            let mut plain: Vec<_> = shared.iter().map(|block| block.lock()).collect();
+            let known = plain.iter().take_while(|block| !block.is_empty()).count();
+            let count = plain.iter().rposition(|block| block.is_empty()).map_or(0, |last| last + 1);
+            if known < count {
+                let unpacked =
+                    table.unpack(file, first + known..first + count, &mut read, stored)?;
+                plain[known..].iter_mut().zip(unpacked).for_each(|(block, words)| **block = words);
             }
-            part.copy_from_slice(&bytemuck::cast_slice(&plain)[within..][..part.len()]);
-            offset += part.len() as u64;
+            for (block, part) in plain.iter().zip((first..).map(part)) {
+                let block = &bytemuck::cast_slice(block)[part.start % BLOCK..][..part.len()];
+                bytes[part.start - start..][..part.len()].copy_from_slice(block);
+            }
         }
         Ok(())
     }

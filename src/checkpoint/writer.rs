@@ -50,7 +50,12 @@ impl Writer {
         // Transformers wants to be told which framework has written a file.
         let notes = [("format".into(), "pt".into())].into_iter().chain(notes).collect();
         let json = Header::write(tensors, notes)?;
-        Self::with_header(path, json, tensors.iter().map(|it| it.len.0 as u64).sum(), is_packed)
+        Self::with_header(
+            path,
+            json,
+            tensors.iter().map(|tensor| tensor.len.0 as u64).sum(),
+            is_packed,
+        )
     }
 
     fn with_header(path: &Path, json: Vec<u8>, data_len: u64, is_packed: bool) -> Result<Self> {
@@ -158,7 +163,7 @@ impl Writer {
 }
 
 fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent().filter(|path| !path.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 /// Writes a file again, packed or plain, in steps. Unpacking gives back every byte of the original.

@@ -196,7 +196,7 @@ fn unpack_as<const FORMAT: usize>(base: u32, packed: &[u32], chunk: &mut [u32]) 
             let (mut pending, cursor) = (masks[lane], &mut cursors[(first + lane) % STRANDS]);
             while pending != 0 {
                 let index = pending.trailing_zeros() as usize;
-                let exponent = escapes.get(*cursor as usize).map_or(0, |&it| u32::from(it));
+                let exponent = escapes.get(*cursor as usize).map_or(0, |&byte| u32::from(byte));
                 let shift = (index % per_word) as u32 * format.width + format.mantissa();
                 unit[index / per_word] |= exponent << shift;
                 (pending, *cursor) = (pending & (pending - 1), *cursor + 1);

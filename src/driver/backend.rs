@@ -41,18 +41,40 @@ pub enum Place {
 pub struct Traits {
     /// Every block starts at a multiple of this, and is a multiple of this long. At least 128.
     pub alignment: Bytes,
-    /// The most physical memory worth creating as one piece.
-    pub largest_extent: Bytes,
+    /// What its heaps are to do.
+    pub heap: HeapTraits,
     /// How long the engine that copies to the device is busy with wiping each GiB that is released.
     pub wipe_per_gib: Duration,
     /// The device's memory is the host's: there is no link to cross, and nothing to pin.
     pub is_host: bool,
 }
 
+/// All that differs between the heaps of one back end and those of another.
+#[derive(Clone, Copy, Debug)]
+pub struct HeapTraits {
+    /// The most physical memory worth creating as one piece.
+    pub largest_extent: Bytes,
+    /// The addresses that a heap of large blocks begins with.
+    pub first_reservation: Bytes,
+    /// An idle run this long goes back as soon as it is freed.
+    pub longest_idle: Bytes,
+    /// Memory comes in pieces that run out, and that can be mapped twice or be registered with a network
+    /// card. Otherwise the kernel supplies any page as it is touched.
+    pub has_handles: bool,
+    /// An extent can trade places with a twin in host RAM. Otherwise it is there already.
+    pub has_twins: bool,
+}
+
 impl Traits {
     pub(super) const GPU: Self = Self {
         alignment: Bytes(512),
-        largest_extent: Bytes::gib(1),
+        heap: HeapTraits {
+            largest_extent: Bytes::gib(1),
+            first_reservation: Bytes::gib(64),
+            longest_idle: Bytes::MAX,
+            has_handles: true,
+            has_twins: true,
+        },
         wipe_per_gib: Duration::from_micros(2200),
         is_host: false,
     };

@@ -78,6 +78,11 @@ impl Device {
         }
     }
 
+    /// The device whose streams can copy between this device and `other`.
+    pub fn engine_with<'a>(self: &'a Arc<Self>, other: &'a Arc<Self>) -> &'a Arc<Self> {
+        if self.traits.is_host { other } else { self }
+    }
+
     /// How much more memory the heaps could take.
     pub fn room(&self) -> Bytes {
         let allowance = self.ledger.lock().allowance();

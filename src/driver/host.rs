@@ -8,7 +8,8 @@ use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use super::backend::synchronous_streams;
 use super::{
-    Backend, DeviceId, Handle, PAGE, Place, RESERVATION_UNIT, RawEvent, Stream, Traits, Work,
+    Backend, DeviceId, Handle, HeapTraits, PAGE, Place, RESERVATION_UNIT, RawEvent, Stream, Traits,
+    Work,
 };
 use crate::base::error::{Error, Result};
 use crate::base::system::{headroom, pages, parallel};
@@ -22,13 +23,16 @@ impl Backend for HostBackend {
     synchronous_streams!();
 
     fn traits(&self) -> Traits {
-        // Mappings cost the kernel next to nothing, and small ones let every free page go back.
-        Traits {
-            alignment: Bytes(128),
+        let heap = HeapTraits {
+            // Mappings cost the kernel next to nothing, and small ones let every free page go back.
             largest_extent: PAGE,
-            wipe_per_gib: Duration::ZERO,
-            is_host: true,
-        }
+            first_reservation: RESERVATION_UNIT,
+            // It is what `malloc` would keep.
+            longest_idle: Bytes::mib(32),
+            has_handles: false,
+            has_twins: false,
+        };
+        Traits { alignment: Bytes(128), heap, wipe_per_gib: Duration::ZERO, is_host: true }
     }
 
     fn available(&self) -> Bytes {

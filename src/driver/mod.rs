@@ -12,7 +12,9 @@ mod stream;
 
 use std::sync::Arc;
 
-pub use self::backend::{Backend, Handle, Place, RESERVATION_UNIT, RawEvent, Traits, Work};
+pub use self::backend::{
+    Backend, Handle, HeapTraits, Place, RESERVATION_UNIT, RawEvent, Traits, Work,
+};
 pub(crate) use self::capture::NoCapture;
 use self::cuda::CudaBackend;
 pub(crate) use self::device::{Device, distinct};

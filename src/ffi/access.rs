@@ -4,8 +4,8 @@ use super::boundary::enter;
 use super::bridge;
 use crate::base::error::Result;
 use crate::base::units::{Address, Bytes, Span};
+use crate::process::{self, Owned};
 use crate::runtime::core;
-use crate::runtime::process::{self, Owned};
 
 pub(super) fn closed(tag: &str) -> bridge::Closed {
     let core::Closed { ranges, spans } = process::core().closed(tag);

@@ -8,12 +8,12 @@ use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Class, DeviceId, Gauge, Ledger, Stream};
 use crate::heap::Segment;
 use crate::pages::directory;
+use crate::process;
+use crate::process::regions;
 use crate::runtime::core::{Freed, Route};
-use crate::runtime::process;
-use crate::runtime::process::regions;
 
 pub(super) fn probe(device: i16) -> Result<()> {
-    enter(|core| core.probe(DeviceId::from_index(device)))
+    enter(|core| core.device(DeviceId::from_index(device)).map(drop))
 }
 
 pub(super) fn allocate(device: i16, stream: usize, len: usize) -> Result<bridge::Block> {
@@ -61,7 +61,7 @@ pub(super) fn allocate_segment(route: &Route, device: i16, len: usize) -> Result
 }
 
 pub(super) fn rounded(device: i16, len: usize) -> usize {
-    process::core().rounded(DeviceId::from_index(device), Bytes(len)).map_or(len, |it| it.0)
+    process::core().rounded(DeviceId::from_index(device), Bytes(len)).map_or(len, |len| len.0)
 }
 
 pub(super) fn is_claimed(address: usize) -> bool {
@@ -152,21 +152,31 @@ pub(super) fn segments(device: i16) -> Result<Vec<bridge::Segment>> {
 }
 
 /// # Safety
-/// As for [`crate::Core::pin`].
+/// As for [`process::Pins::pin`].
 pub(super) unsafe fn pin(device: i16, start: usize, len: usize) -> Result<()> {
     // SAFETY: as the caller promises.
     enter(|core| unsafe {
-        core.pin(DeviceId::from_index(device), Span::new(Address(start), Bytes(len)))
+        process::pins().pin(
+            core,
+            DeviceId::from_index(device),
+            Span::new(Address(start), Bytes(len)),
+        )
     })
 }
 
 pub(super) fn is_pinned(address: usize) -> bool {
-    process::core().is_pinned(Address(address))
+    process::pins().is_pinned(Address(address))
 }
 
 pub(super) fn unpin(start: usize, users: &[i16]) -> Result<()> {
     let users: Vec<_> = users.iter().copied().map(DeviceId::from_index).collect();
-    enter(|core| if process::is_exiting() { Ok(()) } else { core.unpin(Address(start), &users) })
+    enter(|core| {
+        if process::is_exiting() {
+            Ok(())
+        } else {
+            process::pins().unpin(core, Address(start), &users)
+        }
+    })
 }
 
 impl From<Gauge> for bridge::Gauge {

@@ -9,8 +9,8 @@ use super::bridge::{self, Failure, Host, Listener};
 use crate::base::error::{Error, Result, contain_panic, log_panic};
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{DeviceId, Devices};
+use crate::process;
 use crate::runtime::core::{self, Core};
-use crate::runtime::process;
 
 thread_local! {
     static LAST_FAILURE: Cell<Failure> = const { Cell::new(Failure::Other) };
@@ -61,7 +61,7 @@ pub(super) fn path_of(bytes: &[u8]) -> &Path {
 // SAFETY: `host.h` requires it of every implementation.
 unsafe impl Sync for Host {}
 
-impl process::Host for &'static Host {
+impl core::Host for &'static Host {
     fn reclaim(&self, device: DeviceId) {
         if device != DeviceId::Cpu {
             Host::reclaim(self, device.index());
@@ -71,7 +71,9 @@ impl process::Host for &'static Host {
     fn settle(&self) {
         Host::settle(self);
     }
+}
 
+impl process::Allocator for &'static Host {
     fn is_filling_a_pool(&self) -> bool {
         Host::is_filling_a_pool(self)
     }
@@ -82,13 +84,13 @@ impl process::Host for &'static Host {
 }
 
 pub(super) fn set_host(host: &'static Host) {
-    process::set_host(host);
+    process::set_allocator(host);
 }
 
 // SAFETY: `host.h` requires it of every implementation.
 unsafe impl Sync for Listener {}
 
-impl core::Listener for &'static Listener {
+impl core::Host for &'static Listener {
     fn reseal(&self, tag: &str) {
         cxx::let_cxx_string!(tag = tag);
         Listener::reseal(self, &tag);

@@ -9,12 +9,14 @@ use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes};
 use crate::checkpoint::{self, Dtype, Tensor};
 use crate::driver::{DeviceId, Stream};
-use crate::runtime::core::Destination;
+use crate::loading::Destination;
+use crate::process;
+use crate::store;
 
 impl bridge::Destination<'_> {
     fn get(&self) -> Destination<'_> {
         let (device, stream) = (DeviceId::from_index(self.device), Stream(self.stream));
-        Destination { tag: self.tag, device, stream }
+        Destination { core: process::core(), tag: self.tag, device, stream }
     }
 }
 
@@ -30,7 +32,7 @@ pub(super) fn place_checkpoint(
             start: start.unwrap_or_default().0,
             len: len.0,
         };
-    let placed = enter(|core| core.place_checkpoint(path_of(path), to.get()))?;
+    let placed = enter(|_| to.get().place_checkpoint(path_of(path)))?;
     Ok(placed.into_iter().map(convert).collect())
 }
 
@@ -41,7 +43,7 @@ pub(super) unsafe fn place_mapped(
     to: &bridge::Destination<'_>,
 ) -> Result<Vec<usize>> {
     // SAFETY: as the caller promises.
-    let placed = enter(|core| core.place_mapped(&unsafe { slices(sources) }, to.get()))?;
+    let placed = enter(|_| to.get().place_mapped(&unsafe { slices(sources) }))?;
     Ok(placed.into_iter().map(|start| start.unwrap_or_default().0).collect())
 }
 
@@ -52,7 +54,7 @@ pub(super) unsafe fn place_copies(
     to: &bridge::Destination<'_>,
 ) -> Result<Vec<usize>> {
     // SAFETY: as the caller promises.
-    let placed = enter(|core| core.place_copies(&unsafe { slices(sources) }, to.get()))?;
+    let placed = enter(|_| to.get().place_copies(&unsafe { slices(sources) }))?;
     Ok(placed.into_iter().map(|start| start.0).collect())
 }
 
@@ -60,14 +62,15 @@ pub(super) unsafe fn place_copies(
 /// As for [`place_mapped`].
 unsafe fn slices(spans: &[bridge::Span]) -> Vec<&[u8]> {
     // SAFETY: as the caller promises.
-    let slice = |it: &bridge::Span| unsafe {
-        std::slice::from_raw_parts(Address(it.start).as_ptr(), it.len)
+    let slice = |span: &bridge::Span| unsafe {
+        std::slice::from_raw_parts(Address(span.start).as_ptr(), span.len)
     };
     spans.iter().map(slice).collect()
 }
 
 pub(super) fn map_scratch(len: usize) -> Result<usize> {
-    enter(|core| core.map_scratch(Bytes(len))).map(|start| start.0)
+    enter(|core| store::map_scratch(&core.settings().disk_directory(), Bytes(len)))
+        .map(|start| start.0)
 }
 
 pub(super) fn require_all_shards(folder: &[u8]) -> Result<()> {
@@ -84,7 +87,7 @@ pub(super) fn begin_converting(
 ) -> Result<Box<Conversion>> {
     let action = if packs { "pack a checkpoint" } else { "unpack a checkpoint" };
     during(action, || checkpoint::Conversion::new(path_of(source), path_of(target), packs))
-        .map(|it| Box::new(Conversion(it, action)))
+        .map(|conversion| Box::new(Conversion(conversion, action)))
 }
 
 impl Conversion {
@@ -102,24 +105,24 @@ pub(super) fn begin_saving(
     is_packed: bool,
 ) -> Result<Box<Writer>> {
     let mut end = 0;
-    let convert = |it: &bridge::Stored| {
+    let convert = |stored: &bridge::Stored| {
         let dtype: std::result::Result<_, serde::de::value::Error> =
-            Dtype::deserialize(it.dtype.as_str().into_deserializer());
+            Dtype::deserialize(stored.dtype.as_str().into_deserializer());
         let dtype = dtype.map_err(|error| Error::Internal(error.to_string()))?;
         let offset = end;
-        end += it.len as u64;
+        end += stored.len as u64;
         Ok(Tensor {
-            name: it.name.clone(),
+            name: stored.name.clone(),
             dtype,
-            shape: it.shape.clone(),
+            shape: stored.shape.clone(),
             offset,
-            len: Bytes(it.len),
+            len: Bytes(stored.len),
         })
     };
     let tensors: Result<Vec<_>> = tensors.iter().map(convert).collect();
     let notes = notes.iter().map(|note| (note.key.clone(), note.value.clone()));
     saving(|| checkpoint::Writer::create(path_of(path), &tensors?, notes, is_packed))
-        .map(|it| Box::new(Writer(it)))
+        .map(|writer| Box::new(Writer(writer)))
 }
 
 impl Writer {

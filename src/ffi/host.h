@@ -24,7 +24,7 @@ class Host {
   virtual void refresh_regions() const noexcept = 0;
 };
 
-/// Hears of switches, as `Listener` in the core says. It lives as long as the process.
+/// Hears of switches, as `Host` in the core says. It lives as long as the process.
 class Listener {
  public:
   virtual ~Listener() = default;

@@ -8,7 +8,7 @@ use super::boundary::{enter, figures, path_of};
 use super::bridge;
 use crate::base::error::{MISUSE, Result};
 use crate::base::system::headroom;
-use crate::runtime::process::log;
+use crate::process::log;
 use crate::trace::{self, Ending};
 
 pub(super) fn stats(tag: &str) -> Result<Vec<bridge::Figure>> {

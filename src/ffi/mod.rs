@@ -11,21 +11,21 @@ mod blocks;
 mod boundary;
 mod checkpoints;
 mod inspection;
+mod ipc;
 mod offload;
 mod preload;
 mod regions;
 mod residency;
-mod sharing;
 mod switching;
 mod tags;
 
 #[allow(clippy::wildcard_imports, reason = "the bridge below names every one")]
 use self::{
-    access::*, blocks::*, boundary::*, checkpoints::*, inspection::*, offload::*, regions::*,
-    residency::*, sharing::*, switching::*, tags::*,
+    access::*, blocks::*, boundary::*, checkpoints::*, inspection::*, ipc::*, offload::*,
+    regions::*, residency::*, switching::*, tags::*,
 };
+use crate::process::completions::take as take_completions;
 use crate::runtime::core::Route;
-use crate::runtime::process::completions::take as take_completions;
 
 #[cxx::bridge(namespace = "tms::core")]
 mod bridge {
@@ -98,6 +98,17 @@ mod bridge {
         idle_seconds: f64,
         host_budget: usize,
         is_partial: bool,
+    }
+
+    /// As in [`crate::Switch`]. The amount counts only if `is_partial`.
+    struct Switch<'a> {
+        pause: &'a [&'a str],
+        pauses_all: bool,
+        resume: &'a [&'a str],
+        resumes_all: bool,
+        is_partial: bool,
+        amount: usize,
+        discarded: &'a [Span],
     }
 
     /// Where new paused blocks go.
@@ -310,14 +321,8 @@ mod bridge {
     extern "Rust" {
         type Pending;
 
-        fn pause(tags: &[&str]) -> Result<Report>;
-        fn resume(tags: &[&str]) -> Result<Report>;
-        fn swap(pause: &[&str], resume: &[&str]) -> Result<Report>;
-        fn resume_async(tags: &[&str]) -> Result<Box<Pending>>;
-        fn pause_async(tags: &[&str]) -> Result<Box<Pending>>;
-        fn pause_part(tags: &[&str], len: usize) -> Result<Report>;
-        fn pause_discarding(tags: &[&str], spans: &[Span]) -> Result<Report>;
-        fn swap_async(pause: &[&str], resume: &[&str]) -> Result<Box<Pending>>;
+        fn run_switch(request: &Switch) -> Result<Report>;
+        fn start_switch(request: &Switch) -> Result<Box<Pending>>;
         fn wake(tags: &[&str]) -> Result<Box<Pending>>;
         fn needs_waking(tag: &str) -> bool;
         fn set_order(spans: &[Span]);

@@ -6,7 +6,7 @@ use crate::base::error::{Error, Result, log_panic};
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{DeviceId, Stream};
 use crate::offload::{self, OffloadTerms, Source};
-use crate::runtime::process::{self, Owned};
+use crate::process::{self, Owned};
 
 pub(super) struct Offload(Owned<offload::Offload>);
 
@@ -18,9 +18,9 @@ pub(super) unsafe fn open_offload(
     terms: &bridge::OffloadTerms,
 ) -> Result<Box<Offload>> {
     process::watch_exit_again();
-    let source = |it: &bridge::Source| Source {
-        span: Span::new(Address(it.start), Bytes(it.len)),
-        device: DeviceId::from_index(it.device),
+    let source = |source: &bridge::Source| Source {
+        span: Span::new(Address(source.start), Bytes(source.len)),
+        device: DeviceId::from_index(source.device),
     };
     let sources: Vec<_> = sources.iter().map(source).collect();
     let companions: Vec<_> = terms.companions.iter().copied().map(Bytes).collect();

@@ -11,9 +11,9 @@ use crate::base::error::{Error, Result, contain_panic};
 use crate::base::policy::BackupKind;
 use crate::base::units::{Address, Bytes};
 use crate::driver::DeviceId;
-use crate::runtime::core::{Core, Route};
-use crate::runtime::process;
-use crate::runtime::process::regions::{self, RegionSettings};
+use crate::process::regions::{self, RegionSettings};
+use crate::process::{self, unordered};
+use crate::runtime::core::{Core, Route, Switch};
 
 thread_local! {
     static ERROR: RefCell<CString> = RefCell::default();
@@ -88,7 +88,7 @@ extern "C" fn tms_core_allocate(device: c_int, len: usize, start: &mut usize) ->
         let Some(route) = regions::route(device, Route::clone) else { return Ok(()) };
         process::watch_exit_again();
         core.prelude()?;
-        core.allocate_unordered(&route, device, Bytes(len)).map(|block| *start = block.0)
+        unordered::allocate(core, &route, device, Bytes(len)).map(|block| *start = block.0)
     })
 }
 
@@ -100,7 +100,7 @@ extern "C" fn tms_core_owns(address: usize) -> bool {
 #[unsafe(no_mangle)]
 extern "C" fn tms_core_free(start: usize) -> c_int {
     // At exit the memory leaks.
-    status(|core| core.prelude().map_or(Ok(()), |()| core.free_unordered(Address(start))))
+    status(|core| core.prelude().map_or(Ok(()), |()| unordered::free(core, Address(start))))
 }
 
 #[unsafe(no_mangle)]
@@ -123,7 +123,8 @@ unsafe extern "C" fn tms_core_switch(pauses: bool, tag: *const c_char) -> c_int 
         process::launch()?;
         core.prelude()?;
         let tag = Some(utf8(tag)?).filter(|tag| !tag.is_empty());
-        if pauses { core.pause(tag.as_slice()) } else { core.resume(tag.as_slice()) }.map(drop)
+        let switch = if pauses { Switch::pause } else { Switch::resume };
+        core.switch(switch(tag.as_slice())).map(drop)
     })
 }
 

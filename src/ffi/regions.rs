@@ -6,13 +6,13 @@ use crate::base::error::{MISUSE, Result};
 use crate::base::policy::{BackupKind, Policy};
 use crate::base::units::Address;
 use crate::driver::DeviceId;
-use crate::runtime::core::Route;
-use crate::runtime::process;
-use crate::runtime::process::regions::{self, Region};
-pub(super) use crate::runtime::process::regions::{
+use crate::process;
+use crate::process::regions::{self, Region};
+pub(super) use crate::process::regions::{
     are_any_open as are_any_regions_open, close as close_region, current as current_regions,
     is_open as is_region_open, join as join_region, set_suspended as set_region_suspended,
 };
+use crate::runtime::core::Route;
 
 pub(super) fn parse_backup(name: &str) -> Result<bridge::Backup> {
     enter(|_| name.parse::<BackupKind>()).map(Into::into)

@@ -7,8 +7,8 @@ use super::bridge;
 use crate::base::error::Result;
 use crate::base::units::Bytes;
 use crate::group;
+use crate::process::{self, Owned, completions};
 use crate::residency::{self, Owner, Readiness, Terms};
-use crate::runtime::process::{self, Owned, completions};
 
 pub(super) struct Residency(Owned<residency::Residency>);
 
@@ -63,7 +63,7 @@ impl Residency {
         let owner = if task == 0 { Owner::this_thread() } else { Owner::Task(task) };
         let readiness = if is_early { Readiness::Arriving } else { Readiness::Resident };
         enter(|_| self.0.get()?.request(tags, owner, readiness))
-            .map(|it| Box::new(Lease(Owned::new(it))))
+            .map(|lease| Box::new(Lease(Owned::new(lease))))
     }
 
     pub(super) fn prefetch(&self, tags: &[&str]) -> Result<()> {

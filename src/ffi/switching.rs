@@ -7,42 +7,35 @@ use super::bridge;
 use crate::base::error::Result;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{DeviceId, Stream};
-use crate::runtime::core::Core;
-use crate::runtime::process::{self, Owned, completions};
-use crate::switch::{self, Report};
+use crate::heap::Amount;
+use crate::loading;
+use crate::process::{self, Owned, completions};
+use crate::runtime::core::{Core, Side, Switch};
+use crate::switching::{self, Report};
 
-pub(super) fn pause(tags: &[&str]) -> Result<bridge::Report> {
-    // A malformed variable has left uncaptured what was meant to be paused.
-    enter(|core| process::launch().and_then(|_| core.pause(tags))).map(Into::into)
+pub(super) fn run_switch(switch: &bridge::Switch<'_>) -> Result<bridge::Report> {
+    enter(|core| switch.translate(|switch| core.switch(switch))).map(Into::into)
 }
 
-pub(super) fn pause_part(tags: &[&str], len: usize) -> Result<bridge::Report> {
-    enter(|core| process::launch().and_then(|_| core.pause_part(tags, Bytes(len)))).map(Into::into)
+pub(super) fn start_switch(switch: &bridge::Switch<'_>) -> Result<Box<Pending>> {
+    start(|core| Ok(vec![switch.translate(|switch| core.switch_async(switch))?]))
 }
 
-pub(super) fn pause_discarding(tags: &[&str], spans: &[bridge::Span]) -> Result<bridge::Report> {
-    let spans: Vec<_> = spans.iter().copied().map(Span::from).collect();
-    enter(|core| core.pause_discarding(tags, &spans)).map(Into::into)
-}
-
-pub(super) fn resume(tags: &[&str]) -> Result<bridge::Report> {
-    enter(|core| core.resume(tags)).map(Into::into)
-}
-
-pub(super) fn swap(pause: &[&str], resume: &[&str]) -> Result<bridge::Report> {
-    enter(|core| core.swap(pause, resume)).map(Into::into)
-}
-
-pub(super) fn resume_async(tags: &[&str]) -> Result<Box<Pending>> {
-    start(|core| Ok(vec![core.resume_async(tags)?]))
-}
-
-pub(super) fn pause_async(tags: &[&str]) -> Result<Box<Pending>> {
-    start(|core| process::launch().and_then(|_| Ok(vec![core.pause_async(tags)?])))
-}
-
-pub(super) fn swap_async(pause: &[&str], resume: &[&str]) -> Result<Box<Pending>> {
-    start(|core| Ok(vec![core.swap_async(pause, resume)?]))
+impl bridge::Switch<'_> {
+    fn translate<T>(&self, run: impl FnOnce(Switch<'_>) -> Result<T>) -> Result<T> {
+        if self.pauses_all || !self.pause.is_empty() {
+            // A malformed variable has left uncaptured what was meant to be paused.
+            process::launch()?;
+        }
+        let side = |is_all, tags| if is_all { Side::All } else { Side::Named(tags) };
+        let discarded: Vec<_> = self.discarded.iter().copied().map(Span::from).collect();
+        run(Switch {
+            pause: side(self.pauses_all, self.pause),
+            amount: if self.is_partial { Amount::Live(Bytes(self.amount)) } else { Amount::All },
+            discarded: &discarded,
+            resume: side(self.resumes_all, self.resume),
+        })
+    }
 }
 
 pub(super) fn wake(tags: &[&str]) -> Result<Box<Pending>> {
@@ -60,12 +53,15 @@ pub(super) fn set_order(spans: &[bridge::Span]) {
 pub(super) fn wait_for_span(span: bridge::Span, device: i16, stream: usize) -> Result<()> {
     let (span, stream) = (Span::from(span), stream_on(device, stream));
     enter(|core| {
-        core.resume_of(span.start).map_or(Ok(()), |it| core.wait_for(&it, Some(&[span]), stream))
+        core.resume_of(span.start)
+            .map_or(Ok(()), |pending| core.wait_for(&pending, Some(&[span]), stream))
     })
 }
 
 pub(super) fn wait_for_resume(address: usize) -> Result<()> {
-    enter(|core| core.resume_of(Address(address)).map_or(Ok(()), |it| it.wait().map(drop)))
+    enter(|core| {
+        core.resume_of(Address(address)).map_or(Ok(()), |pending| pending.wait().map(drop))
+    })
 }
 
 pub(super) fn overwrite_async(
@@ -73,9 +69,10 @@ pub(super) fn overwrite_async(
     copies: &[bridge::Copy],
     preloads: bool,
 ) -> Result<Box<Pending>> {
-    let copy = |it: &bridge::Copy| (Span::new(Address(it.from), Bytes(it.len)), Address(it.to));
+    let copy =
+        |copy: &bridge::Copy| (Span::new(Address(copy.from), Bytes(copy.len)), Address(copy.to));
     start(|core| {
-        Ok(vec![core.overwrite_async(tag, copies.iter().map(copy).collect(), preloads)?])
+        Ok(vec![loading::overwrite(core, tag, copies.iter().map(copy).collect(), preloads)?])
     })
 }
 
@@ -89,31 +86,32 @@ fn start(switches: impl FnOnce(&Arc<Core>) -> Result<Switches>) -> Result<Box<Pe
 
 /// The CPU has no streams, so the caller waits.
 fn stream_on(device: i16, stream: usize) -> Option<(DeviceId, Stream)> {
-    Some((DeviceId::from_index(device), Stream(stream))).filter(|it| it.0 != DeviceId::Cpu)
+    Some((DeviceId::from_index(device), Stream(stream))).filter(|pair| pair.0 != DeviceId::Cpu)
 }
 
-type Switches = Vec<Arc<switch::Pending>>;
+type Switches = Vec<Arc<switching::Pending>>;
 
 /// Any number of switches, which are waited for together.
 pub(super) struct Pending(Owned<Switches>);
 
 impl Pending {
     pub(super) fn is_done(&self) -> Result<bool> {
-        enter(|_| Ok(self.0.get()?.iter().all(|it| it.is_done())))
+        enter(|_| Ok(self.0.get()?.iter().all(|pending| pending.is_done())))
     }
 
     pub(super) fn cancel(&self) -> Result<()> {
-        enter(|_| self.0.get().map(|switches| switches.iter().for_each(|it| it.cancel())))
+        enter(|_| self.0.get().map(|switches| switches.iter().for_each(|pending| pending.cancel())))
     }
 
     pub(super) fn outstanding(&self) -> Result<usize> {
-        let left = |it: &Arc<switch::Pending>| it.progress.outstanding().map(|len| len.0);
+        let left =
+            |pending: &Arc<switching::Pending>| pending.progress.outstanding().map(|len| len.0);
         enter(|_| Ok(self.0.get()?.iter().map(left).sum::<Option<_>>().unwrap_or(usize::MAX)))
     }
 
     pub(super) fn wait(&self) -> Result<bridge::Report> {
-        let add = |sum: Report, it: &Arc<switch::Pending>| {
-            let Report { bytes, copied, duration } = it.wait()?;
+        let add = |sum: Report, pending: &Arc<switching::Pending>| {
+            let Report { bytes, copied, duration } = pending.wait()?;
             let duration = duration.max(sum.duration);
             Ok(Report { bytes: sum.bytes + bytes, copied: sum.copied + copied, duration })
         };
@@ -132,7 +130,9 @@ impl Pending {
 
     pub(super) fn hold(&self, device: i16, stream: usize) -> Result<()> {
         let stream = stream_on(device, stream);
-        enter(|core| self.0.get()?.iter().try_for_each(|it| core.wait_for(it, None, stream)))
+        enter(|core| {
+            self.0.get()?.iter().try_for_each(|pending| core.wait_for(pending, None, stream))
+        })
     }
 }
 

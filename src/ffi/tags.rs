@@ -8,7 +8,7 @@ use crate::base::error::Result;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{DeviceId, Stream};
 use crate::heap::Contents;
-use crate::runtime::process::{self, Owned};
+use crate::process::{self, Owned};
 use crate::store;
 
 pub(super) fn tags() -> Vec<String> {
@@ -43,7 +43,8 @@ pub(super) fn contents(start: usize, len: usize) -> bridge::Contents {
 /// # Safety
 /// As for [`crate::Core::read`].
 pub(super) unsafe fn read(copies: &[bridge::Copy], device: i16, stream: usize) -> Result<()> {
-    let convert = |it: &bridge::Copy| (Span::new(Address(it.from), Bytes(it.len)), Address(it.to));
+    let convert =
+        |copy: &bridge::Copy| (Span::new(Address(copy.from), Bytes(copy.len)), Address(copy.to));
     let copies: Vec<_> = copies.iter().map(convert).collect();
     // SAFETY: as the caller promises.
     enter(|core| unsafe { core.read(&copies, DeviceId::from_index(device), Stream(stream)) })
@@ -72,7 +73,7 @@ pub(super) fn set_packing(name: &str) -> Result<()> {
 
 pub(super) fn prefer_whole_blocks() {
     process::core()
-        .set_whole_blocks(process::launch().is_ok_and(|it| it.whole_blocks != Some(false)));
+        .set_whole_blocks(process::launch().is_ok_and(|launch| launch.whole_blocks != Some(false)));
 }
 
 pub(super) struct View(Owned<Option<Arc<store::View>>>);

@@ -6,30 +6,33 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::folder::{self, Folder, Found};
-use super::{Group, PING_PERIOD, Peer, Record, TagRecord, Wanted};
+use super::folder::{self, Folder};
+use super::record::Header;
+use super::{Group, PING_PERIOD, Peer, Record, Sighting, TagRecord, Wanted};
 use crate::base::error::{Error, Result};
 use crate::base::units::Bytes;
 use crate::base::watch::Watcher;
 
+type Members = Vec<(Header, Sighting)>;
+
 /// This user's groups, by their names and devices.
-fn groups() -> Result<BTreeMap<(String, String), Vec<Found>>> {
+fn groups() -> Result<BTreeMap<(String, String), Members>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for member in Folder::find(&folder::user_prefix())? {
-        let key = (member.header.group.clone(), member.header.device.clone());
-        groups.entry(key).or_default().push(member);
+    for (header, member) in Folder::find(&folder::user_prefix())? {
+        let key = (header.group.clone(), header.device.clone());
+        groups.entry(key).or_default().push((header, member));
     }
     Ok(groups)
 }
 
 /// Every group of this user's, with its processes and their tags.
 pub(crate) fn describe_groups() -> Result<String> {
-    let tag = |it: &TagRecord| json!({"tag": it.name, "bytes": it.bytes, "leases": it.leases, "waiting": it.waiters});
-    let process = |Found { header, record, .. }: &Found| json!({"pid": header.pid, "tags": record.tags.iter().map(tag).collect::<Value>()});
-    let group = |((name, device), mut members): (_, Vec<Found>)| {
-        members.sort_by_key(|it| it.header.pid);
+    let tag = |tag: &TagRecord| json!({"tag": tag.name, "bytes": tag.bytes, "leases": tag.leases, "waiting": tag.waiters});
+    let process = |(_, Sighting { pid, record, .. }): &(_, _)| json!({"pid": pid, "tags": record.tags.iter().map(tag).collect::<Value>()});
+    let group = |((name, device), mut members): (_, Members)| {
+        members.sort_by_key(|(header, _)| header.pid);
         let processes: Value = members.iter().map(process).collect();
-        let budget = members[0].header.budget;
+        let budget = members[0].0.budget;
         json!({"group": name, "device": device, "budget_bytes": budget, "processes": processes})
     };
     Ok(groups()?.into_iter().map(group).collect::<Value>().to_string())
@@ -47,7 +50,7 @@ pub(crate) fn evict_groups(name: &str) -> Result<String> {
     }
     for ((_, device), members) in named {
         let watcher = Arc::<Watcher>::default();
-        let group = Group::join(name, device.clone(), members[0].header.budget, watcher.clone())?;
+        let group = Group::join(name, device.clone(), members[0].0.budget, watcher.clone())?;
         outcomes.append(&mut evict(group, &watcher)?);
     }
     Ok(Value::from(outcomes).to_string())
@@ -57,9 +60,9 @@ pub(crate) fn evict_groups(name: &str) -> Result<String> {
 fn evict(mut group: Group, watcher: &Watcher) -> Result<Vec<Value>> {
     group.look()?;
     let mut pending = Vec::new();
-    for peer in group.peers() {
+    for peer in &group.peers.all {
         for tag in peer.record.tags.iter().filter(|tag| tag.bytes > Bytes::ZERO) {
-            let (member, down_to) = (peer.id().clone(), Some(Bytes::ZERO));
+            let (member, down_to) = (peer.id.clone(), Some(Bytes::ZERO));
             let row =
                 json!({"pid": peer.pid, "tag": tag.name, "bytes": tag.bytes, "problem": null});
             pending.push((Wanted { member, tag: tag.name.clone(), down_to }, row));
@@ -68,7 +71,7 @@ fn evict(mut group: Group, watcher: &Watcher) -> Result<Vec<Value>> {
     let mut outcomes = Vec::new();
     loop {
         pending.retain_mut(|(wanted, row)| {
-            let peer = group.peers().iter().find(|peer| *peer.id() == wanted.member);
+            let peer = group.peers.all.iter().find(|peer| peer.id == wanted.member);
             let outcome = peer.map_or(Ok(true), |peer| has_evicted(peer, &wanted.tag));
             let is_pending = outcome == Ok(false);
             row["problem"] = outcome.err().into();
@@ -80,7 +83,7 @@ fn evict(mut group: Group, watcher: &Watcher) -> Result<Vec<Value>> {
         }
         let wanted = pending.iter().map(|(wanted, _)| wanted.clone()).collect();
         let record = Record { wanted, is_waiting: true, ..Record::default() };
-        if record == *group.record() {
+        if record == group.peers.published {
             watcher.wait(PING_PERIOD);
         } else {
             group.publish(record)?;

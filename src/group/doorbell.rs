@@ -82,7 +82,7 @@ impl Doorbell {
         let _ = futex::wake(rings, futex::Flags::empty(), 1);
     }
 
-    /// Notes a look, and returns since when it was owed. An owner that `polls` owes the next at once.
+    /// As [`super::Medium::acknowledge`].
     pub fn acknowledge(&self, polls: bool) -> Option<Stamp> {
         let next = if polls { Stamp::now().0 } else { NOT_OWED };
         stamp(self.counters().owed_since.swap(next, SeqCst))

@@ -8,7 +8,6 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags, open, openat, renameat};
 use rustix::process::geteuid;
@@ -16,7 +15,8 @@ use serde::de::IgnoredAny;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::doorbell::Doorbell;
-use super::record::{Header, Record, Stamp, VERSION};
+use super::record::{Header, VERSION};
+use super::{MemberId, Record, Sighting};
 use crate::base::error::{Error, Result};
 use crate::base::system::random;
 
@@ -36,17 +36,8 @@ pub(super) fn group_prefix(Header { group, device, .. }: &Header) -> String {
 }
 
 pub(super) struct Folder {
-    pub name: Arc<str>,
+    pub name: MemberId,
     directory: File,
-}
-
-/// A live member's folder, and what was in it. A member of another version has an empty record.
-pub(super) struct Found {
-    pub folder: Folder,
-    pub header: Header,
-    pub record: Record,
-    /// As for [`Doorbell::owed_since`].
-    pub owed_since: Option<Stamp>,
 }
 
 impl Folder {
@@ -57,7 +48,7 @@ impl Folder {
         let create = || {
             DirBuilder::new().mode(0o700).create(path_of(&name))?;
             let folder =
-                Self::open(&name).and_then(|it| it.ok_or(io::ErrorKind::NotFound.into()))?;
+                Self::open(&name).and_then(|found| found.ok_or(io::ErrorKind::NotFound.into()))?;
             let doorbell = folder.file(DOORBELL, OFlags::CREATE).and_then(Doorbell::own);
             doorbell.inspect_err(|_| folder.remove()).map(|doorbell| (folder, doorbell))
         };
@@ -65,21 +56,21 @@ impl Folder {
     }
 
     /// The members whose folders begin with `prefix`. It removes the folders of dead ones.
-    pub fn find(prefix: &str) -> Result<Vec<Found>> {
+    pub fn find(prefix: &str) -> Result<Vec<(Header, Sighting)>> {
         let find = || {
             let mut found = Vec::new();
             for entry in fs::read_dir(ROOT)? {
                 let name = entry?.file_name();
-                let Some(name) = name.to_str().filter(|it| it.starts_with(prefix)) else {
+                let Some(name) = name.to_str().filter(|name| name.starts_with(prefix)) else {
                     continue;
                 };
-                match Self::open(name).and_then(|it| it.map_or(Ok(None), Self::read)) {
+                match Self::open(name).and_then(|found| found.map_or(Ok(None), Self::read)) {
                     // The member has left, or has yet to publish its first record.
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                     member => found.extend(member?),
                 }
             }
-            found.sort_unstable_by(|one, other| one.folder.name.cmp(&other.folder.name));
+            found.sort_unstable_by(|(_, one), (_, other)| one.id.cmp(&other.id));
             Ok(found)
         };
         find().map_err(Error::file(Path::new(ROOT)))
@@ -96,13 +87,16 @@ impl Folder {
     }
 
     /// The member called `name`, if it is alive.
-    pub fn find_one(name: &str) -> Option<Found> {
-        Self::open(name).ok()??.read().ok()?
+    pub fn find_one(name: &str) -> Option<Sighting> {
+        Self::open(name).ok()??.read().ok()?.map(|(_, member)| member)
     }
 
-    pub fn ring(&self) {
-        let doorbell = self.file(DOORBELL, OFlags::empty()).and_then(|it| Doorbell::map(&it));
-        doorbell.iter().for_each(Doorbell::ring);
+    pub fn ring(name: &str) {
+        if let Ok(Some(folder)) = Self::open(name)
+            && let Ok(file) = folder.file(DOORBELL, OFlags::empty())
+        {
+            Doorbell::map(&file).iter().for_each(Doorbell::ring);
+        }
     }
 
     pub fn remove(&self) {
@@ -118,7 +112,8 @@ impl Folder {
         Ok(is_ours.then(|| Self { name: name.into(), directory }))
     }
 
-    fn read(self) -> io::Result<Option<Found>> {
+    /// A member of another version has an empty record.
+    fn read(self) -> io::Result<Option<(Header, Sighting)>> {
         // The record comes first, because a member that has none may not have locked its doorbell yet.
         let mut text = Vec::new();
         self.file(RECORD, OFlags::empty())?.read_to_end(&mut text)?;
@@ -135,7 +130,8 @@ impl Folder {
             ),
             _ => Default::default(),
         };
-        Ok(Some(Found { folder: self, header, record, owed_since }))
+        let member = Sighting { id: self.name, pid: header.pid, record, owed_since };
+        Ok(Some((header, member)))
     }
 
     fn file(&self, name: &str, flags: OFlags) -> io::Result<File> {

@@ -12,6 +12,8 @@ use crate::base::units::Bytes;
 /// Raise this with any change to [`Record`], or to what members expect of each other.
 pub(super) const VERSION: u32 = 2;
 
+pub(crate) type MemberId = Arc<str>;
+
 /// An [`Instant`] that another process can read, in nanoseconds of the monotonic clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Stamp(pub(super) i64);
@@ -19,12 +21,12 @@ pub(crate) struct Stamp(pub(super) i64);
 impl Stamp {
     pub const EARLIEST: Self = Self(i64::MIN);
 
-    pub fn now() -> Self {
+    pub(super) fn now() -> Self {
         Instant::now().into()
     }
 
-    pub fn elapsed(self) -> Duration {
-        Duration::from_nanos(Self::now().0.saturating_sub(self.0).try_into().unwrap_or(0))
+    pub fn until(self, now: Instant) -> Duration {
+        Duration::from_nanos(Self::from(now).0.saturating_sub(self.0).try_into().unwrap_or(0))
     }
 }
 
@@ -35,7 +37,8 @@ impl From<Instant> for Stamp {
             (Instant::now(), now.tv_sec * 1_000_000_000 + now.tv_nsec)
         });
         let (origin, nanoseconds) = *ORIGIN;
-        let [after, before] = [instant - origin, origin - instant].map(|it| it.as_nanos() as i64);
+        let [after, before] =
+            [instant - origin, origin - instant].map(|duration| duration.as_nanos() as i64);
         Self(nanoseconds + after - before)
     }
 }
@@ -66,12 +69,12 @@ pub(crate) struct Record {
     /// The member has work that depends on the others.
     pub is_waiting: bool,
     /// The member just ahead in the queue, if this one can do nothing before that one's turn is over.
-    pub behind: Option<Arc<str>>,
+    pub behind: Option<MemberId>,
 }
 
 impl Record {
     /// Whether the member wants to hear of each change in the record of `other`.
-    pub fn follows(&self, other: &Arc<str>) -> bool {
+    pub fn follows(&self, other: &MemberId) -> bool {
         self.is_waiting && self.behind.as_ref().is_none_or(|ahead| ahead == other)
     }
 
@@ -99,7 +102,7 @@ pub(crate) struct TagRecord {
 /// Asks another member to drain one of its tags. Obeying it twice does no harm.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Wanted {
-    pub member: Arc<str>,
+    pub member: MemberId,
     pub tag: Arc<str>,
     /// If this is set, the tag is also to be evicted until it has at most this much memory.
     pub down_to: Option<Bytes>,

@@ -49,7 +49,8 @@ impl Heap {
             return Bytes::ZERO;
         };
         let is_spare = !checkout.is_backup_needed();
-        let backup = checkout.backup.take_if(|it| is_spare && it.store().is_disk() == is_on_disk);
+        let backup =
+            checkout.backup.take_if(|backup| is_spare && backup.store().is_disk() == is_on_disk);
         backup.map_or(Bytes::ZERO, |backup| backup.held())
     }
 
@@ -94,7 +95,7 @@ impl Checkout {
     /// Leaves every extent mapped once, and makes the free parts of resident pages usable again.
     pub fn end_drain(&mut self) -> Result<()> {
         let state = &mut *self.heap.lock();
-        for run in state.pages.select(Span::ALL, |it| it == PageState::Resident).iter() {
+        for run in state.pages.select(Span::ALL, |state| state == PageState::Resident).iter() {
             state.addresses.release(run);
         }
         self.stitches.dissolve(&mut state.addresses)
@@ -125,7 +126,8 @@ impl Checkout {
     /// [`Self::begin_drain`].
     pub(super) fn release_dead_extents(&self) -> Result<()> {
         let state = self.heap.lock();
-        let own = state.pages.extents(Span::ALL).filter(|it| !it.is_shared()).map(Extent::span);
+        let own =
+            state.pages.extents(Span::ALL).filter(|extent| !extent.is_shared()).map(Extent::span);
         let dead: Vec<_> = own.filter(|&span| state.addresses.withheld().covers(span)).collect();
         drop(state);
         dead.into_iter().try_for_each(|span| self.unmap(span).map(drop))
@@ -156,7 +158,7 @@ impl Checkout {
     ) -> Result<()> {
         let mut state = self.heap.lock();
         let Some(hole) = state.hole_for(stream, len) else { return Ok(()) };
-        if self.heap.kind.is_mapped() {
+        if self.heap.kind.stays_mapped() {
             // Kernels may be using the page, so it cannot move. But it is usable where it is.
             state.addresses.release(hole);
             return Ok(());
@@ -209,21 +211,18 @@ impl Checkout {
             in_memory.extend(away.gaps(span).map(with_destination));
         }
         drop(state);
-        if self.heap.kind.is_mapped() {
-            in_memory.iter().try_for_each(|&(span, _)| self.remap(span))?;
-        }
+        in_memory.iter().try_for_each(|&(span, _)| self.heap.kind.backing().expose(self, span))?;
         let device = &self.heap.device;
         if !in_memory.is_empty() {
             NoCapture::default().synchronize([device.clone(), target.clone()])?;
-            let engine = if device.traits.is_host { target } else { device };
             // SAFETY: the sources stay mapped during a checkout; the caller vouches for the rest.
-            unsafe { Transfer::copy(engine, &in_memory) }?;
+            unsafe { Transfer::copy(device.engine_with(target), &in_memory) }?;
         }
         if stored.is_empty() {
             return Ok(());
         }
-        let backup = image.as_ref().map(|it| &it.backup).or(self.backup.as_ref());
-        let found = backup.and_then(|it| Some((it.store(), it.reads(&stored)?)));
+        let backup = image.as_ref().map(|image| &image.backup).or(self.backup.as_ref());
+        let found = backup.and_then(|backup| Some((backup.store(), backup.reads(&stored)?)));
         let lost = || Error::InvalidState("it has no backup, so the pause discarded it".into());
         let (store, reads) = found.ok_or_else(lost)?;
         // SAFETY: as the caller promises.

@@ -39,7 +39,7 @@ impl Heap {
         let mut checkout = self.check_out();
         let block = self.lock().exported(start, secret, address)?;
         if !self.lock().pages.is_resident(block) {
-            if self.kind.is_mapped() || self.has_whole_blocks() {
+            if self.kind.stays_mapped() || self.has_whole_blocks() {
                 return Err(Error::InvalidState("its tag is paused".into()));
             }
             checkout.load_pages(block, options)?;
@@ -54,20 +54,22 @@ impl HeapState {
         let block = self.addresses.block_around(address);
         let block = block.ok_or_else(|| Error::InvalidArgument("it has been freed".into()))?;
         self.require_contents(block)?;
-        Ok((block, *self.secrets.entry(block.start).or_insert(fresh)))
+        Ok((block, *self.notes.secrets.entry(block.start).or_insert(fresh)))
     }
 
     /// The exported block at `start`, which must have `address` in it.
     fn exported(&self, start: Address, secret: Secret, address: Address) -> Result<Span> {
         let block = self.addresses.block_around(start).filter(|block| block.contains(address));
-        let block = block.filter(|_| self.secrets.get(&start) == Some(&secret)).ok_or_else(gone)?;
+        let block =
+            block.filter(|_| self.notes.secrets.get(&start) == Some(&secret)).ok_or_else(gone)?;
         self.require_contents(block).map(|()| block)
     }
 
     fn hand_out(&mut self, address: Address) -> Result<Piece> {
         let extent = self.pages.extent_at(address).ok_or_else(gone)?;
         let (span, descriptor) = (extent.span(), extent.memory.export()?);
-        let hold = self.pages.edit(span.start, |it| it.hold.get_or_insert_default().clone());
+        let hold =
+            self.pages.edit(span.start, |extent| extent.hold.get_or_insert_default().clone());
         Ok(Piece { span, descriptor, hold: hold.ok_or_else(gone)? })
     }
 

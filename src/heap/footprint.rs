@@ -30,10 +30,20 @@ pub(crate) struct Footprint {
 pub(super) struct SharedFootprint([AtomicUsize; 4]);
 
 impl SharedFootprint {
-    pub fn store(&self, it: Footprint) {
-        let flags = [it.is_in_use, it.is_paused, it.is_perishable, it.can_shrink].map(u8::from);
-        let words =
-            [it.resident.0, it.resumed.0, it.spillable.0, u32::from_ne_bytes(flags) as usize];
+    pub fn store(&self, footprint: Footprint) {
+        let flags = [
+            footprint.is_in_use,
+            footprint.is_paused,
+            footprint.is_perishable,
+            footprint.can_shrink,
+        ]
+        .map(u8::from);
+        let words = [
+            footprint.resident.0,
+            footprint.resumed.0,
+            footprint.spillable.0,
+            u32::from_ne_bytes(flags) as usize,
+        ];
         self.0.iter().zip(words).for_each(|(cell, word)| cell.store(word, Relaxed));
     }
 
@@ -41,7 +51,7 @@ impl SharedFootprint {
         let [resident, resumed, spillable, flags] =
             self.0.each_ref().map(|cell| Bytes(cell.load(Relaxed)));
         let [is_in_use, is_paused, is_perishable, can_shrink] =
-            (flags.0 as u32).to_ne_bytes().map(|it| it != 0);
+            (flags.0 as u32).to_ne_bytes().map(|byte| byte != 0);
         Footprint { resident, resumed, spillable, is_in_use, is_paused, is_perishable, can_shrink }
     }
 }
@@ -50,11 +60,10 @@ impl HeapState {
     pub(super) fn footprint(&self, usage: Usage) -> Footprint {
         let away = self.pages.bytes_that_are(PageState::Absent)
             + self.pages.bytes_that_are(PageState::Mapped);
-        let must_stay_in_ram = self.kind.is_mapped() || self.offloaded.is_some();
         Footprint {
             resident: usage.resident,
             resumed: usage.resident + away,
-            spillable: if must_stay_in_ram { Bytes::ZERO } else { usage.host },
+            spillable: if self.kind.backing().has_records() { usage.host } else { Bytes::ZERO },
             is_in_use: self.has_addresses(),
             is_paused: usage.paused > Bytes::ZERO || !self.pages.is_resident(Span::ALL),
             is_perishable: self.kind.discards() && usage.live > usage.paused,

@@ -62,13 +62,15 @@ impl HeapState {
         if let Some(found) = find(self) {
             return Ok(found);
         }
-        // Runs cannot merge across reservations, so a GPU's large blocks start with plenty.
+        // Runs cannot merge across reservations, so large blocks may start with plenty.
         let directory = &context.heap.all.directory;
-        let is_roomy = self.kind.class == Class::Large
-            && !self.device.traits.is_host
-            && directory.reserved() < CROWDED;
+        let is_roomy = self.kind.class == Class::Large && directory.reserved() < CROWDED;
         let claimed: Bytes = self.ranges.iter().map(|known| known.span().len()).sum();
-        let wanted = (len.max(claimed) * 4).max(Bytes::gib(if is_roomy { 64 } else { 1 }));
+        let wanted = (len.max(claimed) * 4).max(if is_roomy {
+            self.traits().first_reservation
+        } else {
+            Bytes::ZERO
+        });
         let range = directory.claim(&context.heap.this, &self.device, wanted)?;
         // The last page stays out, so that no block or extent spans two reservations.
         self.addresses.add_space(range.span().head(range.span().len() - PAGE));
@@ -106,7 +108,7 @@ impl HeapState {
     ) -> Result<()> {
         let wanted: Bytes = spans.iter().map(|span| span.len()).sum();
         let is_whole = context.heap.has_whole_blocks();
-        let grain = grain.min(if is_whole { wanted } else { self.device.traits.largest_extent });
+        let grain = grain.min(if is_whole { wanted } else { self.traits().largest_extent });
         let supply = Supply::closed();
         let lacking = wanted.saturating_sub(self.collect(wanted, &supply, context)?);
         // A few extents can simply be tried. Trying many would take all of the device's memory
@@ -118,7 +120,7 @@ impl HeapState {
         }
         let margin = Bytes(context.heap.all.margin.load(Relaxed));
         let keeps_margin =
-            margin > Bytes::ZERO && !context.is_replacing && !self.device.traits.is_host;
+            margin > Bytes::ZERO && !context.is_replacing && self.traits().has_handles;
         if lacking > Bytes::ZERO && keeps_margin {
             let available = self.device.backend.available().saturating_sub(margin);
             if lacking > available {
@@ -175,7 +177,8 @@ impl HeapState {
     /// Unmaps the idle extents within `span`, which no queued work may be using.
     pub(super) fn release_idle(&mut self, span: Span, mut sink: impl FnMut(Memory)) -> Result<()> {
         let own = self.pages.extents(span).filter(|extent| !extent.is_shared()).map(Extent::span);
-        for span in own.filter(|&it| self.addresses.is_idle_for_anyone(it)).collect::<Vec<_>>() {
+        for span in own.filter(|&span| self.addresses.is_idle_for_anyone(span)).collect::<Vec<_>>()
+        {
             self.pages.edit(span.start, |extent| extent.mapping.unmap()).transpose()?;
             self.addresses.unback(span);
             if let Some(extent) = self.pages.remove(span.start) {

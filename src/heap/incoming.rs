@@ -3,42 +3,36 @@
 //! The steps are [`Incoming::new`], [`Incoming::queue`], a wait for the copies, and then either
 //! [`Incoming::confirm`] or [`Incoming::roll_back`]. The backup stays whole until `confirm`.
 
-use std::sync::Arc;
-
+use super::backing::Backing;
 use super::{Checkout, Heap};
 use crate::base::error::Result;
 use crate::base::span_set::SpanSet;
 use crate::base::units::{Bytes, PAGE, Span};
-use crate::driver::{Class, NoCapture};
+use crate::driver::NoCapture;
 use crate::pages::{Extent, PageState, Supply, Tiling};
-use crate::transfer::{Needs, Options, Progress, Restore, Transfers, WorkingSet};
+use crate::transfer::{Needs, Options, Progress, Restore, Transfers};
 
 pub(crate) struct Incoming<'a> {
-    checkout: &'a mut Checkout,
+    pub(super) checkout: &'a mut Checkout,
     /// The pages to bring back.
-    pages: SpanSet,
+    pub(super) pages: SpanSet,
     tiling: Tiling,
     /// The extents that this resume has mapped.
     mapped: Vec<Span>,
     restore: Option<Restore>,
-    /// An offload's working set, if the pages are its pages.
-    working_set: Option<Arc<WorkingSet>>,
+    /// The pages are those of an offload's working set.
+    is_working_set: bool,
     /// The discarded addresses that the guard wants filled with 0xFF.
     poisoned: Vec<Span>,
 }
 
 impl Heap {
-    /// Whether the heap's pages can come back without the rest of their resume.
-    pub fn can_preload(&self) -> bool {
-        !self.kind.is_mapped() && self.kind.class != Class::Offload
-    }
-
     /// The first `len` bytes of the absent pages that can come back ahead of their resume.
     pub fn preloadable(&self, mut len: Bytes) -> SpanSet {
-        if !self.can_preload() || self.has_whole_blocks() {
+        if !self.kind.backing().has_records() || self.has_whole_blocks() {
             return SpanSet::default();
         }
-        let absent = self.lock().pages.select(Span::ALL, |it| it == PageState::Absent);
+        let absent = self.lock().pages.select(Span::ALL, |state| state == PageState::Absent);
         let take = |run: Span| {
             let part = run.head(len.round_down(PAGE));
             len -= part.len();
@@ -57,8 +51,11 @@ impl Checkout {
         incoming.load().map(|()| pages.len())
     }
 
-    /// Waits for the kernels that may be using a paused heap with a mapped backup.
-    pub fn drain_mapped(&mut self, no_capture: &mut NoCapture) -> Result<()> {
+    /// Waits for the kernels that may be using the heap although it is paused.
+    pub fn drain_paused(&mut self, no_capture: &mut NoCapture) -> Result<()> {
+        if !self.heap.kind.stays_mapped() {
+            return Ok(());
+        }
         let (users, ()) = self.begin_drain(|_| ());
         no_capture.synchronize(users)?;
         self.release_dead_extents().and(self.end_drain())
@@ -78,13 +75,13 @@ impl<'a> Incoming<'a> {
         let (heap, state) = (&checkout.heap, checkout.heap.lock());
         let select = |chosen: fn(PageState) -> bool| -> SpanSet {
             let parts = within.iter().map(|span| state.pages.select(span, chosen));
-            parts.flat_map(|it| it.iter().collect::<Vec<_>>()).collect()
+            parts.flat_map(|set| set.iter().collect::<Vec<_>>()).collect()
         };
-        let pages = select(|it| it != PageState::Resident);
+        let pages = select(|state| state != PageState::Resident);
         let heap_len = state.footprint(state.usage()).resumed;
         let blocks = state.addresses.blocks().map(|(start, size)| Span::new(start, size.len));
-        let largest = heap.device.traits.largest_extent;
-        let absent = select(|it| it == PageState::Absent);
+        let largest = state.traits().largest_extent;
+        let absent = select(|state| state == PageState::Absent);
         let tiling = if heap.has_whole_blocks() {
             Tiling::around_whole_blocks(absent, blocks)
         } else {
@@ -93,8 +90,9 @@ impl<'a> Incoming<'a> {
 
         let stored = pages
             .iter()
-            .flat_map(|run| checkout.backup.iter().flat_map(move |it| it.records_in(run)));
-        let mut records: Vec<_> = stored.filter(|it| state.is_paused(it.chunk)).cloned().collect();
+            .flat_map(|run| checkout.backup.iter().flat_map(move |backup| backup.records_in(run)));
+        let mut records: Vec<_> =
+            stored.filter(|record| state.is_paused(record.chunk)).cloned().collect();
         records.sort_by_cached_key(|record| state.order.rank(record.chunk.round_out(PAGE)));
         let mut poisoned = Vec::new();
         if heap.kind.discards() && (state.is_guarded || options.is_guarded) {
@@ -102,20 +100,25 @@ impl<'a> Incoming<'a> {
             let live = pages.iter().flat_map(|run| state.paused.spans().within(run));
             poisoned.extend(live.flat_map(|run| saved.gaps(run)));
         }
-        let working_set = state.working_set().filter(|_| !pages.is_empty());
+        let is_working_set = state.working_set().is_some() && !pages.is_empty();
         drop(state);
         let backup = checkout.backup.as_ref().filter(|_| !records.is_empty());
-        let restore = backup.map(|it| Restore::new(&heap.device, it.store(), records, options));
-        Self { checkout, pages, tiling, mapped: Vec::new(), restore, working_set, poisoned }
+        let restore =
+            backup.map(|backup| Restore::new(&heap.device, backup.store(), records, options));
+        Self { checkout, pages, tiling, mapped: Vec::new(), restore, is_working_set, poisoned }
     }
 
     pub fn heap(&self) -> &Heap {
         &self.checkout.heap
     }
 
+    fn backing(&self) -> &'static dyn Backing {
+        self.heap().kind.backing()
+    }
+
     /// The device memory that has to be found.
     pub fn shortfall(&self) -> Bytes {
-        self.tiling.unmapped_len() + self.checkout.missing_device_twins(&self.pages)
+        self.tiling.unmapped_len() + self.backing().shortfall(self.checkout, &self.pages)
     }
 
     /// The CPU has no other way to find out that it is full.
@@ -130,7 +133,7 @@ impl<'a> Incoming<'a> {
 
     /// Whether any contents come from a backup.
     pub fn has_contents(&self) -> bool {
-        self.restore.is_some() || self.working_set.is_some()
+        self.restore.is_some() || self.is_working_set
     }
 
     /// Whether it has so few pages that it hardly delays the heaps after it.
@@ -140,8 +143,7 @@ impl<'a> Incoming<'a> {
 
     /// Whether [`Self::queue`] takes as long as the copies, because the host has a part in each.
     pub fn is_paced_by_host(&self) -> bool {
-        self.working_set.is_some()
-            || self.restore.as_ref().is_some_and(|restore| restore.is_paced_by_host)
+        self.is_working_set || self.restore.as_ref().is_some_and(|restore| restore.is_paced_by_host)
     }
 
     /// The addresses whose arrival [`Self::queue`] will announce.
@@ -154,7 +156,7 @@ impl<'a> Incoming<'a> {
 
     /// Takes all the memory now, rather than as the copies come to need it.
     pub fn provide(&mut self, supply: &Supply) -> Result<()> {
-        self.checkout.provide_device_twins(&self.pages, supply)?;
+        self.backing().provide(self.checkout, &self.pages, supply)?;
         map(self.checkout, &mut self.tiling, &mut self.mapped, Span::ALL, supply)
     }
 
@@ -174,13 +176,7 @@ impl<'a> Incoming<'a> {
             copied += unsafe { restore.queue(transfer, backup.store(), progress, map) }?;
         }
         self.provide(supply)?;
-        if self.checkout.heap.kind.is_mapped() {
-            copied += self.checkout.move_to_device(&self.pages)?;
-        }
-        if let Some(set) = &self.working_set {
-            // SAFETY: all its pages are mapped, and an offload uses none of them while it is paused.
-            copied += unsafe { set.fill() }?;
-        }
+        copied += self.backing().refill(self.checkout, &self.pages)?;
         if !self.poisoned.is_empty() {
             // SAFETY: as above.
             let filled = unsafe { transfers.on(&self.heap().device)?.fill(&self.poisoned, 0xFF) }?;
@@ -192,7 +188,7 @@ impl<'a> Incoming<'a> {
 
     /// Completes a resume whose copies have all finished, and returns the bytes that were paused.
     pub fn confirm(self, options: &Options) -> Bytes {
-        drop(self.checkout.take_twins());
+        self.backing().confirm(self.checkout);
         let mut state = self.checkout.heap.lock();
         let bytes = state.paused.len();
         state.make_resident(&self.pages);
@@ -210,21 +206,16 @@ impl<'a> Incoming<'a> {
         if have_copies_finished {
             arrived.extend(self.pages.iter().flat_map(|run| granted.within(run)));
         }
-        if self.checkout.heap.kind.is_mapped() {
-            let extents = self.checkout.extents_in(&self.pages);
-            let unused: Vec<_> =
-                extents.into_iter().filter(|&it| !granted.intersects(it)).collect();
-            // An extent that fails to move stays usable on the device, until the next switch.
-            let _ = self.checkout.move_to_host(&unused);
-            drop(self.checkout.take_twins());
-            return;
-        }
+        self.backing().give_back(&self, granted, &arrived);
+    }
+
+    pub(super) fn unmap_all_but(&self, granted: &SpanSet, arrived: &SpanSet) {
         for &span in self.mapped.iter().filter(|&&span| !granted.intersects(span)) {
             // An extent that fails to unmap stays, until the next switch.
             let _ = self.checkout.unmap(span);
         }
         let mut state = self.checkout.heap.lock();
-        state.make_resident(&arrived);
+        state.make_resident(arrived);
         state.change_paused(|paused| arrived.iter().for_each(|run| drop(paused.remove(run))));
         state.pages.change_state(Span::ALL, PageState::Loading, PageState::Failed);
         state.growth.has_nothing_to_evict = false;
@@ -239,10 +230,10 @@ impl<'a> Incoming<'a> {
     pub(super) fn load_all(mut heaps: Vec<Self>, progress: &Progress) -> Result<()> {
         let supply = Supply::closed();
         let mut load = || {
-            heaps.iter_mut().try_for_each(|it| it.provide(&supply))?;
-            let needs = heaps.iter().map(|it| (&it.heap().device, it.needs()));
+            heaps.iter_mut().try_for_each(|heap| heap.provide(&supply))?;
+            let needs = heaps.iter().map(|heap| (&heap.heap().device, heap.needs()));
             let mut transfers = Transfers::begin(needs)?;
-            let queue = |it: &mut Self| it.queue(&mut transfers, &supply, progress).map(drop);
+            let queue = |heap: &mut Self| heap.queue(&mut transfers, &supply, progress).map(drop);
             heaps.iter_mut().try_for_each(queue).and(transfers.finish())
         };
         let result = load();
@@ -251,7 +242,7 @@ impl<'a> Incoming<'a> {
                 incoming.roll_back(&SpanSet::default(), false);
                 continue;
             }
-            drop(incoming.checkout.take_twins());
+            incoming.backing().confirm(incoming.checkout);
             let mut state = incoming.checkout.heap.lock();
             state.make_resident(&incoming.pages);
             state.growth.has_nothing_to_evict = false;

@@ -42,12 +42,12 @@ pub struct Segment {
 
 impl HeapState {
     pub fn usage(&self) -> Usage {
-        let [resident, host] = [Place::Device, Place::Host].map(|it| self.pages.bytes_in(it));
+        let [resident, host] = [Place::Device, Place::Host].map(|place| self.pages.bytes_in(place));
         // The CPU's mapped pages have not moved, but count as a backup all the same.
-        let unmoved = if self.device.traits.is_host {
-            self.pages.bytes_that_are(PageState::Mapped).min(resident)
-        } else {
+        let unmoved = if self.traits().has_twins {
             Bytes::ZERO
+        } else {
+            self.pages.bytes_that_are(PageState::Mapped).min(resident)
         };
         let Holdings { in_ram, on_disk: disk, in_checkpoints } = self.holdings();
         let (live, paused) = (self.addresses.total().len, self.paused.len());
@@ -62,13 +62,16 @@ impl HeapState {
     }
 
     pub fn contents(&self, span: Span) -> Contents {
-        let is_lost = |part| self.kind.discards() && !self.kept.covers(part);
+        let is_lost = |part| self.kind.discards() && !self.notes.kept.covers(part);
         // A failure of the driver can leave an extent of a mapped backup without its mapping.
-        let has_mappings = || self.pages.extents_under(span).all(|it| it.mapping.is_mapped());
+        let has_mappings =
+            || self.pages.extents_under(span).all(|extent| extent.mapping.is_mapped());
         match self.is_paused(span) {
-            false if self.image().is_some_and(|it| it.contains(span.start)) => Contents::Stored,
+            false if self.image().is_some_and(|image| image.contains(span.start)) => {
+                Contents::Stored
+            }
             false => Contents::Resident,
-            true if self.kind.is_mapped() && has_mappings() => Contents::Mapped,
+            true if self.kind.stays_mapped() && has_mappings() => Contents::Mapped,
             true if self.paused.spans().within(span).any(is_lost) => Contents::Discarded,
             true => Contents::Stored,
         }
@@ -86,7 +89,11 @@ impl HeapState {
 
     /// The memory that other processes map.
     pub(super) fn shared_bytes(&self) -> Bytes {
-        self.pages.extents(Span::ALL).filter(|it| it.is_shared()).map(|it| it.memory.len).sum()
+        self.pages
+            .extents(Span::ALL)
+            .filter(|extent| extent.is_shared())
+            .map(|extent| extent.memory.len)
+            .sum()
     }
 
     pub fn mapped_spans(&self) -> Vec<Span> {
@@ -101,12 +108,12 @@ impl HeapState {
         let resident = self
             .addresses
             .blocks()
-            .filter(|&(start, it)| !self.is_paused(Span::new(start, it.len)));
+            .filter(|&(start, size)| !self.is_paused(Span::new(start, size.len)));
         let mut blocks: Vec<_> = resident.collect();
         blocks.sort_unstable_by_key(|&(start, _)| start);
         let extents = self.pages.extents(Span::ALL).map(Extent::span);
         let runs: SpanSet =
-            extents.filter(|it| self.pages.state_at(it.start) != PageState::Mapped).collect();
+            extents.filter(|span| self.pages.state_at(span.start) != PageState::Mapped).collect();
         let position = |address| blocks.partition_point(|&(start, _)| start < address);
         let segment = |span: Span| Segment {
             tag: tag.clone(),
@@ -126,7 +133,7 @@ impl HeapState {
     pub fn backup_at(&self, address: Address) -> Option<Policy> {
         let kept = Policy { backup: BackupKind::Host, ..self.kind.policy };
         if self.kind.discards() {
-            self.kept.run_at(address).map(|_| kept)
+            self.notes.kept.run_at(address).map(|_| kept)
         } else {
             Some(self.kind.policy)
         }

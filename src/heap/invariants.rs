@@ -25,7 +25,7 @@ impl HeapState {
         assert!(addresses.vacant().iter().all(is_whole), "a part of a page is vacant");
 
         assert!(is_live(self.paused.spans()), "an address is paused but in no block");
-        assert!(is_live(&self.saved), "an address is saved but in no block");
+        assert!(is_live(&self.notes.saved), "an address is saved but in no block");
         assert_eq!(self.paused.len(), self.paused.spans().len(), "the paused total is wrong");
 
         let unusable = in_state(|state| !matches!(state, PageState::Resident | PageState::Mapped));

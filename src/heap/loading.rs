@@ -80,11 +80,11 @@ impl Checkout {
         options: &Options,
     ) -> Result<()> {
         let chunks = self.chunks_of(blocks);
-        let backup = self.backup_with_room(blocks.iter().map(|it| it.len()).sum(), options)?;
+        let backup = self.backup_with_room(blocks.iter().map(|span| span.len()).sum(), options)?;
         let (records, _claim) = (backup.reserve(&chunks)?, backup.take_claim());
         backup.insert(records.iter().cloned());
         backup.write(&records, |chunk, bytes, _| {
-            for index in blocks.partition_point(|it| it.end <= chunk.start)..blocks.len() {
+            for index in blocks.partition_point(|span| span.end <= chunk.start)..blocks.len() {
                 let Some(part) = blocks[index].intersect(chunk) else { break };
                 let source = &contents[index][(part.start - blocks[index].start).0..];
                 bytes[(part.start - chunk.start).0..][..part.len().0]
@@ -121,7 +121,7 @@ impl Checkout {
 pub(super) fn records_in_files(chunks: impl Iterator<Item = (Span, Origin)>) -> Vec<Arc<Record>> {
     let record = |(chunk, origin)| Arc::new(Record::from_checkpoint(chunk, origin));
     let records: Vec<_> = chunks.map(record).collect();
-    let files = records.iter().flat_map(|record| &record.origin).flat_map(|it| it.files());
+    let files = records.iter().flat_map(|record| &record.origin).flat_map(|origin| origin.files());
     let files: BTreeMap<_, _> = files.map(|file| (Arc::as_ptr(file), file)).collect();
     if files.values().any(|file| file.has_writer()) {
         // A chunk that cannot be read now gets no fingerprint, and its resume reports the file.

@@ -4,6 +4,7 @@
 //! held briefly. Work that copies or waits takes a [`Checkout`] instead, which excludes only other
 //! such work. So allocating, freeing and queries go on during a switch.
 
+mod backing;
 mod checkout;
 mod exports;
 mod footprint;
@@ -12,8 +13,7 @@ mod incoming;
 mod inspect;
 mod invariants;
 mod loading;
-mod mapped;
-mod offloaded;
+mod notes;
 mod order;
 mod outgoing;
 mod overwrite;
@@ -30,19 +30,20 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+pub(crate) use self::backing::Offloaded;
 pub(crate) use self::checkout::Checkout;
 pub(crate) use self::exports::{Piece, Secret};
 pub(crate) use self::footprint::Footprint;
 use self::footprint::SharedFootprint;
 pub(crate) use self::incoming::Incoming;
 pub use self::inspect::{Contents, Segment};
-pub(crate) use self::offloaded::Offloaded;
-pub(crate) use self::outgoing::{Amount, EarlyRelease, Outgoing};
+pub use self::outgoing::Amount;
+pub(crate) use self::outgoing::{EarlyRelease, Outgoing};
 pub(crate) use self::overwrite::overwrite;
 pub(crate) use self::state::HeapState;
 use crate::alloc::Size;
 use crate::base::error::{Error, Result};
-use crate::base::policy::{BackupKind, Policy};
+use crate::base::policy::Policy;
 use crate::base::stats::{Counters, Usage};
 use crate::base::units::{Address, Bytes};
 use crate::base::watch::Watchers;
@@ -62,8 +63,9 @@ impl Kind {
         self.policy.discards()
     }
 
-    pub fn is_mapped(self) -> bool {
-        self.policy.backup == BackupKind::Mapped
+    /// Whether kernels may use the blocks while they are paused.
+    pub fn stays_mapped(self) -> bool {
+        self.backing().stays_mapped()
     }
 }
 
@@ -155,7 +157,7 @@ impl Heap {
 
     /// Whether no block may span two extents.
     fn has_whole_blocks(&self) -> bool {
-        self.all.whole_blocks.load(Relaxed) && !self.device.traits.is_host
+        self.all.whole_blocks.load(Relaxed) && self.device.traits.heap.has_handles
     }
 
     pub fn footprint(&self) -> Footprint {
@@ -184,8 +186,9 @@ impl Heap {
         if may_wait && !self.has_whole_blocks() && state.hole_for(stream, len).is_some() {
             drop(state);
             // If reopening the page fails, the heap grows instead.
-            let reopened =
-                self.try_check_out().map(|mut it| it.reopen_hole(stream, len, &options()?));
+            let reopened = self
+                .try_check_out()
+                .map(|mut checkout| checkout.reopen_hole(stream, len, &options()?));
             reopened
                 .and_then(Result::err)
                 .inspect(|error| tracing::info!("a paused page is not reused: {error}"));

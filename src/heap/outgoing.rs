@@ -6,21 +6,18 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::{Checkout, Heap, HeapState, Incoming};
-use crate::base::error::{Result, contain_panic};
-use crate::base::policy::BackupKind;
+use crate::base::error::Result;
 use crate::base::span_set::SpanSet;
-use crate::base::units::{Address, Bytes, PAGE, Span};
+use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Class, Device, DeviceId, Place};
 use crate::pages::{Extent, PageState, Supply};
-use crate::store::Backup;
-use crate::transfer::{Needs, Options, Save, Saved, Transfers};
+use crate::transfer::{Needs, Options, Save, Transfers};
 
 /// How much a pause has yet to free.
 #[derive(Clone, Debug)]
-pub(crate) enum Amount {
+pub enum Amount {
+    /// All that there is.
     All,
     /// This many bytes of blocks, on any devices. An extent with no block counts in full.
     Live(Bytes),
@@ -42,21 +39,23 @@ pub(crate) enum EarlyRelease {
 }
 
 pub(crate) struct Outgoing<'a> {
-    checkout: &'a mut Checkout,
+    pub(super) checkout: &'a mut Checkout,
     /// The devices to wait for before any extent is read or unmapped.
     pub users: Vec<Arc<Device>>,
     /// The device memory that the pause will free.
     pub freed: Bytes,
     pages: SpanSet,
     /// The extents that have yet to go, in order.
-    extents: VecDeque<Span>,
+    pub(super) extents: VecDeque<Span>,
     /// The live addresses whose contents are in those extents.
-    live: SpanSet,
+    pub(super) live: SpanSet,
     /// The live addresses that were not paused before.
     newly_paused: SpanSet,
     /// Whether some of the live addresses are not saved.
-    discards: bool,
-    save: Option<Save>,
+    pub(super) discards: bool,
+    pub(super) save: Option<Save>,
+    /// Whether [`Self::save`] has anything to do, and so could fail.
+    pub saves_anything: bool,
 }
 
 impl<'a> Outgoing<'a> {
@@ -64,13 +63,14 @@ impl<'a> Outgoing<'a> {
     pub fn new(checkout: &'a mut Checkout, amount: &mut Amount, options: &Options) -> Self {
         let (users, (extents, freed, live, newly_paused)) = checkout.begin_drain(|state| {
             let extents = state.choose_extents(amount);
-            let on_device =
-                |it: &Span| state.pages.extent_at(it.start).map(|it| it.bytes_in(Place::Device));
+            let on_device = |span: &Span| {
+                state.pages.extent_at(span.start).map(|extent| extent.bytes_in(Place::Device))
+            };
             let freed = extents.iter().filter_map(on_device).sum();
             let mut live = SpanSet::default();
             for &span in &extents {
                 state.pages.change_state(span, PageState::Resident, PageState::Saving);
-                let saving = state.pages.select(span, |it| it == PageState::Saving);
+                let saving = state.pages.select(span, |state| state == PageState::Saving);
                 live.extend(saving.iter().flat_map(|run| state.addresses.withheld().gaps(run)));
             }
             let fresh: SpanSet =
@@ -83,7 +83,18 @@ impl<'a> Outgoing<'a> {
         });
         let (pages, extents) = (extents.iter().copied().collect(), extents.into());
         let discards = checkout.heap.kind.discards();
-        Self { checkout, users, freed, pages, extents, live, newly_paused, discards, save: None }
+        Self {
+            checkout,
+            users,
+            freed,
+            pages,
+            extents,
+            live,
+            newly_paused,
+            discards,
+            save: None,
+            saves_anything: false,
+        }
     }
 
     pub fn heap(&self) -> &Heap {
@@ -101,67 +112,10 @@ impl<'a> Outgoing<'a> {
     /// Works out what has to be saved. The caller has waited for [`Self::users`]. `planned` is as for
     /// [`Options::place`].
     pub fn prepare(&mut self, options: &Options, planned: &mut Bytes) -> Result<Needs> {
-        let heap = self.checkout.heap.clone();
         self.checkout.forget_freed();
-        if heap.kind.is_mapped() {
-            self.checkout.release_dead_extents()?;
-            self.extents.retain(|span| {
-                self.live.intersects(*span)
-                    || heap.lock().pages.state_at(span.start) == PageState::Mapped
-            });
-        }
-        self.checkout.end_drain()?;
-        let working_set = heap.lock().working_set();
-        working_set.inspect(|set| set.invalidate());
-        let state = heap.lock();
-        let saving = state.pages.select(Span::ALL, |it| it == PageState::Saving);
-        let mut wanted: SpanSet = match heap.kind {
-            kind if kind.is_mapped() || kind.class == Class::Offload => return Ok(Needs::default()),
-            kind if kind.discards() => {
-                self.live.iter().flat_map(|it| state.kept.within(it)).collect()
-            }
-            _ => self.live.iter().collect(),
-        };
-        if let Some(starts) = &options.discarded {
-            for (start, size) in state.addresses.blocks() {
-                if starts.run_at(start).is_some() {
-                    self.discards |= !wanted.remove(Span::new(start, size.len)).is_empty();
-                }
-            }
-        }
-        let vacant = state.addresses.vacant().clone();
-        drop(state);
-
-        if options.must_spill && heap.kind.policy.backup == BackupKind::Auto {
-            self.checkout.spill(options)?;
-        }
-        if let Some(backup) = &mut self.checkout.backup {
-            // A retained backup still has the records of pages that have been trimmed since.
-            let unwanted = if wanted.is_empty() { saving.iter().collect() } else { Vec::new() };
-            vacant.iter().chain(unwanted).for_each(|run| drop(backup.remove(run, |_| true)));
-            backup.distrust_changed_files(&saving);
-            // A chunk matches its checkpoint only as a whole, with the bytes of its freed blocks.
-            let loaded = saving.iter().flat_map(|run| backup.records_in(run));
-            let loaded = loaded.filter(|it| it.origin.is_some() && wanted.intersects(it.chunk));
-            wanted.extend(loaded.map(|it| it.chunk).collect::<Vec<_>>());
-        }
-        if wanted.is_empty() {
-            return Ok(Needs::default());
-        }
-        if self.checkout.backup.is_none() {
-            let placement = options.place(heap.kind.policy, &heap.device, wanted.len(), planned);
-            self.checkout.backup =
-                Some(Backup::new(&heap.device, placement, &options.settings, &options.files)?);
-        }
-        self.checkout.attach_views(&wanted)?;
-        let Some(backup) = &self.checkout.backup else { return Ok(Needs::default()) };
-        let chunks = wanted.iter().flat_map(|run| backup.chunks_of(run)).collect();
-        Ok(self.save.insert(Save::new(&heap.device, backup, saving, chunks, options)?).needs)
-    }
-
-    /// Whether [`Self::save`] has anything to do, and so could fail.
-    pub fn saves_anything(&self) -> bool {
-        self.save.is_some() || self.checkout.heap.kind.is_mapped()
+        let needs = self.heap().kind.backing().prepare(self, options, planned)?;
+        self.saves_anything = needs.is_some();
+        Ok(needs.unwrap_or_default())
     }
 
     /// Brings the backup up to date, and returns the bytes copied.
@@ -171,46 +125,22 @@ impl<'a> Outgoing<'a> {
         early: EarlyRelease,
         supply: &Supply,
     ) -> Result<Bytes> {
-        if self.checkout.heap.kind.is_mapped() {
-            return self.checkout.move_to_host(self.extents.make_contiguous());
-        }
-        let Some(save) = &self.save else { return Ok(Bytes::ZERO) };
-        let transfer = transfers.on(&self.checkout.heap.device)?;
-        let Some(mut backup) = self.checkout.backup.take() else { return Ok(Bytes::ZERO) };
-        // An extent with discarded contents could not be brought back after a failure.
-        let early = if self.discards { EarlyRelease::Never } else { early };
-        let (checkout, extents) = (&*self.checkout, Mutex::new(&mut self.extents));
-        let on_saved = |Saved { below, has_all_buffers }| match early {
-            // An extent that fails to unmap is left for `evict`, which reports it.
-            EarlyRelease::ToSupply => {
-                _ = evict_below(checkout, &mut extents.lock(), below, Some(supply));
-            }
-            EarlyRelease::ToDriver if has_all_buffers => {
-                _ = evict_below(checkout, &mut extents.lock(), below, None);
-            }
-            _ => {}
-        };
-        // SAFETY: only `on_saved` unmaps extents, and the plan ends the transfer before it goes on.
-        let copied = contain_panic(|| unsafe { save.run(transfer, &mut backup, &on_saved) });
-        self.checkout.backup = Some(backup);
-        let (copied, state) = (copied?, &mut *self.checkout.heap.lock());
-        state.saved.extend(self.live.iter().flat_map(|run| state.paused.spans().within(run)));
-        Ok(copied)
+        self.heap().kind.backing().save(self, transfers, early, supply)
     }
 
     /// Gives the rest of the memory to `supply`. What fails to unmap stays, for the next pause.
     pub fn evict(&mut self, supply: &Supply) -> Result<()> {
-        if self.checkout.heap.kind.is_mapped() {
-            self.checkout.take_twins().into_iter().for_each(|memory| supply.give(memory));
-            return Ok(());
+        self.heap().kind.backing().evict(self, supply)
+    }
+
+    pub(super) fn unmap_rest(&mut self, supply: &Supply) -> Result<()> {
+        let unmapped = evict_below(self.checkout, &mut self.extents, Span::ALL.end, Some(supply));
+        if unmapped.is_err() {
+            let mut state = self.checkout.heap.lock();
+            state.pages.change_state(Span::ALL, PageState::Saving, PageState::Failed);
+            state.growth.has_nothing_to_evict = false;
         }
-        evict_below(self.checkout, &mut self.extents, Span::ALL.end, Some(supply)).inspect_err(
-            |_| {
-                let mut state = self.checkout.heap.lock();
-                state.pages.change_state(Span::ALL, PageState::Saving, PageState::Failed);
-                state.growth.has_nothing_to_evict = false;
-            },
-        )
+        unmapped
     }
 
     /// Undoes the pause. If that fails, the blocks stay paused, with their contents.
@@ -220,22 +150,18 @@ impl<'a> Outgoing<'a> {
     pub fn roll_back(self, options: &Options, have_finished: bool) -> Result<()> {
         let mut state = self.checkout.heap.lock();
         if have_finished {
-            let saving = state.pages.select(Span::ALL, |it| it == PageState::Saving);
+            let saving = state.pages.select(Span::ALL, |state| state == PageState::Saving);
             state.make_resident(&saving);
         } else {
             state.pages.change_state(Span::ALL, PageState::Saving, PageState::Resident);
         }
         state.growth.has_nothing_to_evict = false;
         drop(state);
-        let taken = self.live.iter().map(|run| run.round_out(PAGE));
-        let taken: SpanSet = if self.checkout.heap.kind.is_mapped() {
-            self.extents.iter().copied().filter(|&it| self.live.intersects(it)).collect()
-        } else {
-            taken.collect()
-        };
+        let taken = self.heap().kind.backing().taken(&self);
         Incoming::new(self.checkout, &taken, options).load()?;
-        let unpause =
-            |paused: &mut SpanSet| self.newly_paused.iter().for_each(|it| drop(paused.remove(it)));
+        let unpause = |paused: &mut SpanSet| {
+            self.newly_paused.iter().for_each(|span| drop(paused.remove(span)));
+        };
         self.checkout.heap.lock().change_paused(unpause);
         self.checkout.drop_spent_backup(options);
         Ok(())
@@ -243,7 +169,7 @@ impl<'a> Outgoing<'a> {
 }
 
 /// Unmaps the first of `extents`, up to `end`. Their memory goes to `supply`, or else to the driver.
-fn evict_below(
+pub(super) fn evict_below(
     checkout: &Checkout,
     extents: &mut VecDeque<Span>,
     end: Address,
@@ -260,7 +186,7 @@ fn evict_below(
 }
 
 impl Amount {
-    pub fn is_met_on(&self, device: DeviceId) -> bool {
+    pub(crate) fn is_met_on(&self, device: DeviceId) -> bool {
         match self {
             Self::All => false,
             Self::Live(left) => *left == Bytes::ZERO,
@@ -275,7 +201,7 @@ impl HeapState {
         let can_leave = |extent: &&Extent| match self.pages.state_at(extent.span().start) {
             _ if extent.is_shared() => false,
             PageState::Mapped => {
-                !self.device.traits.is_host && extent.bytes_in(Place::Device) > Bytes::ZERO
+                self.traits().has_twins && extent.bytes_in(Place::Device) > Bytes::ZERO
             }
             _ => true,
         };
@@ -320,7 +246,7 @@ impl HeapState {
             is_needed
         };
         let mut chosen: Vec<_> =
-            chosen.into_iter().rev().filter(is_needed).map(|it| it.0).collect();
+            chosen.into_iter().rev().filter(is_needed).map(|extent| extent.0).collect();
         *left = left.saturating_sub(total);
         chosen.sort_unstable_by_key(|span| span.start);
         chosen

@@ -45,7 +45,9 @@ pub(crate) fn overwrite(
 ) -> Result<()> {
     let mut exchanges: Vec<_> = checkouts.iter().map(|_| Exchange::default()).collect();
     let result = (exchanges.iter_mut().enumerate())
-        .try_for_each(|(index, it)| it.prepare(checkouts, index, copies, options, progress))
+        .try_for_each(|(index, exchange)| {
+            exchange.prepare(checkouts, index, copies, options, progress)
+        })
         .and_then(|()| {
             exchange_all(&mut exchanges, checkouts);
             let loaded =
@@ -56,7 +58,12 @@ pub(crate) fn overwrite(
         checkout.backup.iter_mut().for_each(|backup| backup.release(&exchange.records));
         if result.is_ok() && checkout.heap.kind.discards() {
             let (own, alignment) = (checkout.own(copies), checkout.heap.device.traits.alignment);
-            checkout.heap.lock().kept.extend(own.iter().map(|&it| target(it).round_out(alignment)));
+            checkout
+                .heap
+                .lock()
+                .notes
+                .kept
+                .extend(own.iter().map(|&copy| target(copy).round_out(alignment)));
         }
     }
     result
@@ -84,11 +91,11 @@ impl Exchange {
             return Ok(());
         }
         let spans: Vec<_> = merged.values().map(|chunk| chunk.span).collect();
-        let backup =
-            checkouts[index].backup_with_room(spans.iter().map(|it| it.len()).sum(), options)?;
+        let backup = checkouts[index]
+            .backup_with_room(spans.iter().map(|span| span.len()).sum(), options)?;
         self.records = backup.reserve(&spans)?;
         let (_claim, checkouts) = (backup.take_claim(), &*checkouts);
-        let backups: Vec<_> = checkouts.iter().flat_map(|it| &it.backup).collect();
+        let backups: Vec<_> = checkouts.iter().flat_map(|checkout| &checkout.backup).collect();
         checkouts[index].backup.iter().try_for_each(|backup| {
             backup.write(&self.records, |span, bytes, decoder| {
                 progress.require_uncancelled()?;
@@ -115,7 +122,9 @@ fn preload(
     progress: &Progress,
 ) -> Result<()> {
     let mut heaps = Vec::new();
-    for checkout in checkouts.iter_mut().filter(|it| it.heap.can_preload()) {
+    for checkout in
+        checkouts.iter_mut().filter(|checkout| checkout.heap.kind.backing().has_records())
+    {
         let alignment = checkout.heap.device.traits.alignment;
         let sources: SpanSet = copies.iter().map(|copy| copy.0.round_out(alignment)).collect();
         let state = checkout.heap.lock();
@@ -136,7 +145,11 @@ impl Checkout {
     /// The copies whose targets are in this heap.
     fn own(&self, copies: &[Copy]) -> Vec<Copy> {
         let state = self.heap.lock();
-        copies.iter().copied().filter(|it| state.addresses.block_around(it.1).is_some()).collect()
+        copies
+            .iter()
+            .copied()
+            .filter(|copy| state.addresses.block_around(copy.1).is_some())
+            .collect()
     }
 
     fn new_chunks(&mut self, copies: &[Copy]) -> Result<Vec<NewChunk>> {
@@ -158,7 +171,8 @@ impl Checkout {
 
         let new_chunk = |(start, mut copies): (Address, Vec<Copy>)| {
             let window = Span::new(start, CHUNK);
-            let is_absent = state.pages.select(window, |it| it == PageState::Absent).covers(window);
+            let is_absent =
+                state.pages.select(window, |state| state == PageState::Absent).covers(window);
             if !is_absent || self.backup.iter().any(|backup| backup.is_viewed(window)) {
                 let problem = "some of its memory or its backup is in use; resume it first";
                 return Err(Error::InvalidState(problem.into()));
@@ -169,9 +183,11 @@ impl Checkout {
                 return Err(Error::InvalidArgument(problem.into()));
             }
             let (old, count) =
-                (self.backup.iter().flat_map(|it| it.records_in(window)), copies.len());
+                (self.backup.iter().flat_map(|backup| backup.records_in(window)), copies.len());
             let saved: SpanSet = old.map(|record| record.chunk).collect();
-            copies.extend(saved.iter().flat_map(|run| others.within(run)).map(|it| (it, it.start)));
+            copies.extend(
+                saved.iter().flat_map(|run| others.within(run)).map(|span| (span, span.start)),
+            );
             let parts = copies.iter().map(|&copy| target(copy)).chain(saved.iter());
             let hull = parts.reduce(|a, b| Span::between(a.start.min(b.start), a.end.max(b.end)));
             let span = hull.unwrap_or(window).round_out(self.heap.device.traits.alignment);
@@ -186,7 +202,9 @@ impl NewChunk {
     fn origin(&self, checkouts: &[Checkout]) -> Option<Origin> {
         let mut origin = Some(Origin::default()).filter(|_| !self.is_shared)?;
         for &copy in &self.copies {
-            for read in checkouts.iter().find_map(|it| it.backup.as_ref()?.reads(&[copy]))? {
+            for read in
+                checkouts.iter().find_map(|checkout| checkout.backup.as_ref()?.reads(&[copy]))?
+            {
                 let (part, chunk) = (read.parts[0], read.record.chunk);
                 let within = (part.from.start - chunk.start).0..(part.from.end - chunk.start).0;
                 let start = (part.to - self.span.start).0;
@@ -201,7 +219,8 @@ impl NewChunk {
         let mut copies: Vec<_> =
             self.copies.iter().map(|&(from, to)| (from, start + (to - self.span.start))).collect();
         for backup in backups {
-            let own: Vec<_> = copies.extract_if(.., |it| backup.reads(&[*it]).is_some()).collect();
+            let own: Vec<_> =
+                copies.extract_if(.., |copy| backup.reads(&[*copy]).is_some()).collect();
             for batch in Decoder::batches(&backup.reads(&own).unwrap_or_default()) {
                 // SAFETY: the destinations lie within `bytes`, which is as long as the chunk.
                 unsafe { decoder.decode(backup.store(), batch) }?;

@@ -39,8 +39,9 @@ impl HeapState {
         }
         self.addresses.transfer(None, Some(stream));
         let in_one_extent = |run: Span| {
-            let mut parts = self.pages.extents_under(run).filter_map(|it| it.span().intersect(run));
-            parts.find(|part| part.len() >= len).filter(|it| !self.stitches.contains(it.start))
+            let mut parts =
+                self.pages.extents_under(run).filter_map(|extent| extent.span().intersect(run));
+            parts.find(|part| part.len() >= len).filter(|span| !self.stitches.contains(span.start))
         };
         if let Some(part) = self.addresses.idle_runs(Some(stream), len).find_map(in_one_extent) {
             return Ok(part.head(len));
@@ -85,7 +86,7 @@ impl HeapState {
 
     fn reuse(&mut self, len: Bytes, context: HeapContext<'_>) -> Result<Option<Span>> {
         let stream = context.stream;
-        if self.device.traits.is_host {
+        if !self.traits().has_handles {
             // Any pages can back any addresses, so giving idle pages back does what a stitch would.
             let runs: Vec<_> = self.addresses.idle_runs(Some(stream), PAGE).collect();
             return runs
@@ -112,9 +113,9 @@ impl HeapState {
         let has_any =
             |&other: &Stream| other != stream && self.addresses.fit(Some(other), PAGE).is_some();
         let owners: Vec<_> = self.addresses.owners().flatten().filter(has_any).collect();
-        let fits = owners
-            .iter()
-            .filter_map(|&it| Some((it, self.addresses.idle_runs(Some(it), len).next()?)));
+        let fits = owners.iter().filter_map(|&stream| {
+            Some((stream, self.addresses.idle_runs(Some(stream), len).next()?))
+        });
         if let Some((other, run)) = fits.min_by_key(|(_, run)| run.len()) {
             self.wait_for(other, stream)?;
             // Taking up to the end of the last extent leaves the other stream no useless sliver.
@@ -169,7 +170,7 @@ impl HeapState {
     pub(super) fn spare_extents(&self, owner: Owner) -> impl Iterator<Item = Span> {
         self.addresses.idle_runs(owner, PAGE).flat_map(move |run| {
             let extents = self.pages.extents(run).map(Extent::span);
-            extents.filter(move |it| it.end <= run.end && !self.stitches.contains(it.start))
+            extents.filter(move |span| span.end <= run.end && !self.stitches.contains(span.start))
         })
     }
 

@@ -1,26 +1,22 @@
 //! The state behind a heap's lock, and how blocks enter and leave it.
 
-use std::sync::{Arc, Weak};
-
-use rustc_hash::FxHashMap;
+use std::sync::Arc;
 
 use super::growth::Growth;
+use super::notes::BlockNotes;
 use super::order::UseOrder;
 use super::paused::{Paused, Tally};
 use super::stream_uses::StreamUses;
-use super::{Heap, HeapContext, Kind, Offloaded, Secret};
+use super::{Heap, HeapContext, Kind, Offloaded};
 use crate::alloc::{AddressAllocator, Size};
 use crate::base::error::{Error, Result};
 use crate::base::span_set::SpanSet;
 use crate::base::stats::Activity;
 use crate::base::units::{Address, Bytes, PAGE, Span};
-use crate::driver::{self, Class, Device, Ledger, Meter, Stream};
+use crate::driver::{self, Class, Device, HeapTraits, Ledger, Meter, Stream};
 use crate::pages::directory::AddressRange;
 use crate::pages::{PageState, PageTable, Stitches};
-use crate::store::{Backup, Holdings, View};
-
-/// On the CPU, an idle run this long goes back at once, as it would from `malloc`.
-const LONGEST_IDLE_ON_HOST: Bytes = Bytes::mib(32);
+use crate::store::{Backup, Holdings};
 
 /// A paused heap reuses the free parts of its pages, rather than grow, once they add up to this.
 const MOST_UNUSED_WHILE_PAUSED: Bytes = Bytes(2 * PAGE.0);
@@ -41,17 +37,10 @@ pub(crate) struct HeapState {
     /// the addresses stay taken until the next check-in.
     pub(super) freed: Vec<(Stream, Span)>,
     pub(super) paused: Paused,
-    /// The addresses to back up although the policy discards.
-    pub(super) kept: SpanSet,
+    pub(super) notes: BlockNotes,
     pub(super) order: UseOrder,
     pub(super) backup: BackupSlot,
     pub offloaded: Option<Offloaded>,
-    /// The secrets of the blocks that have been exported.
-    pub(super) secrets: FxHashMap<Address, Secret>,
-    /// The blocks whose backups have been viewed, by their starts.
-    pub(super) views: FxHashMap<Address, (Span, Weak<View>)>,
-    /// The live addresses that a pause has saved. A retained backup also has the bytes of freed blocks.
-    pub(super) saved: SpanSet,
     pub(super) growth: Growth,
     /// The guard was on at the last pause, so discarded bytes come back as 0xFF.
     pub(super) is_guarded: bool,
@@ -74,13 +63,10 @@ impl HeapState {
             stream_uses: StreamUses::default(),
             freed: Vec::new(),
             paused: Paused::default(),
-            kept: SpanSet::default(),
+            notes: BlockNotes::default(),
             order: UseOrder::default(),
             backup: BackupSlot::Here(None),
             offloaded: None,
-            secrets: FxHashMap::default(),
-            views: FxHashMap::default(),
-            saved: SpanSet::default(),
             growth: Growth::default(),
             is_guarded: false,
             is_closed: false,
@@ -89,6 +75,10 @@ impl HeapState {
             pages: PageTable::default(),
             ranges: Vec::new(),
         }
+    }
+
+    pub(super) fn traits(&self) -> HeapTraits {
+        self.device.traits.heap
     }
 
     pub(super) fn allocate(
@@ -111,18 +101,7 @@ impl HeapState {
     pub(super) fn free(&mut self, start: Address) -> Option<Size> {
         let (size, stream) = self.addresses.remove(start)?;
         let block = Span::new(start, size.len);
-        if !self.kept.is_empty() {
-            self.kept.remove(block);
-        }
-        if !self.secrets.is_empty() {
-            self.secrets.remove(&start);
-        }
-        if !self.saved.is_empty() {
-            self.saved.remove(block);
-        }
-        if !self.views.is_empty() {
-            self.views.remove(&start);
-        }
+        self.notes.forget(block);
         self.count_segment(size, Ledger::add);
         if !self.paused.remove_block(block, size) {
             self.count(Tally::one(size), Ledger::remove);
@@ -155,13 +134,13 @@ impl HeapState {
     /// Has the next pause back `span` up whatever the policy.
     pub fn keep(&mut self, span: Span) -> Result<()> {
         let span = span.round_out(self.device.traits.alignment);
-        if !self.kind.discards() || self.kept.covers(span) {
+        if !self.kind.discards() || self.notes.kept.covers(span) {
             return Ok(());
         }
         if self.is_paused(span) {
             return Err(Error::InvalidState("it is paused, and was discarded already".into()));
         }
-        self.kept.insert(span);
+        self.notes.kept.insert(span);
         Ok(())
     }
 
@@ -211,7 +190,7 @@ impl HeapState {
         }
         let len = len.round_up(self.device.traits.alignment);
         let must_grow =
-            [Some(stream), None].iter().all(|&it| self.addresses.fit(it, len).is_none());
+            [Some(stream), None].iter().all(|&found| self.addresses.fit(found, len).is_none());
         let is_wasteful = must_grow && self.addresses.withheld().len() >= MOST_UNUSED_WHILE_PAUSED;
         self.addresses.withheld_fit(len).filter(|_| is_wasteful)
     }
@@ -264,7 +243,7 @@ impl HeapState {
         let run = self.addresses.recycle(Some(stream), block);
         if !self.stitches.is_empty() {
             self.stitches.release(stream, block, &mut self.addresses, &mut self.pages);
-        } else if self.device.traits.is_host && run.len() >= LONGEST_IDLE_ON_HOST {
+        } else if run.len() >= self.traits().longest_idle {
             // What fails to go now stays idle, for the next trim.
             let _ = self.counting_calls(|state| state.release_idle(run, drop));
         }

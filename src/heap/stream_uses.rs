@@ -54,7 +54,7 @@ impl StreamUses {
     /// Takes the freed blocks that every stream is done with.
     pub fn take_finished(&mut self) -> impl Iterator<Item = (Stream, Span)> {
         let done = self.deferred.extract_if(.., |(_, uses)| {
-            uses.retain_mut(|it| !it.is_done());
+            uses.retain_mut(|used| !used.is_done());
             uses.is_empty()
         });
         done.map(|(block, _)| block)
@@ -72,6 +72,6 @@ impl StreamUses {
 
     pub fn devices(&self) -> impl Iterator<Item = &Arc<Device>> {
         let all = self.live.values().chain(self.deferred.iter().map(|(_, uses)| uses));
-        all.flatten().map(|it| &it.device)
+        all.flatten().map(|used| &used.device)
     }
 }

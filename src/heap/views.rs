@@ -16,12 +16,12 @@ use crate::store::View;
 impl Heap {
     /// The view that someone still holds of `block`, or else a new one.
     fn view_for(&self, block: Span) -> Result<Arc<View>> {
-        let known = self.lock().views.get(&block.start).and_then(|it| it.1.upgrade());
+        let known = self.lock().notes.views.get(&block.start).and_then(|viewed| viewed.1.upgrade());
         let view = known.map_or_else(|| View::new(&self.device, block.len()), Ok)?;
         let mut state = self.lock();
         // Another thread may have freed the block meanwhile.
         if state.addresses.block_around(block.start) == Some(block) {
-            state.views.insert(block.start, (block, Arc::downgrade(&view)));
+            state.notes.views.insert(block.start, (block, Arc::downgrade(&view)));
         }
         Ok(view)
     }
@@ -36,9 +36,9 @@ impl Checkout {
         let state = self.heap.lock();
         let is_uniform = |&block: &Span| {
             let absent = state.pages.select(block, PageState::is_in_backup);
-            absent.covers(block) || !state.is_paused(block) && state.saved.covers(block)
+            absent.covers(block) || !state.is_paused(block) && state.notes.saved.covers(block)
         };
-        let block = state.addresses.block_around(start).filter(|it| it.start == start);
+        let block = state.addresses.block_around(start).filter(|span| span.start == start);
         let block =
             block.filter(is_uniform).filter(|_| self.heap.kind.policy.backup == BackupKind::Host);
         drop(state);
@@ -55,7 +55,7 @@ impl Checkout {
     /// Gives the backup a view for each viewed block that is about to be saved, and lacks one.
     pub(super) fn attach_views(&mut self, wanted: &SpanSet) -> Result<()> {
         self.detach_freed_views();
-        let Some(backup) = self.backup.as_mut().filter(|it| !it.store().is_disk()) else {
+        let Some(backup) = self.backup.as_mut().filter(|backup| !backup.store().is_disk()) else {
             return Ok(());
         };
         let state = self.heap.lock();
@@ -63,13 +63,16 @@ impl Checkout {
             wanted.intersects(block)
                 && state.pages.select(block, PageState::is_in_backup).is_empty()
         };
-        let blocks: Vec<_> = state.views.values().map(|it| it.0).filter(is_leaving).collect();
+        let blocks: Vec<_> =
+            state.notes.views.values().map(|viewed| viewed.0).filter(is_leaving).collect();
         drop(state);
         for block in blocks {
             if backup.view_of(block).is_none() {
                 let view = self.heap.view_for(block)?;
                 // The pages of these records are all mapped, so nothing is lost.
-                backup.remove(block.round_out(PAGE), |it| it.chunk.intersect(block).is_some());
+                backup.remove(block.round_out(PAGE), |record| {
+                    record.chunk.intersect(block).is_some()
+                });
                 backup.attach(block, view);
             }
         }
@@ -80,7 +83,11 @@ impl Checkout {
     pub(super) fn detach_freed_views(&mut self) {
         let state = self.heap.lock();
         let is_live = |block: Span, view: &Arc<View>| {
-            state.views.get(&block.start).is_some_and(|it| Weak::as_ptr(&it.1) == Arc::as_ptr(view))
+            state
+                .notes
+                .views
+                .get(&block.start)
+                .is_some_and(|viewed| Weak::as_ptr(&viewed.1) == Arc::as_ptr(view))
         };
         if let Some(backup) = &mut self.backup {
             backup.detach(Span::ALL, |block, view| !is_live(block, view));

@@ -56,7 +56,7 @@ impl Forecast {
 
     /// The weight that should follow the expected ones. It looks at most one step ahead.
     pub fn next(&self) -> Option<usize> {
-        let next = self.successors.get(&self.horizon).filter(|it| it.is_trusted)?;
+        let next = self.successors.get(&self.horizon).filter(|successor| successor.is_trusted)?;
         (self.expected.len() < self.counts.len()).then_some(next.weight)
     }
 

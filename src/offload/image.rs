@@ -71,8 +71,7 @@ unsafe fn copy_from(core: &Core, source: Source, device: &Arc<Device>, to: Addre
     // SAFETY: as the caller promises. Each of these calls returns when its copy has finished.
     unsafe {
         if matches!(core.contents(span), Contents::Resident | Contents::Mapped) {
-            let engine = if device.traits.is_host { core.device(source.device)? } else { device };
-            Transfer::copy(engine, &[(span, to)])
+            Transfer::copy(device.engine_with(core.device(source.device)?), &[(span, to)])
         } else if device.traits.is_host {
             core.read(&[(span, to)], DeviceId::Cpu, Stream::default())
         } else {

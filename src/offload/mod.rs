@@ -107,9 +107,9 @@ impl Offload {
         };
         let (route, heap, image, reserved) =
             create().map_err(|error| error.during(format!("offload {total} into tag {tag:?}")))?;
-        let weights = image.parts.iter().map(|it| Weight {
-            plain: it.home.len(),
-            stored: it.stored,
+        let weights = image.parts.iter().map(|part| Weight {
+            plain: part.home.len(),
+            stored: part.stored,
             uses: 0,
         });
         let state = Mutex::new(State {
@@ -166,11 +166,13 @@ impl Offload {
     /// How the weights are split, and what their loads have done.
     pub fn stats(&self) -> OffloadStats {
         let state = self.state.lock();
-        let split = state.pipeline.as_ref().map(|it| &it.split);
+        let split = state.pipeline.as_ref().map(|pipeline| &pipeline.split);
         let bytes_in = |wanted: Tier| {
-            let tier_of = |index: usize| split.map_or(Tier::Streamed, |it| it.tiers[index]);
+            let tier_of = |index: usize| split.map_or(Tier::Streamed, |split| split.tiers[index]);
             let all = state.weights.iter().enumerate();
-            all.filter(|&(index, _)| tier_of(index) == wanted).map(|(_, it)| it.plain.0).sum()
+            all.filter(|&(index, _)| tier_of(index) == wanted)
+                .map(|(_, weight)| weight.plain.0)
+                .sum()
         };
         [
             ("budget_bytes", state.budget.0),
@@ -179,8 +181,8 @@ impl Offload {
             ("packed_bytes", bytes_in(Tier::Packed)),
             ("streamed_bytes", bytes_in(Tier::Streamed)),
             ("ordinary_bytes", self.reserved.0),
-            ("ring_bytes", split.map_or(0, |it| it.ring.0)),
-            ("staging_bytes", split.map_or(0, |it| it.staging.0)),
+            ("ring_bytes", split.map_or(0, |split| split.ring.0)),
+            ("staging_bytes", split.map_or(0, |split| split.staging.0)),
             ("loads", state.traffic.loads),
             ("misses", state.traffic.misses),
             ("bytes_copied", state.traffic.copied.0),
@@ -234,20 +236,27 @@ impl Offload {
             state.next_review = Bytes(state.used.0.saturating_mul(2));
             let cost = |split: &Split| split.cost(&state.weights);
             let best = cost(&self.split(state, state.budget, state.least_ring)?);
-            let pays = state.pipeline.as_ref().is_some_and(|it| best < cost(&it.split) / 4 * 3);
+            let pays = state
+                .pipeline
+                .as_ref()
+                .is_some_and(|pipeline| best < cost(&pipeline.split) / 4 * 3);
             if pays && !self.has_graphs() && !self.image.device.captures.is_capturing() {
                 self.rebuild(state, state.budget, state.least_ring)?;
             }
         }
-        if state.pipeline.as_ref().is_some_and(|it| it.ring_len_of(weights) > it.split.ring) {
-            let at_once = weights.iter().map(|&it| state.weights[it].plain).sum();
+        if state
+            .pipeline
+            .as_ref()
+            .is_some_and(|pipeline| pipeline.ring_len_of(weights) > pipeline.split.ring)
+        {
+            let at_once = weights.iter().map(|&index| state.weights[index].plain).sum();
             self.rebuild(state, state.budget, at_once)?;
         }
         Ok(())
     }
 
     fn split(&self, state: &State, budget: Bytes, least_ring: Bytes) -> Result<Split> {
-        let largest = state.weights.iter().map(|it| it.plain).max().unwrap_or_default();
+        let largest = state.weights.iter().map(|weight| weight.plain).max().unwrap_or_default();
         let what =
             if least_ring > largest { "the weights of one op" } else { "the largest weight" };
         let room =
@@ -266,7 +275,7 @@ impl Offload {
                 // If the old split cannot be had again either, the next use tries once more.
                 let _ = self
                     .split(state, state.budget, state.least_ring)
-                    .and_then(|it| self.build(state, it));
+                    .and_then(|split| self.build(state, split));
                 return Err(error);
             }
             Err(error) => return Err(error),
@@ -319,13 +328,14 @@ impl Offload {
             .lock()
             .offloaded
             .iter_mut()
-            .for_each(|it| it.working_set = Some(pipeline.set.clone()));
+            .for_each(|offloaded| offloaded.working_set = Some(pipeline.set.clone()));
         state.pipeline = Some(pipeline);
         Ok(())
     }
 
     fn end_pipeline(&self, state: &mut State) {
-        let _set = self.heap.lock().offloaded.as_mut().and_then(|it| it.working_set.take());
+        let _set =
+            self.heap.lock().offloaded.as_mut().and_then(|offloaded| offloaded.working_set.take());
         state.pipeline = None;
     }
 

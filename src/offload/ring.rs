@@ -28,8 +28,8 @@ impl Slot {
     pub fn use_until(&mut self, event: &Arc<Event>) {
         let Some(loaded) = &mut self.loaded else { return };
         loaded.precede(event);
-        let is_load = |it: &Arc<Event>| loaded.events.iter().any(|own| Arc::ptr_eq(own, it));
-        self.idle.retain(|it| it.stream != event.stream && !is_load(it));
+        let is_load = |event: &Arc<Event>| loaded.events.iter().any(|own| Arc::ptr_eq(own, event));
+        self.idle.retain(|earlier| earlier.stream != event.stream && !is_load(earlier));
         self.idle.push(event.clone());
     }
 }
@@ -86,9 +86,12 @@ impl Ring {
 
     /// Puts `weight` at `span`. Its load, if it has begun, has waited for [`Self::idle_after`].
     pub fn insert(&mut self, weight: usize, span: Span, loaded: Option<Ticket>) {
-        let idle = loaded.as_ref().map_or_else(|| self.idle_after(span), |it| it.events.clone());
+        let idle =
+            loaded.as_ref().map_or_else(|| self.idle_after(span), |ticket| ticket.events.clone());
         let starts: Vec<_> = self.under(span).map(|slot| slot.span.start).collect();
-        for old in starts.iter().filter_map(|it| self.slots.remove(it)).collect::<Vec<_>>() {
+        for old in
+            starts.iter().filter_map(|address| self.slots.remove(address)).collect::<Vec<_>>()
+        {
             old.weight.map(|weight| self.starts.remove(&weight));
             self.add_empty(Span::between(old.span.start, span.start), old.idle.clone());
             self.add_empty(Span::between(span.end, old.span.end), old.idle);

@@ -91,7 +91,8 @@ impl Split {
     /// `weights` are in the order of their use, and `room` is at least [`Room::least`]. The ring holds
     /// at least `least_ring`, if anything passes through it.
     pub fn choose(weights: &[Weight], room: Room, least_ring: Bytes) -> Self {
-        let (len, total) = (room.len.round_down(PAGE), weights.iter().map(|it| it.plain).sum());
+        let (len, total) =
+            (room.len.round_down(PAGE), weights.iter().map(|weight| weight.plain).sum());
         let spare =
             if total + room.least_staging() <= len { len - total } else { len - room.at_once };
         let staging = if room.needs_staging {
@@ -109,14 +110,15 @@ impl Split {
             };
         }
         // Keeping the largest weights resident lets the ring be smaller.
-        let mut sizes: Vec<_> = weights.iter().map(|it| it.plain).collect();
+        let mut sizes: Vec<_> = weights.iter().map(|weight| weight.plain).collect();
         sizes.sort_unstable_by(|a, b| b.cmp(a));
         let typical = median_by_bytes(&sizes, total);
         let deep = (total / 8).clamp(typical * RING_DEPTH.0, typical * RING_DEPTH.1);
         sizes.dedup();
         let with_largest = |&largest: &Bytes| {
-            let tier =
-                |it: &Weight| if it.plain > largest { Tier::Resident } else { Tier::Streamed };
+            let tier = |weight: &Weight| {
+                if weight.plain > largest { Tier::Resident } else { Tier::Streamed }
+            };
             let mut tiers: Vec<_> = weights.iter().map(tier).collect();
             let (kept, least) = (taken(weights, &tiers), largest.max(least_ring));
             let free = (kept + least + staging <= len).then(|| len - staging - kept)?;
@@ -128,7 +130,7 @@ impl Split {
             Some(Self { tiers, ring, staging, len })
         };
         let splits = sizes.iter().take(SIZES_TRIED).filter_map(with_largest);
-        splits.min_by_key(|it| it.cost(weights)).expect("the room holds the largest weight")
+        splits.min_by_key(|split| split.cost(weights)).expect("the room holds the largest weight")
     }
 
     /// Proportional to the time that loading takes, over all the uses so far.
@@ -171,7 +173,7 @@ fn promote(
     to: impl Fn(Weight) -> Tier,
     mut room: Bytes,
 ) -> Bytes {
-    let most = weights.iter().map(|it| it.uses + 1).max().unwrap_or(1);
+    let most = weights.iter().map(|weight| weight.uses + 1).max().unwrap_or(1);
     // Uses that differ by less than half get the same rank, since they are counted in mid-step.
     let rank = |&index: &usize| {
         let Weight { plain, uses, .. } = weights[index];
@@ -179,10 +181,10 @@ fn promote(
     };
     let price =
         |index: usize| weights[index].len_in(to(weights[index])) - weights[index].len_in(from);
-    let mut candidates: Vec<_> = (0..weights.len()).filter(|&it| tiers[it] == from).collect();
+    let mut candidates: Vec<_> = (0..weights.len()).filter(|&index| tiers[index] == from).collect();
     candidates.sort_by_key(rank);
     for group in candidates.chunk_by(|a, b| rank(a) == rank(b)) {
-        let (given, wanted) = (room, group.iter().map(|&it| price(it)).sum::<Bytes>());
+        let (given, wanted) = (room, group.iter().map(|&index| price(index)).sum::<Bytes>());
         for is_spreading in [true, false] {
             let mut seen = Bytes::ZERO;
             for &index in group {
@@ -215,19 +217,19 @@ mod tests {
     }
 
     fn split(weights: &[Weight], len: Bytes) -> Split {
-        let at_once = weights.iter().map(|it| it.plain).max().unwrap();
+        let at_once = weights.iter().map(|weight| weight.plain).max().unwrap();
         Split::choose(weights, Room { len, at_once, needs_staging: true }, Bytes::ZERO)
     }
 
     fn streamed(weights: &[Weight], split: &Split) -> usize {
         let all = weights.iter().zip(&split.tiers);
-        all.filter(|(_, tier)| **tier == Tier::Streamed).map(|(it, _)| it.stored.0).sum()
+        all.filter(|(_, tier)| **tier == Tier::Streamed).map(|(weight, _)| weight.stored.0).sum()
     }
 
     #[test]
     fn a_large_model_streams_little_more_than_it_must() {
         let weights = llama();
-        let packed: usize = weights.iter().map(|it| it.stored.0).sum();
+        let packed: usize = weights.iter().map(|weight| weight.stored.0).sum();
         for budget in [4 * GB, 10 * GB] {
             let streamed = streamed(&weights, &split(&weights, Bytes(budget)));
             assert!(streamed < packed - budget + 13 * GB / 10, "{streamed} at {budget}");
@@ -259,7 +261,7 @@ mod tests {
                 Weight { plain, stored: Bytes(rng.usize(..=plain.0)), uses: rng.u64(..9) }
             };
             let weights: Vec<_> = (0..count).map(|_| weight()).collect();
-            let at_once = weights.iter().map(|it| it.plain).max().unwrap();
+            let at_once = weights.iter().map(|weight| weight.plain).max().unwrap();
             let mut room = Room { len: Bytes::ZERO, at_once, needs_staging: rng.bool() };
             room.len = room.least() + Bytes(rng.usize(..1 << 28) >> rng.u32(..28));
             let split = Split::choose(&weights, room, Bytes::ZERO);

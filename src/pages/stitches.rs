@@ -83,7 +83,7 @@ impl Stitches {
     }
 
     pub fn dormant_spans(&self) -> impl Iterator<Item = Span> {
-        self.by_start.values().flat_map(|it| &it.patches).map(|patch| patch.dormant.span())
+        self.by_start.values().flat_map(|stitch| &stitch.patches).map(|patch| patch.dormant.span())
     }
 
     /// Maps the extents at `homes` one after another over `span`, which the caller has taken.
@@ -153,7 +153,8 @@ impl Stitches {
         let has_passed = |event: &Event| event.has_passed().unwrap_or(false);
         self.unmap_retired(addresses, |events| events.iter().all(has_passed))?;
         while self.dormant_spans().count() > most && !device.captures.is_capturing() {
-            let unused = self.by_start.values().filter(|it| !it.patches.iter().any(Patch::is_away));
+            let unused =
+                self.by_start.values().filter(|stitch| !stitch.patches.iter().any(Patch::is_away));
             let Some(oldest) = unused.min_by_key(|stitch| stitch.last_used) else { break };
             let events = oldest.users.iter().map(|&user| Event::new(&device.backend, user));
             let (start, events) = (oldest.span.start, events.collect::<Result<_>>()?);

@@ -11,7 +11,7 @@ use crate::base::policy::Policy;
 use crate::base::stats::Stats;
 use crate::base::units::{Address, Bytes};
 use crate::driver::{DeviceId, NullBackend, Stream};
-use crate::runtime::core::Core;
+use crate::runtime::core::{Core, Switch};
 use crate::trace::{Ending, Event, Line, read};
 
 /// How the heap fared.
@@ -73,8 +73,8 @@ fn run(core: &Arc<Core>, lines: &[Line]) -> Result<(Duration, Vec<Address>)> {
             }
             Event::Trim { device } => core.trim(DeviceId::from_index(device))?,
             Event::Pause if core.stats(Some(&line.tag))?.activity.allocations == 0 => {}
-            Event::Pause => _ = core.pause(&[&line.tag])?,
-            Event::Resume => _ = core.resume(&[&line.tag])?,
+            Event::Pause => _ = core.switch(Switch::pause(&[&line.tag]))?,
+            Event::Resume => _ = core.switch(Switch::resume(&[&line.tag]))?,
             Event::Tag | Event::End => {}
         }
     }

@@ -22,6 +22,7 @@ pub(super) struct Horizon {
     pub time: Instant,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct DrainBackoff {
     pub horizon: Horizon,
     period: Duration,
@@ -30,21 +31,22 @@ pub(super) struct DrainBackoff {
 
 impl DrainBackoff {
     /// `newest` is the number of the newest request.
-    pub fn new(newest: u64) -> Self {
-        let horizon = Horizon { number: newest, time: Instant::now() };
-        Self { horizon, period: FIRST_PERIOD, began: None }
+    pub fn new(newest: u64, now: Instant) -> Self {
+        Self { horizon: Horizon { number: newest, time: now }, period: FIRST_PERIOD, began: None }
     }
 
-    /// Ends a period that has run out.
-    pub fn review(&mut self, newest: u64) {
-        if self.began.is_some_and(|began| began.elapsed() >= self.period) {
-            *self = Self { period: self.period.saturating_mul(2), ..Self::new(newest) };
+    /// The backoff once a period that has run out has ended.
+    pub fn reviewed(self, newest: u64, now: Instant) -> Self {
+        match self.began {
+            Some(began) if now - began >= self.period => {
+                Self { period: self.period.saturating_mul(2), ..Self::new(newest, now) }
+            }
+            _ => self,
         }
     }
 
     /// Begins a period or goes on with one, and returns how many extra tags should drain by now.
-    pub fn drain(&mut self) -> usize {
-        (self.began.get_or_insert_with(Instant::now).elapsed().as_nanos() / STEP.as_nanos())
-            as usize
+    pub fn drain(&mut self, now: Instant) -> usize {
+        ((now - *self.began.get_or_insert(now)).as_nanos() / STEP.as_nanos()) as usize
     }
 }

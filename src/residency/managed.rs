@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::Name;
 use super::budget::Sizes;
+use crate::base::clock::Clock;
 use crate::base::units::Bytes;
 use crate::base::watch::Watcher;
 use crate::driver::Devices;
@@ -54,6 +55,7 @@ type LruList = BTreeSet<(Instant, Name)>;
 pub(super) struct ManagedTags {
     devices: Devices,
     watcher: Arc<Watcher>,
+    pub clock: Arc<dyn Clock>,
     by_name: FxHashMap<Name, ManagedTag>,
     resident: LruList,
     spillable: LruList,
@@ -64,12 +66,13 @@ pub(super) struct ManagedTags {
 }
 
 impl ManagedTags {
-    pub fn new(devices: Devices, watcher: Arc<Watcher>) -> Self {
+    pub fn new(devices: Devices, watcher: Arc<Watcher>, clock: Arc<dyn Clock>) -> Self {
         let (by_name, resident, spillable, resident_total, spillable_total, leaving) =
             Default::default();
         Self {
             devices,
             watcher,
+            clock,
             by_name,
             resident,
             spillable,
@@ -95,7 +98,7 @@ impl ManagedTags {
         self.remove(&tag.name);
         tag.account.watchers.add(&self.watcher);
         let (resident, spillable) = Default::default();
-        let (may_discard, admitted_at, last_used) = (false, None, Instant::now());
+        let (may_discard, admitted_at, last_used) = (false, None, self.clock.now());
         let new = ManagedTag {
             tag: tag.clone(),
             may_discard,
@@ -112,13 +115,15 @@ impl ManagedTags {
     pub fn remove(&mut self, name: &str) {
         self.update(name, |managed| (managed.resident, managed.spillable) = Default::default());
         self.leaving.remove(name);
-        self.by_name.remove(name).inspect(|it| it.tag.account.watchers.remove(&self.watcher));
+        self.by_name
+            .remove(name)
+            .inspect(|managed| managed.tag.account.watchers.remove(&self.watcher));
     }
 
     /// Marks the tag as the most recently used.
     pub fn touch(&mut self, name: &str) {
         let Some(managed) = self.by_name.get_mut(name) else { return };
-        let before = std::mem::replace(&mut managed.last_used, Instant::now());
+        let before = std::mem::replace(&mut managed.last_used, self.clock.now());
         let key = (before, managed.tag.name.clone());
         for list in [&mut self.resident, &mut self.spillable] {
             if let Some((_, name)) = list.take(&key) {
@@ -176,8 +181,9 @@ impl ManagedTags {
 
     /// Whether a tag that counts as resident is being paused, or has shrunk since the last refresh.
     pub fn is_any_shrinking(&self) -> bool {
-        self.resident().any(|it| {
-            it.tag.is_leaving() || it.resident.exceeds(&Sizes::resident(&it.tag, self.devices))
+        self.resident().any(|managed| {
+            managed.tag.is_leaving()
+                || managed.resident.exceeds(&Sizes::resident(&managed.tag, self.devices))
         })
     }
 
@@ -193,7 +199,8 @@ impl ManagedTags {
         let devices = self.devices;
         self.update(name, |managed| {
             managed.resident = Sizes::resident(&managed.tag, devices);
-            managed.spillable = managed.tag.heaps().iter().map(|it| it.footprint().spillable).sum();
+            managed.spillable =
+                managed.tag.heaps().iter().map(|heap| heap.footprint().spillable).sum();
         });
         match self.by_name.get(name).filter(|managed| managed.tag.is_leaving()) {
             Some(managed) => self.leaving.insert(managed.tag.name.clone()),

@@ -6,11 +6,14 @@
 
 mod backoff;
 mod budget;
+mod decide;
 mod managed;
-mod membership;
 mod pass;
 mod planner;
 mod scheduler;
+#[cfg(test)]
+mod simulation;
+mod state;
 mod table;
 
 use std::collections::BTreeSet;
@@ -22,9 +25,9 @@ use parking_lot::{Condvar, Mutex};
 use smallvec::SmallVec;
 
 use self::budget::Sizes;
-use self::membership::Membership;
 pub use self::pass::PassLease;
 use self::table::{LeaseTable, Status};
+use crate::base::clock::{Clock, SystemClock};
 use crate::base::error::{Error, Result};
 use crate::base::system::parallel;
 use crate::base::units::Bytes;
@@ -110,6 +113,7 @@ pub struct Occupancy {
 struct Shared {
     core: Arc<Core>,
     table: Mutex<LeaseTable>,
+    clock: Arc<dyn Clock>,
     /// Wakes the scheduler.
     watcher: Arc<Watcher>,
     /// Signalled when a wait may be over.
@@ -125,7 +129,7 @@ pub struct Residency {
 impl Residency {
     /// Starts the scheduler's thread.
     pub fn new(core: Arc<Core>, terms: Terms) -> Result<Self> {
-        Self::start(core, terms, Arc::default(), None)
+        Self::start(core, terms, Arc::default(), Arc::new(SystemClock), None)
     }
 
     /// A residency that shares its budget with all of this user's that have the same `name` and device.
@@ -136,27 +140,29 @@ impl Residency {
         let (identity, watcher) =
             (core.device(device)?.backend.identity()?, Arc::<Watcher>::default());
         let group = Group::join(name, identity, terms.budget, watcher.clone())?;
-        Self::start(core, terms, watcher, Some(Membership::new(group, device)))
+        Self::start(core, terms, watcher, Arc::new(SystemClock), Some(group))
     }
 
     fn start(
         core: Arc<Core>,
         terms: Terms,
         watcher: Arc<Watcher>,
-        membership: Option<Membership>,
+        clock: Arc<dyn Clock>,
+        group: Option<Group>,
     ) -> Result<Self> {
-        let table = Mutex::new(LeaseTable::new(terms, watcher.clone()));
-        let shared = Arc::new(Shared { core, table, watcher, answered: Condvar::new() });
+        let table = Mutex::new(LeaseTable::new(terms, watcher.clone(), clock.clone()));
+        let shared = Arc::new(Shared { core, table, clock, watcher, answered: Condvar::new() });
         let own = shared.clone();
-        let scheduler = parallel::named().spawn(move || scheduler::run(&own, membership));
+        let scheduler = parallel::named().spawn(move || scheduler::run(&own, group));
         let scheduler = scheduler.map_err(Error::system("pthread_create"))?;
         Ok(Self { shared, scheduler: Mutex::new(Some(scheduler)) })
     }
 
     /// Manages `tag`, as a request does. A tag with no backup is evicted only if `may_discard`.
     pub fn add(&self, tag: &str, may_discard: bool) -> Result<()> {
-        self.shared
-            .manage(&[tag], |table, _| table.tags.update(tag, |it| it.may_discard = may_discard))
+        self.shared.manage(&[tag], |table, _| {
+            table.tags.update(tag, |managed| managed.may_discard = may_discard);
+        })
     }
 
     /// Stops managing `tag`, which stays as it is. Its leases stay good, and waits for it fail.
@@ -169,7 +175,7 @@ impl Residency {
         }
         table.tags.remove(tag);
         let error = Error::InvalidState("it was removed while the request waited".into());
-        table.fail(|wanted| wanted.iter().any(|it| &**it == tag), error.during(using(&[tag])));
+        table.fail(|wanted| wanted.iter().any(|name| &**name == tag), error.during(using(&[tag])));
         self.shared.wake_everyone();
         Ok(())
     }

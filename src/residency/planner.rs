@@ -10,8 +10,7 @@ use super::Name;
 use super::backoff::Horizon;
 use super::budget::{Sizes, choose};
 use super::managed::ManagedTag;
-use super::membership::Membership;
-use super::table::LeaseTable;
+use super::state::State;
 use crate::base::error::{Error, Result};
 use crate::base::units::Bytes;
 use crate::group::{Peer, Record, Stamp, Wanted};
@@ -82,24 +81,17 @@ impl Candidate<'_> {
     }
 
     pub fn wanted(&self, down_to: Option<Bytes>) -> Option<Wanted> {
-        self.peer.map(|peer| Wanted { member: peer.id().clone(), tag: self.name.clone(), down_to })
+        self.peer.map(|peer| Wanted { member: peer.id.clone(), tag: self.name.clone(), down_to })
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Planner<'a> {
-    pub table: &'a LeaseTable,
-    /// The tags that were draining in the last round.
-    pub were_draining: &'a BTreeSet<Name>,
-    pub membership: Option<&'a Membership>,
-}
-
-impl<'a> Planner<'a> {
+impl<'a> State<'a> {
     /// Fails if no wait could make room for `demand`.
     pub fn plan(self, demand: Demand<'a>) -> Result<Plan> {
         let (managed, terms) = (&self.table.tags, self.table.terms);
         let removed = || Error::InvalidState("it was removed while the request waited".into());
-        let tag = |name: &Name| managed.get(name).map(|it| it.tag.clone()).ok_or_else(removed);
+        let tag =
+            |name: &Name| managed.get(name).map(|managed| managed.tag.clone()).ok_or_else(removed);
         let tags = demand.tags.iter().map(tag).collect::<Result<Vec<_>>>()?;
         let plan = self.make_room(demand, &Sizes::needed(&tags, terms.devices, terms.budget)?);
         // The room of a tag that another thread is pausing can be neither used nor taken by an
@@ -108,23 +100,25 @@ impl<'a> Planner<'a> {
             return Ok(Plan { obstacle: Obstacle::Stall, ..plan });
         }
         if plan.obstacle == Obstacle::Stall
-            && let Some((membership, since)) = self.membership.zip(demand.since)
+            && let Some(since) = demand.since
         {
-            membership.require_progress(since)?;
+            self.peers.require_progress(self.now - since)?;
         }
         if plan.is_enough || plan.obstacle == Obstacle::Switch {
             return Ok(plan);
         }
-        let others = || managed.resident().filter(|it| !demand.tags.contains(&it.tag.name));
-        if let Some(own) = others().find(|it| demand.is_inside(&it.tag)) {
+        let others =
+            || managed.resident().filter(|managed| !demand.tags.contains(&managed.tag.name));
+        if let Some(own) = others().find(|managed| demand.is_inside(&managed.tag)) {
             return Err(Error::RegionOpen(own.tag.name.to_string()));
         }
-        if self.membership.map_or(Ok(false), Membership::may_give_more)? {
+        if self.peers.may_give_more()? {
             return Ok(Plan { obstacle: Obstacle::Stall, ..plan });
         }
-        let own = others().filter(|it| !it.is_evictable()).map(|it| it.tag.name.to_string());
-        let holders =
-            own.chain(self.membership.into_iter().flat_map(Membership::unevictable)).collect();
+        let own = others()
+            .filter(|managed| !managed.is_evictable())
+            .map(|managed| managed.tag.name.to_string());
+        let holders = own.chain(self.peers.unevictable()).collect();
         Err(Error::BudgetTaken { budget: terms.budget, holders })
     }
 
@@ -135,16 +129,14 @@ impl<'a> Planner<'a> {
         for arriving in demand.tags.iter().filter_map(|name| managed.get(name)) {
             total -= &arriving.resident;
         }
-        let taken = self.membership.map(Membership::taken).unwrap_or_default();
+        let taken = self.on_device(self.peers.taken());
         let (mut share, room) = (total.largest(), terms.budget.saturating_sub(taken.largest()));
         total += &taken;
         let amount = if terms.is_partial { total.over(terms.budget) } else { Amount::All };
         let mut excess = total.largest().saturating_sub(terms.budget);
-        let is_anyone =
-            |test: fn(&Record) -> bool| self.membership.is_some_and(|it| it.is_anyone(test));
-        let is_about_to_get_room = excess > Bytes::ZERO && is_anyone(Record::is_pausing);
+        let is_about_to_get_room = excess > Bytes::ZERO && self.peers.is_anyone(Record::is_pausing);
         let (chosen, is_enough) =
-            choose(total, terms.budget, self.candidates(demand), |it| &it.resident);
+            choose(total, terms.budget, self.candidates(demand), |candidate| &candidate.resident);
 
         let (mut leaving, mut foreign) = (Vec::new(), Vec::new());
         for candidate in &chosen {
@@ -154,13 +146,19 @@ impl<'a> Planner<'a> {
             share = share.saturating_sub(candidate.peer.map_or(len - kept, |_| Bytes::ZERO));
             match candidate.wanted(Some(kept).filter(|_| candidate.obstacle == Obstacle::None)) {
                 Some(wanted) => foreign.push(wanted),
-                None => leaving.extend(managed.get(candidate.name).map(|it| it.tag.clone())),
+                None => {
+                    leaving.extend(managed.get(candidate.name).map(|managed| managed.tag.clone()));
+                }
             }
         }
-        let worst = chosen.iter().map(|it| it.obstacle).max().unwrap_or(Obstacle::None);
+        let worst =
+            chosen.iter().map(|candidate| candidate.obstacle).max().unwrap_or(Obstacle::None);
         let is_unsettled = is_about_to_get_room
-            || chosen.iter().filter_map(|it| it.peer).any(|peer| peer.record.is_switching)
-            || !is_enough && is_anyone(|it| it.is_switching);
+            || chosen
+                .iter()
+                .filter_map(|candidate| candidate.peer)
+                .any(|peer| peer.record.is_switching)
+            || !is_enough && self.peers.is_anyone(|record| record.is_switching);
         let obstacle = if is_unsettled { Obstacle::Switch } else { worst };
         Plan { leaving, amount, foreign, share: share.min(room), obstacle, is_enough }
     }
@@ -170,16 +168,17 @@ impl<'a> Planner<'a> {
         let mut own = self.own_candidates(demand).peekable();
         let mut foreign = self.foreign_candidates(demand).into_iter().peekable();
         std::iter::from_fn(move || {
-            let is_better =
-                |it: &Candidate<'_>| own.peek().is_none_or(|own| it.rank() < own.rank());
+            let is_better = |candidate: &Candidate<'_>| {
+                own.peek().is_none_or(|own| candidate.rank() < own.rank())
+            };
             foreign.next_if(is_better).or_else(|| own.next())
         })
     }
 
     /// This is lazy, so that a plan visits only as many tags as it needs.
     fn own_candidates(self, demand: Demand<'a>) -> impl Iterator<Item = Candidate<'a>> {
-        let (tags, were_draining) = (&self.table.tags, self.were_draining);
-        let leased = self.table.leased_by(demand.horizon.map_or(0, |it| it.number));
+        let (tags, were_draining) = (&self.table.tags, &self.table.draining);
+        let leased = self.table.leased_by(demand.horizon.map_or(0, |horizon| horizon.number));
         let obstacle = move |ManagedTag { tag, .. }: &ManagedTag| {
             if leased.contains(&*tag.name) || tag.has_regions() {
                 Obstacle::Stall
@@ -189,34 +188,35 @@ impl<'a> Planner<'a> {
                 Obstacle::None
             }
         };
-        let others = tags.resident().filter(|it| !were_draining.contains(&it.tag.name));
+        let others = tags.resident().filter(|managed| !were_draining.contains(&managed.tag.name));
         let all = were_draining.iter().filter_map(|name| tags.get(name)).chain(others);
         // A lease may come or go meanwhile, and no tag must be counted twice.
         let mut seen = BTreeSet::new();
         [Obstacle::None, Obstacle::Leases, Obstacle::Stall]
             .into_iter()
             .flat_map(move |most| all.clone().map(move |managed| (most, managed)))
-            .filter_map(move |(most, it)| Some((obstacle(it), it)).filter(|it| it.0 <= most))
-            .filter(move |(_, it)| {
-                !demand.tags.contains(&it.tag.name)
-                    && !demand.is_inside(&it.tag)
-                    && it.can_leave()
-                    && seen.insert(&it.tag.name)
+            .filter_map(move |(most, managed)| {
+                Some((obstacle(managed), managed)).filter(|(found, _)| *found <= most)
             })
-            .map(move |(obstacle, it)| Candidate {
-                name: &it.tag.name,
+            .filter(move |(_, managed)| {
+                !demand.tags.contains(&managed.tag.name)
+                    && !demand.is_inside(&managed.tag)
+                    && managed.can_leave()
+                    && seen.insert(&managed.tag.name)
+            })
+            .map(move |(obstacle, managed)| Candidate {
+                name: &managed.tag.name,
                 peer: None,
                 obstacle,
-                resident: it.resident.clone(),
-                was_draining: were_draining.contains(&it.tag.name),
-                last_used: it.last_used().into(),
+                resident: managed.resident.clone(),
+                was_draining: were_draining.contains(&managed.tag.name),
+                last_used: managed.last_used().into(),
             })
     }
 
     fn foreign_candidates(self, demand: Demand<'a>) -> Vec<Candidate<'a>> {
-        let Some(membership) = self.membership else { return Vec::new() };
-        let horizon = demand.horizon.map_or(Stamp::EARLIEST, |it| it.time.into());
-        let peers = membership.group.listening();
+        let horizon = demand.horizon.map_or(Stamp::EARLIEST, |horizon| horizon.time.into());
+        let peers = self.peers.listening();
         let tags = peers.flat_map(|peer| peer.record.tags.iter().map(move |tag| (peer, tag)));
         let mut all: Vec<_> = tags
             .filter(|(_, tag)| tag.can_leave && tag.failure.is_none())
@@ -228,8 +228,8 @@ impl<'a> Planner<'a> {
                     Some(_) => Obstacle::Leases,
                     None => Obstacle::None,
                 },
-                resident: Sizes::on(membership.device, tag.bytes),
-                was_draining: membership.has_asked_for(peer, &tag.name),
+                resident: self.on_device(tag.bytes),
+                was_draining: self.peers.has_asked_for(peer, &tag.name),
                 last_used: tag.last_used,
             })
             .collect();

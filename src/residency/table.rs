@@ -10,9 +10,10 @@ use smallvec::SmallVec;
 use super::backoff::DrainBackoff;
 use super::managed::ManagedTags;
 use super::{Name, Names, Occupancy, Owner, Readiness, Terms, closed};
+use crate::base::clock::Clock;
 use crate::base::error::Error;
 use crate::base::watch::{Completion, Watcher};
-use crate::runtime::tag::Leased;
+use crate::runtime::tag::{Leased, Tag};
 
 /// A request that has not been granted.
 pub(super) struct Waiter {
@@ -66,9 +67,9 @@ pub(super) struct LeaseTable {
 }
 
 impl LeaseTable {
-    pub fn new(terms: Terms, watcher: Arc<Watcher>) -> Self {
+    pub fn new(terms: Terms, watcher: Arc<Watcher>, clock: Arc<dyn Clock>) -> Self {
         let (draining, prefetches, counts, waiters, holders, failures) = Default::default();
-        let tags = ManagedTags::new(terms.devices, watcher.clone());
+        let tags = ManagedTags::new(terms.devices, watcher.clone(), clock);
         Self {
             terms,
             is_closed: false,
@@ -97,20 +98,12 @@ impl LeaseTable {
     }
 
     pub fn enqueue(&mut self, tags: Names, owner: Owner, readiness: Readiness) -> u64 {
-        let backoff = DrainBackoff::new(self.newest);
+        let (since, completions) = (self.tags.clock.now(), Vec::new());
+        let backoff = DrainBackoff::new(self.newest, since);
         self.counts.misses += 1;
         self.newest += 1;
-        self.waiters.insert(
-            self.newest,
-            Waiter {
-                tags,
-                owner,
-                since: Instant::now(),
-                readiness,
-                backoff,
-                completions: Vec::new(),
-            },
-        );
+        self.waiters
+            .insert(self.newest, Waiter { tags, owner, since, readiness, backoff, completions });
         self.newest
     }
 
@@ -150,7 +143,7 @@ impl LeaseTable {
 
     /// Each tag of each lease, with the time at which the lease began.
     pub fn leases(&self) -> impl Iterator<Item = (&Name, Instant)> {
-        self.holders.values().flat_map(|it| it.tags.iter().map(|name| (name, it.since)))
+        self.holders.values().flat_map(|holder| holder.tags.iter().map(|name| (name, holder.since)))
     }
 
     /// No request has a higher number.
@@ -160,20 +153,29 @@ impl LeaseTable {
 
     /// The tags that have a lease whose number is at most `horizon`.
     pub fn leased_by(&self, horizon: u64) -> BTreeSet<&str> {
-        self.holders.range(..=horizon).flat_map(|(_, it)| &it.tags).map(AsRef::as_ref).collect()
+        self.holders
+            .range(..=horizon)
+            .flat_map(|(_, holder)| &holder.tags)
+            .map(AsRef::as_ref)
+            .collect()
     }
 
     /// The managed tags on which `owner` holds a lease.
     pub fn leased_to(&self, owner: Owner) -> Vec<Name> {
-        let own = self.holders.values().filter(|it| it.owner == owner).flat_map(|it| &it.tags);
+        let own = self
+            .holders
+            .values()
+            .filter(|holder| holder.owner == owner)
+            .flat_map(|holder| &holder.tags);
         own.filter(|name| self.tags.get(name).is_some()).cloned().collect()
     }
 
-    /// Whether `owner` holds a lease on a draining tag, so that making it wait helps no one.
+    /// Whether `owner` holds a lease on one of the `draining` tags, so that making it wait helps no one.
     /// Reentrant leases do not count, or one could follow another for ever.
-    pub fn is_in_the_way(&self, owner: Owner) -> bool {
-        let mut own = self.holders.values().filter(|it| it.owner == owner && !it.is_reentrant);
-        own.any(|holder| self.is_any_draining(&holder.tags))
+    pub fn is_in_the_way(&self, owner: Owner, draining: &BTreeSet<Name>) -> bool {
+        let mut own =
+            self.holders.values().filter(|holder| holder.owner == owner && !holder.is_reentrant);
+        own.any(|holder| holder.tags.iter().any(|name| draining.contains(name)))
     }
 
     /// Whether any request or prefetch is waiting.
@@ -181,14 +183,14 @@ impl LeaseTable {
         !(self.waiters.is_empty() && self.prefetches.is_empty())
     }
 
-    pub fn is_any_draining(&self, tags: &[Name]) -> bool {
-        tags.iter().any(|name| self.draining.contains(name))
+    pub fn is_waited_for(&self, tag: &Tag) -> bool {
+        self.waiters.values().any(|waiter| waiter.tags.contains(&tag.name))
     }
 
     /// Gives a lease to every waiter whose tags take one, and says whether any waiter got one.
     pub fn grant(&mut self) -> bool {
-        let lease = |(&number, it): (_, &Waiter)| {
-            Some((number, self.lease(&it.tags, it.owner, it.readiness)?))
+        let lease = |(&number, waiter): (_, &Waiter)| {
+            Some((number, self.lease(&waiter.tags, waiter.owner, waiter.readiness)?))
         };
         let granted: Vec<_> = self.waiters.iter().filter_map(lease).collect();
         let is_any = !granted.is_empty();
@@ -226,7 +228,9 @@ impl LeaseTable {
 
     /// Whether the request is a pass over tags that all have a lease of another kind.
     fn is_inside_a_lease(&self, tags: &[impl AsRef<str>], readiness: Readiness) -> bool {
-        let leased = || self.holders.values().filter(|it| !it.is_pass).flat_map(|it| &it.tags);
+        let leased = || {
+            self.holders.values().filter(|holder| !holder.is_pass).flat_map(|holder| &holder.tags)
+        };
         readiness == Readiness::Pass
             && tags.iter().all(|name| leased().any(|other| &**other == name.as_ref()))
     }
@@ -246,7 +250,9 @@ impl LeaseTable {
     ) -> Option<Holder> {
         let is_reentrant = tags.iter().any(|name| self.draining.contains(name.as_ref()));
         let is_inside = self.is_inside_a_lease(tags, readiness);
-        if self.is_closed || (is_reentrant && !is_inside && !self.is_in_the_way(owner)) {
+        if self.is_closed
+            || (is_reentrant && !is_inside && !self.is_in_the_way(owner, &self.draining))
+        {
             return None;
         }
         let (mut names, mut leases) = (Names::new(), SmallVec::new());
@@ -262,7 +268,7 @@ impl LeaseTable {
             );
             names.push(managed.tag.name.clone());
         }
-        let (since, is_pass) = (Instant::now(), readiness == Readiness::Pass);
+        let (since, is_pass) = (self.tags.clock.now(), readiness == Readiness::Pass);
         Some(Holder { tags: names, owner, since, _leases: leases, is_reentrant, is_pass })
     }
 }

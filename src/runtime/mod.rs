@@ -1,7 +1,5 @@
 //! Tags, regions and their switches. This is the lowest layer that calls back into the host.
 
 pub mod core;
-pub mod ipc;
-pub mod process;
 pub(crate) mod tag;
 mod turns;

@@ -7,7 +7,7 @@ use std::thread::{self, ThreadId};
 use parking_lot::{Condvar, Mutex};
 use rustc_hash::FxHashMap;
 
-use crate::switch::Pending;
+use crate::switching::Pending;
 
 /// What a switch will do to one tag.
 #[derive(Clone)]
@@ -72,12 +72,18 @@ impl Turns {
 
     /// Whether the calling thread holds `tag`, and so would wait for ever for another turn.
     pub fn is_held_here(&self, tag: &str) -> bool {
-        self.has(tag, |it| matches!(it, Intent::Hold(holder) if *holder == thread::current().id()))
+        self.has(
+            tag,
+            |intent| matches!(intent, Intent::Hold(holder) if *holder == thread::current().id()),
+        )
     }
 
     fn has(&self, tag: &str, is_wanted: impl Fn(&Intent) -> bool) -> bool {
         let queues = self.queues.lock();
-        queues.by_tag.get(tag).is_some_and(|queue| queue.iter().any(|(_, it)| is_wanted(it)))
+        queues
+            .by_tag
+            .get(tag)
+            .is_some_and(|queue| queue.iter().any(|(_, intent)| is_wanted(intent)))
     }
 
     pub fn wait_until_empty(&self) {
@@ -94,13 +100,14 @@ pub(crate) struct Turn {
 
 impl Turn {
     pub fn wait(&self) {
-        self.turns.moved.wait_while(&mut self.turns.queues.lock(), |it| !self.has_come(it));
+        self.turns.moved.wait_while(&mut self.turns.queues.lock(), |queues| !self.has_come(queues));
     }
 
     fn has_come(&self, queues: &Queues) -> bool {
         self.tags.iter().all(|tag| {
             let queue = &queues.by_tag[tag];
-            let mut holds = queue.iter().take_while(|(_, it)| matches!(it, Intent::Hold(_)));
+            let mut holds =
+                queue.iter().take_while(|(_, intent)| matches!(intent, Intent::Hold(_)));
             queue[0].0 == self.number || holds.any(|&(number, _)| number == self.number)
         })
     }

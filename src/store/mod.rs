@@ -95,10 +95,10 @@ impl Backup {
         files: &ScratchFiles,
     ) -> Result<Self> {
         let mut copy = Self::empty(Store::Disk(Disk::new(settings, files)?), false);
-        copy.insert(self.records.values().filter(|it| it.origin.is_some()).cloned());
+        copy.insert(self.records.values().filter(|record| record.origin.is_some()).cloned());
         let wanted = pages.iter().flat_map(|run| self.records_in(run));
         let unsaved = copy.add(
-            wanted.map(|it| Record::new(it.chunk, it.encoding, None)).collect(),
+            wanted.map(|record| Record::new(record.chunk, record.encoding, None)).collect(),
             Bytes::ZERO,
         )?;
         let buffers = (0..SPILLING_THREADS).map(|_| Pages::new(CHUNK));
@@ -155,7 +155,8 @@ impl Backup {
 
     /// The same, except that the records keep their places.
     pub fn take(&mut self, span: Span, chosen: impl Fn(&Record) -> bool) -> Vec<Arc<Record>> {
-        let taken: Vec<_> = self.records_in(span).filter(|it| chosen(it)).cloned().collect();
+        let taken: Vec<_> =
+            self.records_in(span).filter(|record| chosen(record)).cloned().collect();
         for record in &taken {
             self.records.remove(&record.chunk.start);
             self.in_checkpoints -= record.len_in_checkpoint();
@@ -185,7 +186,9 @@ impl Backup {
             self.shed(Span::ALL);
             if self.is_oversized(pages, len) && !self.spare.is_empty() {
                 // Pinned memory goes back only by the segment, and each segment may be partly used.
-                pages.iter().for_each(|run| drop(self.remove(run, |it| it.origin.is_none())));
+                pages
+                    .iter()
+                    .for_each(|run| drop(self.remove(run, |record| record.origin.is_none())));
                 self.shed(Span::ALL);
             }
         }
@@ -243,7 +246,8 @@ impl Backup {
     /// Drops the records within `pages` whose files have been written to. A save of those pages then
     /// keeps their chunks itself, and nothing is lost.
     pub fn distrust_changed_files(&mut self, pages: &SpanSet) {
-        let origins = pages.iter().flat_map(|run| self.records_in(run)).flat_map(|it| &it.origin);
+        let origins =
+            pages.iter().flat_map(|run| self.records_in(run)).flat_map(|record| &record.origin);
         let mut verdicts = FxHashMap::default();
         for file in origins.flat_map(|origin| origin.files()) {
             verdicts.entry(Arc::as_ptr(file)).or_insert_with(|| file.is_unchanged());
@@ -252,7 +256,11 @@ impl Backup {
             return;
         }
         let is_stale = |record: &Record| {
-            record.origin.iter().flat_map(|it| it.files()).any(|file| !verdicts[&Arc::as_ptr(file)])
+            record
+                .origin
+                .iter()
+                .flat_map(|origin| origin.files())
+                .any(|file| !verdicts[&Arc::as_ptr(file)])
         };
         pages.iter().for_each(|run| drop(self.remove(run, is_stale)));
     }

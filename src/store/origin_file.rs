@@ -27,13 +27,16 @@ impl OriginFile {
     pub fn pin(&self, device: &Arc<Device>) -> Option<Address> {
         let pin = || {
             let (descriptor, data) = self.file.data_in_ram()?;
-            let [start, end] = [data.start, data.end].map(|it| Bytes(it as usize));
+            let [start, end] = [data.start, data.end].map(|number| Bytes(number as usize));
             FilePages::new(descriptor, end)
                 .and_then(|pages| PinnedFile::new(pages, start, device))
                 .inspect_err(|error| tracing::info!("a checkpoint on tmpfs is not pinned: {error}"))
                 .ok()
         };
-        self.file.is_unchanged().then(|| self.pinned.get_or_init(pin).as_ref())?.map(|it| it.data)
+        self.file
+            .is_unchanged()
+            .then(|| self.pinned.get_or_init(pin).as_ref())?
+            .map(|pinned| pinned.data)
     }
 }
 

@@ -100,7 +100,8 @@ impl Ram {
         if segment.held == place.len() {
             let segment = self.segments.remove(&key);
             self.dispose_of(segment.into_iter().collect());
-        } else if let Some(memory) = Arc::get_mut(&mut segment.memory).filter(|it| !it.is_pinned())
+        } else if let Some(memory) =
+            Arc::get_mut(&mut segment.memory).filter(|memory| !memory.is_pinned())
         {
             memory.pages.discard(span);
             segment.held -= place.len();

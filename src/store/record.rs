@@ -74,7 +74,8 @@ impl Record {
     }
 
     pub(super) fn matches(&self, fresh: &Self) -> bool {
-        let digest = self.origin.as_ref().map_or(self.digest, |it| it.digest.get().copied());
+        let digest =
+            self.origin.as_ref().map_or(self.digest, |origin| origin.digest.get().copied());
         self.is_sealed() && digest.is_some() && (self.chunk, digest) == (fresh.chunk, fresh.digest)
     }
 }

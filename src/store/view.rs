@@ -63,12 +63,15 @@ pub(super) struct Attached {
 
 impl Backup {
     pub fn view_of(&self, block: Span) -> Option<&Arc<View>> {
-        self.views.get(&block.start).map(|it| &it.view)
+        self.views.get(&block.start).map(|attached| &attached.view)
     }
 
     /// Whether a viewed block touches `span`.
     pub fn is_viewed(&self, span: Span) -> bool {
-        self.views.range(..span.end).next_back().is_some_and(|(_, it)| it.block.end > span.start)
+        self.views
+            .range(..span.end)
+            .next_back()
+            .is_some_and(|(_, attached)| attached.block.end > span.start)
     }
 
     /// Stores `block` in `view` from now on. No record may touch `block`.
@@ -82,8 +85,13 @@ impl Backup {
 
     /// Drops the views within `span` that are `chosen`, and their records.
     pub fn detach(&mut self, span: Span, chosen: impl Fn(Span, &Arc<View>) -> bool) {
-        let going = self.views.range(span.range()).filter(|(_, it)| chosen(it.block, &it.view));
-        for (block, place) in going.map(|(_, it)| (it.block, it.place)).collect::<Vec<_>>() {
+        let going = self
+            .views
+            .range(span.range())
+            .filter(|(_, attached)| chosen(attached.block, &attached.view));
+        for (block, place) in
+            going.map(|(_, attached)| (attached.block, attached.place)).collect::<Vec<_>>()
+        {
             self.remove(block, |_| true);
             self.store.release(place);
             self.held -= place.len();
@@ -100,8 +108,9 @@ impl Backup {
         let edges = [Span::between(all.start, block.start), Span::between(block.end, all.end)];
         let mut kept = edges.map(|edge| vec![0; edge.len().0]);
         let mut copies = vec![(block, view.start())];
-        copies
-            .extend(edges.into_iter().zip(kept.iter_mut().map(|it| Address::of(it.as_mut_ptr()))));
+        copies.extend(
+            edges.into_iter().zip(kept.iter_mut().map(|items| Address::of(items.as_mut_ptr()))),
+        );
         // SAFETY: the destinations are the view, which no one else has yet, and our own buffers.
         unsafe { self.store.decode(&self.reads(&copies).unwrap_or_default()) }?;
         self.make_room(all.len() - block.len(), Bytes::ZERO)?;
@@ -126,9 +135,12 @@ impl Backup {
 
     /// Cuts `run` into chunks, of which none lies partly in a view.
     pub fn chunks_of(&self, run: Span) -> impl Iterator<Item = Span> {
-        let first = self.views.range(..run.start).next_back().map(|(_, it)| it.block.end);
-        let edges =
-            self.views.range(run.range()).flat_map(|(_, it)| [it.block.start, it.block.end]);
+        let first =
+            self.views.range(..run.start).next_back().map(|(_, attached)| attached.block.end);
+        let edges = self
+            .views
+            .range(run.range())
+            .flat_map(|(_, attached)| [attached.block.start, attached.block.end]);
         let cuts =
             first.into_iter().chain(edges).filter(move |&cut| cut > run.start && cut < run.end);
         let parts = cuts

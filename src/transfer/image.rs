@@ -82,7 +82,7 @@ impl Image {
         }
         let part = |&home: &Span| {
             let records: Vec<_> = backup.records_in(home).cloned().collect();
-            Part { home, stored: records.iter().map(|it| it.footprint()).sum(), records }
+            Part { home, stored: records.iter().map(|record| record.footprint()).sum(), records }
         };
         Ok(Self { device: device.clone(), parts: homes.iter().map(part).collect(), backup })
     }

@@ -24,7 +24,7 @@ pub(crate) struct Options {
     pub is_guarded: bool,
     pub retains_host_backups: bool,
     /// A pause does not save the blocks that start in these addresses, whatever their policy.
-    pub discarded: Option<Arc<SpanSet>>,
+    pub discarded: Arc<SpanSet>,
     /// Transfers may take device memory for staging.
     pub may_stage: bool,
     /// Host RAM has run out, so automatic backups go to disk.

@@ -132,8 +132,11 @@ impl Progress {
 
     /// Holds `waiter` until `spans` are usable. Their copies go ahead of those not yet queued.
     pub fn wait_for(&self, spans: &[Span], waiter: Waiter<'_>) -> Result<()> {
-        let pages: Vec<_> =
-            spans.iter().filter_map(|it| it.non_empty()).map(|it| it.round_out(PAGE)).collect();
+        let pages: Vec<_> = spans
+            .iter()
+            .filter_map(|span| span.non_empty())
+            .map(|span| span.round_out(PAGE))
+            .collect();
         self.wait(&pages, true, waiter)
     }
 
@@ -147,7 +150,7 @@ impl Progress {
         loop {
             match &state.stage {
                 Stage::Ended(result) => return result.clone().map_err(Error::Shared),
-                Stage::Running if pages.iter().all(|&it| !state.outstanding.intersects(it)) => {
+                Stage::Running if pages.iter().all(|&span| !state.outstanding.intersects(span)) => {
                     break;
                 }
                 _ if std::mem::take(&mut is_urgent) => state.awaited.extend(pages),
@@ -172,7 +175,7 @@ impl State {
             let below = self.events.range(..span.end).rev().map(|(_, entry)| entry);
             for (_, number, event) in below.take_while(|(end, ..)| span.start < *end) {
                 let known = last.entry(event.stream.0).or_insert((number, event));
-                *known = std::cmp::max_by_key(*known, (number, event), |it| it.0);
+                *known = std::cmp::max_by_key(*known, (number, event), |numbered| numbered.0);
             }
         }
         last.into_values().map(|(_, event)| event.clone()).collect()

@@ -196,8 +196,8 @@ fn records(
     has_digests: bool,
 ) -> Vec<Record> {
     let record = |(index, &chunk): (usize, &Span)| match summaries.map(|all| all[index]) {
-        Some(it) if backup.place_in_view(chunk).is_none() => {
-            Record::new(chunk, it.encoding(chunk.len()), has_digests.then_some(it.digest))
+        Some(summary) if backup.place_in_view(chunk).is_none() => {
+            Record::new(chunk, summary.encoding(chunk.len()), has_digests.then_some(summary.digest))
         }
         _ => Record::new(chunk, Encoding::Raw, None),
     };

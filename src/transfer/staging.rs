@@ -11,6 +11,8 @@ use crate::base::error::Result;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Event, OwnedStream};
 
+const ALIGNMENT: Bytes = Bytes(128);
+
 /// Hands its areas out in a circle. Streams wait for an area, and the host never waits for the device.
 pub(super) struct StagingRing {
     span: Span,
@@ -54,7 +56,9 @@ impl StagingRing {
         queue: impl FnOnce(Address) -> Result<Event>,
     ) -> Result<Arc<Event>> {
         assert!(len <= self.len(), "a batch is larger than the staging");
-        let mut state = self.state.lock();
+        // Batches of about one size then get the same areas in each lap, and each waits for only one other.
+        let share = self.len() / (1 << (self.len().0 / len.0).ilog2());
+        let (len, mut state) = (share.round_down(ALIGNMENT).max(len), self.state.lock());
         let fits = state.next + len <= self.span.end;
         let area = Span::new(if fits { state.next } else { self.span.start }, len);
         let earlier: Vec<_> =

@@ -3,7 +3,7 @@
 use tms::driver::{PAGE, Stream};
 use tms::{Bytes, Error, Freed, Meter};
 
-use crate::rig::{Contents, DISCARD, HOST, Rig};
+use crate::rig::{Contents, DISCARD, HOST, OnAnyCall, Rig};
 
 on_both_backends!(
     a_freed_block_is_reused_without_the_driver,
@@ -35,8 +35,8 @@ fn a_lent_block_waits_for_its_borrower(rig: &Rig) {
     let lent = allocate();
     rig.core.record_stream(lent, rig.device, Stream::default()).unwrap();
     // A loan lasts as long as its block.
-    rig.core.pause(&[]).unwrap();
-    rig.core.resume(&[]).unwrap();
+    rig.pause(&[]).unwrap();
+    rig.resume(&[]).unwrap();
     rig.probe.state().events_hang = true;
     rig.free(lent);
     assert_ne!(allocate(), lent);
@@ -85,7 +85,7 @@ fn running_out_takes_nothing_and_asks_the_reclaimer(rig: &Rig) {
     assert_eq!(rig.used(), Bytes::ZERO);
 
     let probe = rig.probe.clone();
-    rig.core.set_reclaimer(move |_| probe.state().capacity = Some(Bytes::mib(12)));
+    rig.core.set_host(OnAnyCall(move || probe.state().capacity = Some(Bytes::mib(12))));
     rig.allocate("weights", DISCARD, Bytes::mib(12)).unwrap();
 }
 
@@ -103,9 +103,9 @@ fn the_limit_applies(rig: &Rig) {
     rig.core.ledger(rig.device, |ledger| ledger.limit = Some(Bytes::mib(8))).unwrap();
     rig.allocate("a", DISCARD, Bytes::mib(6)).unwrap();
     assert!(rig.allocate("b", DISCARD, Bytes::mib(4)).is_err());
-    rig.core.pause(&["a"]).unwrap();
+    rig.pause(&["a"]).unwrap();
     rig.allocate("b", DISCARD, Bytes::mib(4)).unwrap();
-    assert!(rig.core.resume(&["a"]).is_err());
+    assert!(rig.resume(&["a"]).is_err());
 }
 
 fn the_ledger_follows_blocks_and_pauses(rig: &Rig) {
@@ -116,10 +116,10 @@ fn the_ledger_follows_blocks_and_pauses(rig: &Rig) {
     let small = rig.allocate("a", HOST, Bytes(1000)).unwrap();
     rig.allocate("a", HOST, Bytes::mib(4)).unwrap();
     assert_eq!(read(), [2, (4 << 20) + 1000, (4 << 20) + 1024, 6 << 20]);
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
     assert_eq!(read(), [0; 4]);
     rig.free(small);
-    rig.core.resume(&[]).unwrap();
+    rig.resume(&[]).unwrap();
     assert_eq!(read(), [1, 4 << 20, 4 << 20, 4 << 20]);
 }
 
@@ -136,8 +136,8 @@ fn driver_calls_grow_slower_than_blocks(rig: &Rig) {
         let rig = rig.fresh();
         let blocks: Vec<_> =
             (0..count).map(|_| rig.allocate("a", HOST, Bytes(512)).unwrap()).collect();
-        rig.core.pause(&[]).unwrap();
-        rig.core.resume(&[]).unwrap();
+        rig.pause(&[]).unwrap();
+        rig.resume(&[]).unwrap();
         for start in blocks {
             rig.free(start);
         }

@@ -29,8 +29,8 @@ fn only_changed_chunks_are_copied(rig: &Rig) {
         let rig = rig.fresh();
         let mut block = rig.block("a", policy, PAGE * 4, Contents::Noise);
         let cycle = || {
-            let copied = rig.core.pause(&[]).unwrap().copied;
-            rig.core.resume(&[]).unwrap();
+            let copied = rig.pause(&[]).unwrap().copied;
+            rig.resume(&[]).unwrap();
             copied
         };
         assert_eq!([cycle(), cycle()], [PAGE * 4, Bytes::ZERO]);
@@ -46,17 +46,17 @@ fn only_changed_chunks_are_copied(rig: &Rig) {
 
 fn constant_chunks_take_no_room(rig: &Rig) {
     let block = rig.block("a", HOST, PAGE * 40, Contents::Constant);
-    assert_eq!(rig.core.pause(&[]).unwrap().copied, Bytes::ZERO);
+    assert_eq!(rig.pause(&[]).unwrap().copied, Bytes::ZERO);
     assert_eq!(rig.stats("a").host, Bytes::ZERO);
-    rig.core.resume(&[]).unwrap();
+    rig.resume(&[]).unwrap();
     rig.check([&block]);
 }
 
 fn percent_held(rig: &Rig, contents: Contents) -> usize {
     let block = rig.block("a", HOST, PAGE * 2, contents);
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
     let held = rig.stats("a").host;
-    rig.core.resume(&[]).unwrap();
+    rig.resume(&[]).unwrap();
     rig.check([&block]);
     100 * held.0 / (PAGE * 2).0
 }
@@ -78,8 +78,8 @@ fn packing_can_be_off_or_impossible(rig: &Rig) {
 fn a_backup_goes_at_resume_unless_retained(rig: &Rig) {
     let [_, retained] =
         [("a", HOST), ("b", RETAINED)].map(|(tag, p)| rig.block(tag, p, PAGE, Contents::Noise));
-    rig.core.pause(&[]).unwrap();
-    rig.core.resume(&[]).unwrap();
+    rig.pause(&[]).unwrap();
+    rig.resume(&[]).unwrap();
     assert_eq!([rig.stats("a").host, rig.stats("b").host], [Bytes::ZERO, PAGE]);
     rig.free(retained.start);
     assert_eq!(rig.stats("b").host, Bytes::ZERO);
@@ -88,7 +88,7 @@ fn a_backup_goes_at_resume_unless_retained(rig: &Rig) {
 fn a_missing_directory_leaves_the_tag_resident(rig: &Rig) {
     let blocks = [DISCARD, HOST, DISK].map(|policy| rig.block("a", policy, PAGE, Contents::Noise));
     rig.core.configure(|settings| settings.disk_directory = Some("/no/such/folder".into()));
-    let error = rig.core.pause(&[]).unwrap_err();
+    let error = rig.pause(&[]).unwrap_err();
     assert!(matches!(error.cause(), Error::Disk { .. }));
     assert!(error.to_string().contains("/no/such/folder"));
     assert!(!rig.core.is_paused("a").unwrap());
@@ -108,11 +108,11 @@ fn a_damaged_file_is_detected(rig: &Rig) {
     let directory = tempfile::tempdir().unwrap();
     rig.core.configure(|settings| settings.disk_directory = Some(directory.path().into()));
     let block = rig.block("a", DISK, PAGE * 2, Contents::Noise);
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
     assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
     let file = file_in(directory.path());
     let is_refused = || {
-        let error = rig.core.resume(&[]).unwrap_err();
+        let error = rig.resume(&[]).unwrap_err();
         matches!(error.cause(), Error::Corrupt { .. }) && rig.used() == Bytes::ZERO
     };
 
@@ -122,6 +122,6 @@ fn a_damaged_file_is_detected(rig: &Rig) {
     assert!(is_refused());
     file.write_all_at(&block.expected, 0).unwrap();
     file.sync_all().unwrap();
-    rig.core.resume(&[]).unwrap();
+    rig.resume(&[]).unwrap();
     rig.check([&block]);
 }

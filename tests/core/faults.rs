@@ -49,7 +49,7 @@ fn fail_each_call(
         }
         verify(&rig, &blocks, result.is_err());
         step(&rig).unwrap();
-        rig.core.resume(&[]).unwrap();
+        rig.resume(&[]).unwrap();
         rig.check(&blocks);
         if burst == 1 {
             rig.check_nothing_leaks();
@@ -99,7 +99,7 @@ fn in_allocate(rig: &Rig) {
 
 fn in_pause(rig: &Rig) {
     for policy in POLICIES {
-        let step = |rig: &Rig| rig.core.pause(&[]).map(drop);
+        let step = |rig: &Rig| rig.pause(&[]).map(drop);
         let scene = |rig: &Rig| {
             [fill(rig, "a", policy), fill(rig, "b", HOST)].into_iter().flatten().collect()
         };
@@ -111,7 +111,7 @@ fn in_pause(rig: &Rig) {
 }
 
 fn resume(rig: &Rig) -> tms::Result<()> {
-    rig.core.resume(&[]).map(drop)
+    rig.resume(&[]).map(drop)
 }
 
 fn check_resume(rig: &Rig, blocks: &[Block], failed: bool) {
@@ -125,7 +125,7 @@ fn in_resume(rig: &Rig) {
         let scene = |rig: &Rig| {
             let mut blocks = fill(rig, "a", policy);
             blocks.push(rig.block("a", HOST, Bytes(5000), Contents::Fp32));
-            rig.core.pause(&[]).unwrap();
+            rig.pause(&[]).unwrap();
             blocks
         };
         fail_each_call(rig, 1, scene, resume, check_resume);
@@ -138,10 +138,10 @@ fn in_a_resume_from_a_checkpoint(rig: &Rig) {
         let scene = |rig: &Rig| {
             let mut blocks = checkpoint.place(rig, "a");
             if !is_first {
-                rig.core.resume(&[]).unwrap();
+                rig.resume(&[]).unwrap();
                 blocks[1].expected.fill(7);
                 rig.write(&blocks[1]);
-                rig.core.pause(&[]).unwrap();
+                rig.pause(&[]).unwrap();
             }
             blocks
         };
@@ -158,16 +158,17 @@ fn in_a_load_into_paused_blocks(rig: &Rig) {
         let sources = checkpoint.place(rig, "a");
         let starts: Vec<_> = old.borrow().iter().map(|block| block.start).collect();
         copies.replace(sources.iter().map(Block::span).zip(starts.clone()).collect::<Vec<_>>());
-        blocks.extend(sources.into_iter().zip(starts).map(|(it, start)| Block { start, ..it }));
+        blocks
+            .extend(sources.into_iter().zip(starts).map(|(block, start)| Block { start, ..block }));
         blocks
     };
-    let step = |rig: &Rig| rig.core.overwrite_async("a", copies.borrow().clone(), true)?.wait();
+    let step = |rig: &Rig| tms::overwrite(&rig.core, "a", copies.borrow().clone(), true)?.wait();
     let verify = |rig: &Rig, _: &[Block], has_failed: bool| {
-        rig.core.resume(&[]).unwrap();
+        rig.resume(&[]).unwrap();
         if has_failed {
             rig.check(old.borrow().iter());
         }
-        rig.core.pause(&[]).unwrap();
+        rig.pause(&[]).unwrap();
     };
     fail_each_call(rig, 1, scene, |rig| step(rig).map(drop), verify);
 }
@@ -175,13 +176,13 @@ fn in_a_load_into_paused_blocks(rig: &Rig) {
 fn swap_with_faults(rig: &Rig, policy: Policy, burst: usize) {
     let scene = |rig: &Rig| {
         let mut blocks = fill(rig, "in", policy);
-        rig.core.pause(&[]).unwrap();
+        rig.pause(&[]).unwrap();
         blocks.extend(fill(rig, "out", policy));
         // Enough for several batches, so that extents change hands in the middle of the save.
         blocks.extend((0..5).map(|_| rig.block("out", HOST, PAGE, Contents::Noise)));
         blocks
     };
-    let step = |rig: &Rig| rig.core.swap(&["out"], &["in"]).map(drop);
+    let step = |rig: &Rig| rig.swap(&["out"], &["in"]).map(drop);
     fail_each_call(rig, burst, scene, step, |rig, blocks, failed| {
         assert_eq!(rig.core.is_paused("in").unwrap(), failed);
         check_whole(rig, "in", blocks);
@@ -189,7 +190,9 @@ fn swap_with_faults(rig: &Rig, policy: Policy, burst: usize) {
             check_whole(rig, "out", blocks);
         }
         check_unpaused(rig, blocks, failed);
-        assert!(blocks.iter().all(|it| rig.read_backup(it.span()).unwrap() == it.expected));
+        assert!(
+            blocks.iter().all(|block| rig.read_backup(block.span()).unwrap() == block.expected)
+        );
     });
 }
 
@@ -208,14 +211,14 @@ fn in_a_swap_that_cannot_be_undone(rig: &Rig) {
 fn paused_scene(policy: Policy) -> impl Fn(&Rig) -> Vec<Block> {
     move |rig| {
         let blocks = fill(rig, "a", policy);
-        rig.core.pause(&[]).unwrap();
+        rig.pause(&[]).unwrap();
         blocks
     }
 }
 
 fn in_a_background_resume(rig: &Rig) {
     for policy in [RETAINED, DISK, MAPPED] {
-        let step = |rig: &Rig| rig.core.resume_async(&[])?.wait().map(drop);
+        let step = |rig: &Rig| rig.resume_async(&[])?.wait().map(drop);
         fail_each_call(rig, 1, paused_scene(policy), step, |rig, blocks, failed| {
             assert_eq!(rig.core.is_paused("a").unwrap(), failed);
             check_whole(rig, "a", blocks);
@@ -237,7 +240,7 @@ fn in_a_wait_for_a_block(rig: &Rig) {
             blocks
         };
         let step = |rig: &Rig| {
-            let (pending, stream) = (rig.core.resume_async(&[])?, tms::driver::Stream::default());
+            let (pending, stream) = (rig.resume_async(&[])?, tms::driver::Stream::default());
             let waited = rig.core.wait_for(
                 &pending,
                 Some(first.get().as_slice()),
@@ -251,7 +254,7 @@ fn in_a_wait_for_a_block(rig: &Rig) {
 
 fn in_a_partial_pause(rig: &Rig) {
     for policy in [RETAINED, DISK, MAPPED] {
-        let step = |rig: &Rig| rig.core.pause_part(&["a"], PAGE).map(drop);
+        let step = |rig: &Rig| rig.pause_part(&["a"], PAGE).map(drop);
         fail_each_call(rig, 1, |rig| fill(rig, "a", policy), step, check_unpaused);
     }
 }
@@ -260,7 +263,7 @@ fn in_a_preload(rig: &Rig) {
     for policy in [HOST, RETAINED, DISK] {
         let scene = |rig: &Rig| {
             let blocks = fill(rig, "a", policy);
-            rig.core.pause(&["a"]).unwrap();
+            rig.pause(&["a"]).unwrap();
             blocks
         };
         let step = |rig: &Rig| rig.core.preload("a", rig.device, PAGE * 2);
@@ -276,9 +279,9 @@ fn in_a_save_in_parts(rig: &Rig) {
     let scene = |rig: &Rig| {
         rig.probe.state().lacks_kernels = true;
         let blocks = [0; 2].map(|_| rig.block("a", RETAINED, Bytes::mib(18), Contents::Noise));
-        rig.core.pause(&[]).and_then(|_| rig.core.resume(&[])).unwrap();
+        rig.pause(&[]).and_then(|_| rig.resume(&[])).unwrap();
         blocks.into()
     };
-    let step = |rig: &Rig| rig.core.pause(&[]).map(drop);
+    let step = |rig: &Rig| rig.pause(&[]).map(drop);
     fail_each_call(rig, 1, scene, step, |rig, blocks, _| check_whole(rig, "a", blocks));
 }

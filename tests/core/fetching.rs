@@ -23,7 +23,7 @@ fn cuda_restores_with_a_kernel_only_while_released_memory_is_being_wiped() {
             rig.probe.state().wipe_per_gib = wipe_per_gib;
             let blocks =
                 Contents::ALL.map(|contents| rig.block("a", policy, PAGE + Bytes(700), contents));
-            rig.core.pause(&[]).and_then(|_| rig.core.resume(&[])).unwrap();
+            rig.pause(&[]).and_then(|_| rig.resume(&[])).unwrap();
             rig.check(&blocks);
             assert_eq!(rig.probe.state().pulls == 0, wipe_per_gib.is_zero());
         }
@@ -49,20 +49,20 @@ fn a_cold_checkpoint_is_read_whole_and_ends_up_in_the_page_cache(rig: &Rig) {
         let path = folder.path().join(tag);
         let mut writer = Writer::create(&path, &tensors, [], is_packed).unwrap();
         writer.write(&contents.concat()).and_then(|()| writer.finish()).unwrap();
-        let to = Destination { tag, device: rig.device, stream: Stream::default() };
-        let placed =
-            rig.core.place_checkpoint(&path, to).unwrap().into_iter().zip(contents.clone());
+        let to =
+            Destination { core: &rig.core, tag, device: rig.device, stream: Stream::default() };
+        let placed = to.place_checkpoint(&path).unwrap().into_iter().zip(contents.clone());
         let blocks: Vec<_> = placed
             .map(|((_, start), expected)| Block { start: start.unwrap(), expected })
             .collect();
         for _ in 0..2 {
-            rig.core.pause(&[tag]).unwrap();
+            rig.pause(&[tag]).unwrap();
             // The last round's filling of the cache may not quite have ended.
             eventually(|| {
                 fadvise(File::open(&path).unwrap(), 0, None, Advice::DontNeed).unwrap();
                 cached_percent(&path) < 50
             });
-            rig.core.resume(&[tag]).unwrap();
+            rig.resume(&[tag]).unwrap();
             rig.check(&blocks);
             eventually(|| cached_percent(&path) > 95);
         }

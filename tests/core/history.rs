@@ -18,10 +18,10 @@ fn a_little_in_each_pause_takes_few_pages(rig: &Rig) {
             assert_eq!(rig.stats("a").paused, paused);
             assert!(blocks.len() == 1 || rig.core.contents(blocks[0].span()) != Where::Resident);
             assert!(rig.read_backup(blocks[0].span()).unwrap() == blocks[0].expected);
-            rig.core.resume(&[]).unwrap();
-            rig.core.pause(&[]).unwrap();
+            rig.resume(&[]).unwrap();
+            rig.pause(&[]).unwrap();
         }
-        rig.core.resume(&[]).unwrap();
+        rig.resume(&[]).unwrap();
         rig.check(&blocks);
         assert!(rig.stats("a").resident <= PAGE * 3);
         assert_eq!(rig.probe.state().held.reservations, 1);
@@ -30,16 +30,16 @@ fn a_little_in_each_pause_takes_few_pages(rig: &Rig) {
 
 fn a_save_in_parts_follows_every_change(rig: &Rig) {
     let mut blocks = [0; 4].map(|_| rig.block("a", RETAINED, Bytes::mib(17), Contents::Noise));
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
     let held = rig.stats("a").host;
     for (index, contents) in [(0, Contents::Noise), (3, Contents::Constant), (3, Contents::Noise)] {
-        rig.core.resume(&[]).unwrap();
+        rig.resume(&[]).unwrap();
         rig.check(&blocks);
         blocks[index].expected = contents.generate(17 << 20, index as u64);
         rig.write(&blocks[index]);
-        assert!(rig.core.pause(&[]).unwrap().copied <= Bytes::mib(18));
+        assert!(rig.pause(&[]).unwrap().copied <= Bytes::mib(18));
         assert_eq!(rig.stats("a").host, held);
     }
-    rig.core.resume(&[]).unwrap();
+    rig.resume(&[]).unwrap();
     rig.check(&blocks);
 }

@@ -26,7 +26,7 @@ const LAYER: Bytes = Bytes::mib(16);
 /// The blocks of a paused tag that takes many batches to resume.
 fn layers(rig: &Rig, tag: &str) -> Vec<Block> {
     let blocks = (0..10).map(|_| rig.block(tag, DISK, LAYER, Contents::Noise)).collect();
-    rig.core.pause(&[tag]).unwrap();
+    rig.pause(&[tag]).unwrap();
     blocks
 }
 
@@ -39,33 +39,33 @@ fn use_early(rig: &Rig, pending: &Pending, block: &Block) {
 }
 
 fn blocks_and_queries_never_wait_for_a_copy(rig: &Rig) {
-    for (policy, pauses) in BACKED[..4].iter().flat_map(|&it| [(it, true), (it, false)]) {
+    for (policy, pauses) in BACKED[..4].iter().flat_map(|&policy| [(policy, true), (policy, false)])
+    {
         let rig = &rig.fresh();
         let [kept, doomed] = [0; 2].map(|_| rig.block("a", policy, PAGE * 2, Contents::Bf16));
         if !pauses {
-            rig.core.pause(&["a"]).unwrap();
+            rig.pause(&["a"]).unwrap();
         }
         let new = thread::scope(|scope| {
             // The CPU restores with no call to its back end but those that map its pages.
             let (call, allowed) =
                 if pauses || rig.device == CUDA { ("submit", 0) } else { ("map", 2) };
             let stalled = rig.probe.stall(call, allowed);
-            scope
-                .spawn(|| if pauses { rig.core.pause(&[]) } else { rig.core.resume(&[]) }.unwrap());
+            scope.spawn(|| if pauses { rig.pause(&[]) } else { rig.resume(&[]) }.unwrap());
             stalled.wait_until_reached();
             rig.free(doomed.start);
             assert_eq!(rig.stats("a").live, PAGE * 2);
             assert_eq!(rig.core.paused_tag_of(kept.span()).as_deref(), Some("a"));
             rig.core.trim_all().unwrap();
             assert!(rig.core.held_on(rig.device) >= PAGE * 2);
-            assert!(rig.core.segments(rig.device).iter().all(|it| it.blocks.is_empty()));
+            assert!(rig.core.segments(rig.device).iter().all(|segment| segment.blocks.is_empty()));
             rig.block("a", policy, PAGE * 2, Contents::Noise)
         });
         rig.check([&new]);
-        rig.core.resume(&[]).unwrap();
+        rig.resume(&[]).unwrap();
         rig.check([&kept, &new]);
-        rig.core.pause(&[]).unwrap();
-        rig.core.resume(&[]).unwrap();
+        rig.pause(&[]).unwrap();
+        rig.resume(&[]).unwrap();
         assert_eq!(rig.stats("a").resident, PAGE * 4);
     }
 }
@@ -82,7 +82,7 @@ fn a_resume_follows_the_order_of_use(rig: &Rig) {
     let blocks = layers(rig, "a");
     rig.core.set_order(&[blocks[3].span()]);
     rig.core.set_order(&[blocks[9].span(), blocks[7].span()]);
-    rig.core.resume(&["a"]).unwrap();
+    rig.resume(&["a"]).unwrap();
     assert_eq!(order_of_arrival(rig, &blocks), [9, 7, 3, 0, 1, 2, 4, 5, 6, 8]);
     rig.check(&blocks);
 }
@@ -90,7 +90,7 @@ fn a_resume_follows_the_order_of_use(rig: &Rig) {
 fn a_block_that_is_waited_for_goes_first(rig: &Rig) {
     let blocks = layers(rig, "a");
     let stalled = rig.probe.stall("map", 0);
-    let pending = rig.core.resume_async(&["a"]).unwrap();
+    let pending = rig.resume_async(&["a"]).unwrap();
     stalled.wait_until_reached();
     thread::scope(|scope| {
         scope.spawn(|| rig.core.wait_for(&pending, Some(&[blocks[9].span()]), None).unwrap());
@@ -107,9 +107,9 @@ fn a_stream_is_held_for_a_tag_of_any_parts(rig: &Rig) {
     let kept = [PAGE * 3, Bytes(5000)].map(|len| rig.block("a", RETAINED, len, Contents::Bf16));
     let _scratch = [PAGE, Bytes(9)].map(|len| rig.block("a", DISCARD, len, Contents::Noise));
     let other = rig.block("b", RETAINED, PAGE, Contents::Fp32);
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
     let (_stalled, stream) = (rig.probe.stall("finish", 0), rig.new_stream());
-    let pending = rig.core.resume_async(&[]).unwrap();
+    let pending = rig.resume_async(&[]).unwrap();
     rig.core.wait_for(&pending, None, Some((rig.device, stream))).unwrap();
     assert!(!pending.is_done());
     rig.check_on(stream, kept.iter().chain([&other]));
@@ -117,23 +117,23 @@ fn a_stream_is_held_for_a_tag_of_any_parts(rig: &Rig) {
 
 fn a_swap_can_be_overlapped(rig: &Rig) {
     let arriving = [0; 3].map(|_| rig.block("in", RETAINED, LAYER, Contents::Noise));
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
     let leaving = [0; 3].map(|_| rig.block("out", RETAINED, LAYER, Contents::Noise));
     rig.core.set_order(&[arriving[2].span(), arriving[0].span()]);
     rig.leave_room(Bytes::ZERO);
-    let pending = rig.core.swap_async(&["out"], &["in"]).unwrap();
+    let pending = rig.swap_async(&["out"], &["in"]).unwrap();
     for index in [2, 0, 1] {
         use_early(rig, &pending, &arriving[index]);
     }
     pending.wait().unwrap();
-    rig.core.swap(&["in"], &["out"]).unwrap();
+    rig.swap(&["in"], &["out"]).unwrap();
     rig.check(&leaving);
 }
 
 fn waking_joins_a_resume_or_starts_one(rig: &Rig) {
     let blocks = models(rig, "ab");
     let stalled = rig.probe.stall("finish", 0);
-    let first = rig.core.resume_async(&["a"]).unwrap();
+    let first = rig.resume_async(&["a"]).unwrap();
     let both = rig.core.wake(&["a", "b"]).unwrap();
     assert!(both.len() == 2 && std::sync::Arc::ptr_eq(&both[0], &first));
     use_early(rig, &both[1], &blocks[1]);
@@ -165,25 +165,25 @@ fn fail_from_here(rig: &Rig, stalled: impl Sized, pending: &Pending) {
 
 fn a_resume_that_is_not_confirmed_keeps_its_backup(rig: &Rig) {
     let block = rig.block("a", DISK, PAGE, Contents::Noise);
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
     let stalled = rig.probe.stall("finish", 0);
-    let pending = rig.core.resume_async(&[]).unwrap();
+    let pending = rig.resume_async(&[]).unwrap();
     stalled.wait_until_reached();
     use_early(rig, &pending, &block);
     // This stands for a copy that did not complete.
     rig.write(&Block { start: block.start, expected: vec![0; PAGE.0] });
     fail_from_here(rig, stalled, &pending);
     assert!(rig.core.is_paused("a").unwrap());
-    rig.core.resume(&[]).unwrap();
+    rig.resume(&[]).unwrap();
     rig.check([&block]);
 }
 
 fn a_failure_keeps_what_was_written_after_a_wait(rig: &Rig) {
     let mut blocks = [Bytes(5000), PAGE].map(|len| rig.block("a", DISK, len, Contents::Noise));
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
     // The small block's heap comes first, with one page.
     let stalled = rig.probe.stall("map", 1);
-    let pending = rig.core.resume_async(&[]).unwrap();
+    let pending = rig.resume_async(&[]).unwrap();
     stalled.wait_until_reached();
     use_early(rig, &pending, &blocks[0]);
     blocks[0].expected.reverse();
@@ -193,7 +193,7 @@ fn a_failure_keeps_what_was_written_after_a_wait(rig: &Rig) {
     drop(stalled);
     assert!(rig.core.wait_for(&pending, Some(&[blocks[1].span()]), None).is_err());
     assert_eq!((rig.core.is_paused("a").unwrap(), rig.stats("a").paused), (true, PAGE));
-    rig.core.resume(&[]).unwrap();
+    rig.resume(&[]).unwrap();
     rig.check(&blocks);
 }
 
@@ -201,7 +201,7 @@ fn a_capture_waits_for_a_pause_that_has_begun(rig: &Rig) {
     rig.block("a", RETAINED, PAGE, Contents::Noise);
     thread::scope(|scope| {
         let stalled = rig.probe.stall("submit", 0);
-        scope.spawn(|| rig.core.pause(&[]).unwrap());
+        scope.spawn(|| rig.pause(&[]).unwrap());
         stalled.wait_until_reached();
         let capture = scope.spawn(|| rig.core.begin_capture(rig.device).unwrap());
         thread::sleep(SHORT);
@@ -214,10 +214,10 @@ fn a_capture_waits_for_a_pause_that_has_begun(rig: &Rig) {
 fn a_mapped_block_has_moved_before_a_background_resume_returns() {
     let rig = &Rig::new(CUDA);
     let [mut mapped, other] =
-        [MAPPED, RETAINED].map(|it| rig.block("a", it, PAGE, Contents::Noise));
-    rig.core.pause(&[]).unwrap();
+        [MAPPED, RETAINED].map(|policy| rig.block("a", policy, PAGE, Contents::Noise));
+    rig.pause(&[]).unwrap();
     let stalled = rig.probe.stall("create", 0);
-    let pending = rig.core.resume_async(&[]).unwrap();
+    let pending = rig.resume_async(&[]).unwrap();
     assert_eq!(rig.stats("a").resident, PAGE);
     mapped.expected.reverse();
     rig.write(&mapped);
@@ -234,7 +234,7 @@ fn a_block_that_takes_a_freed_block_s_place_as_a_pause_begins_is_saved() {
     rig.core.record_stream(doomed.start, rig.device, rig.new_stream()).unwrap();
     thread::scope(|scope| {
         let stalled = rig.probe.stall("submit", 0);
-        scope.spawn(|| rig.core.pause(&["a"]).unwrap());
+        scope.spawn(|| rig.pause(&["a"]).unwrap());
         stalled.wait_until_reached();
         rig.free(doomed.start);
     });
@@ -247,12 +247,12 @@ fn a_block_that_takes_a_freed_block_s_place_as_a_pause_begins_is_saved() {
         let stalled = rig.probe.stall("submit", 0);
         scope.spawn(|| rig.read_backup(other.span()).unwrap());
         stalled.wait_until_reached();
-        scope.spawn(|| rig.core.pause(&["a", "b"]).unwrap());
+        scope.spawn(|| rig.pause(&["a", "b"]).unwrap());
         thread::sleep(SHORT * 4);
         rig.block("a", RETAINED, len, Contents::Bf16)
     });
     assert_eq!(new.start, doomed.start);
-    rig.core.resume(&[]).unwrap();
+    rig.resume(&[]).unwrap();
     rig.check([&new]);
 }
 
@@ -271,7 +271,7 @@ fn a_slot_of_staging_is_not_reused_before_it_is_empty() {
     for span in spans {
         rig.core.keep(span).unwrap();
     }
-    rig.core.pause(&[]).unwrap();
-    rig.core.resume(&[]).unwrap();
+    rig.pause(&[]).unwrap();
+    rig.resume(&[]).unwrap();
     rig.check_on(Stream::default(), &pieces);
 }

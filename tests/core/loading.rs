@@ -13,8 +13,8 @@ use tms::{Bytes, Destination, Error};
 use crate::residency::SHORT;
 use crate::rig::{Block, CUDA, Contents, RETAINED, Rig, eventually};
 
-fn destination<'a>(rig: &Rig, tag: &'a str) -> Destination<'a> {
-    Destination { tag, device: rig.device, stream: Stream::default() }
+fn destination<'a>(rig: &'a Rig, tag: &'a str) -> Destination<'a> {
+    Destination { core: &rig.core, tag, device: rig.device, stream: Stream::default() }
 }
 
 /// A file of tensors whose ends fall inside chunks. It is on tmpfs, so that a GPU can pin it.
@@ -49,13 +49,13 @@ impl Checkpoint {
     /// The tag is paused, and no chunk has been read.
     pub fn place(&self, rig: &Rig, tag: &str) -> Vec<Block> {
         let blocks = self.place_beside(rig, tag);
-        rig.core.pause(&[tag]).unwrap();
+        rig.pause(&[tag]).unwrap();
         blocks
     }
 
     /// Only the new blocks are paused.
     pub fn place_beside(&self, rig: &Rig, tag: &str) -> Vec<Block> {
-        let placed = rig.core.place_checkpoint(&self.path(), destination(rig, tag));
+        let placed = destination(rig, tag).place_checkpoint(&self.path());
         let starts = placed.unwrap().into_iter().map(|(_, start)| start.unwrap());
         let pairs = starts.zip(self.contents.clone());
         pairs.map(|(start, expected)| Block { start, expected }).collect()
@@ -77,7 +77,7 @@ fn cuda_announces_a_chunk_only_once_it_has_its_fingerprint() {
     // The first resume reads the file, and the second copies from its pinned pages.
     for written in [0, 2] {
         let stalled = rig.probe.stall("finish_before", 0);
-        let pending = rig.core.resume_async(&["a"]).unwrap();
+        let pending = rig.resume_async(&["a"]).unwrap();
         stalled.wait_until_reached();
         let (block, target) = (&mut blocks[written], Some((rig.device, Stream::default())));
         thread::scope(|scope| {
@@ -91,9 +91,9 @@ fn cuda_announces_a_chunk_only_once_it_has_its_fingerprint() {
             drop(stalled);
         });
         pending.wait().unwrap();
-        assert_eq!(rig.core.pause(&["a"]).unwrap().copied, PAGE);
+        assert_eq!(rig.pause(&["a"]).unwrap().copied, PAGE);
     }
-    rig.core.resume(&["a"]).unwrap();
+    rig.resume(&["a"]).unwrap();
     rig.check(&blocks);
 }
 
@@ -105,16 +105,16 @@ fn cuda_with_no_room_for_the_key_leaves_fingerprints_to_the_host() {
         let blocks = checkpoint.place(&rig, "a");
         for room in rooms {
             rig.leave_room(room);
-            rig.core.resume(&["a"]).unwrap();
+            rig.resume(&["a"]).unwrap();
             assert_eq!(rig.probe.state().peak > tight, room == ample);
             rig.check(&blocks);
             rig.leave_room(ample);
-            assert_eq!(rig.core.pause(&["a"]).unwrap().copied, Bytes::ZERO);
+            assert_eq!(rig.pause(&["a"]).unwrap().copied, Bytes::ZERO);
         }
         checkpoint.tamper();
         for room in rooms {
             rig.leave_room(room);
-            let error = rig.core.resume(&["a"]).unwrap_err();
+            let error = rig.resume(&["a"]).unwrap_err();
             assert!(matches!(error.cause(), Error::CheckpointChanged(_)), "{error}");
             assert_eq!(rig.used(), Bytes::ZERO);
         }
@@ -127,7 +127,7 @@ fn cuda_restores_a_few_buffers_ahead_of_the_files() {
     let buffer = rig.block("a", RETAINED, Bytes(900), Contents::Noise);
     let blocks = checkpoint.place(&rig, "a");
     let stalled = rig.probe.stall("finish_before", 0);
-    let pending = rig.core.resume_async(&["a"]).unwrap();
+    let pending = rig.resume_async(&["a"]).unwrap();
     stalled.wait_until_reached();
     let target = Some((rig.device, Stream::default()));
     thread::scope(|scope| {

@@ -144,11 +144,14 @@ impl<'a> Model<'a> {
         model.entries.iter().for_each(|entry| rig.free(entry.block.start));
     }
 
+    fn is_leaving(&self, tag: usize) -> bool {
+        self.in_flight.as_ref().is_some_and(|&(_, arriving, swaps)| swaps && arriving != tag)
+    }
+
     fn apply(&mut self, step: &Step) {
         let (rig, count) = (self.rig, self.entries.len());
-        let is_leaving = |tag| self.in_flight.as_ref().is_some_and(|it| it.2 && it.1 != tag);
         let can_overlap = match *step {
-            Step::Allocate { tag, .. } => !is_leaving(tag),
+            Step::Allocate { tag, .. } => !self.is_leaving(tag),
             Step::Free(_) | Step::UseEarly(_) | Step::Order(_) => true,
             _ => false,
         };
@@ -181,8 +184,7 @@ impl<'a> Model<'a> {
             Step::Free(index) => {
                 let Entry { block, tag, stream, is_paused, .. } =
                     self.entries.swap_remove(index % count);
-                let is_leaving = self.in_flight.as_ref().is_some_and(|it| it.2 && it.1 != tag);
-                if !is_paused && !is_leaving {
+                if !is_paused && !self.is_leaving(tag) {
                     // This is left in the queue, where it spoils any block that takes the place too soon.
                     // SAFETY: the core keeps the memory until the stream is done with it.
                     unsafe { rig.probe.inner.submit(stream, Work::Fill(block.span(), 0xEE)) }
@@ -200,7 +202,7 @@ impl<'a> Model<'a> {
             }
             Step::PausePart(tag, len) => {
                 let before = rig.stats(&self.tags[tag]).resident;
-                rig.core.pause_part(&[&self.tags[tag]], Bytes(len)).unwrap();
+                rig.pause_part(&[&self.tags[tag]], Bytes(len)).unwrap();
                 assert!(before - rig.stats(&self.tags[tag]).resident >= before.min(Bytes(len)));
                 for entry in &mut self.entries {
                     entry.is_paused =
@@ -215,12 +217,13 @@ impl<'a> Model<'a> {
             }
             Step::Start(tag, swaps) => {
                 let other = [&*self.tags[1 - tag]];
-                let pending = rig.core.swap_async(&other[..usize::from(swaps)], &[&self.tags[tag]]);
+                let pending = rig.swap_async(&other[..usize::from(swaps)], &[&self.tags[tag]]);
                 self.in_flight = Some((pending.unwrap(), tag, swaps));
             }
             Step::UseEarly(index) => {
                 let entry = &mut self.entries[index % count];
-                if let Some((pending, ..)) = self.in_flight.as_ref().filter(|it| it.1 == entry.tag)
+                if let Some((pending, ..)) =
+                    self.in_flight.as_ref().filter(|switch| switch.1 == entry.tag)
                 {
                     let stream = Some((rig.device, entry.stream));
                     rig.core.wait_for(pending, Some(&[entry.block.span()]), stream).unwrap();
@@ -233,15 +236,15 @@ impl<'a> Model<'a> {
             }
             Step::Order(index) => rig.core.set_order(&[self.entries[index % count].block.span()]),
             Step::Pause(tag) => {
-                rig.core.pause(&[&self.tags[tag]]).unwrap();
+                rig.pause(&[&self.tags[tag]]).unwrap();
                 self.note_pause(tag);
             }
             Step::Resume(tag) => {
-                rig.core.resume(&[&self.tags[tag]]).unwrap();
+                rig.resume(&[&self.tags[tag]]).unwrap();
                 self.note_resume(tag);
             }
             Step::Swap(tag) => {
-                rig.core.swap(&[&self.tags[tag]], &[&self.tags[1 - tag]]).unwrap();
+                rig.swap(&[&self.tags[tag]], &[&self.tags[1 - tag]]).unwrap();
                 self.note_pause(tag);
                 self.note_resume(1 - tag);
             }
@@ -279,12 +282,12 @@ impl<'a> Model<'a> {
             Step::Trim => rig.core.trim(rig.device).unwrap(),
             Step::Spill(tag) => rig.core.spill(&self.tags[tag]).unwrap(),
             Step::UseOffloaded(weight, budget) => {
-                rig.core.resume(&[&self.offload_tag]).unwrap();
+                rig.resume(&[&self.offload_tag]).unwrap();
                 budget.inspect(|&mib| self.offload.offload.resize(Bytes::mib(mib)).unwrap());
                 self.offload.try_op(&[weight]).unwrap();
             }
             Step::SwapOffloadOut(tag) => {
-                rig.core.swap(&[&self.offload_tag], &[&self.tags[tag]]).unwrap();
+                rig.swap(&[&self.offload_tag], &[&self.tags[tag]]).unwrap();
                 self.note_resume(tag);
             }
             _ => {}
@@ -372,7 +375,7 @@ fn threads_do_not_disturb_each_other(rig: &Rig) {
             scope.spawn(move || churn(rig, seed));
         }
     });
-    rig.core.resume(&[]).unwrap();
+    rig.resume(&[]).unwrap();
     rig.check([&shared]);
     assert_eq!(rig.core.stats(None).unwrap().usage.live, PAGE * 2);
 }
@@ -382,9 +385,9 @@ fn churn(rig: &Rig, seed: u64) {
     let mut held = Vec::new();
     for _ in 0..300 {
         match rng.u8(..12) {
-            0 => drop(rig.core.pause(&["shared"]).unwrap()),
-            1 => drop(rig.core.resume(&["shared"]).unwrap()),
-            2 => drop(rig.core.resume_async(&["shared"]).unwrap()),
+            0 => drop(rig.pause(&["shared"]).unwrap()),
+            1 => drop(rig.resume(&["shared"]).unwrap()),
+            2 => drop(rig.resume_async(&["shared"]).unwrap()),
             3..7 => {
                 held.push(rig.allocate("shared", RETAINED, Bytes(rng.usize(1..1 << 21))).unwrap());
             }

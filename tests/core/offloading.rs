@@ -53,8 +53,8 @@ impl<'a> Model<'a> {
         budget: Bytes,
         backup: Option<BackupKind>,
     ) -> tms::Result<Self> {
-        let source = |it: &Vec<u8>| Source {
-            span: Span::new(Address::of(it.as_ptr()), Bytes(it.len())),
+        let source = |items: &Vec<u8>| Source {
+            span: Span::new(Address::of(items.as_ptr()), Bytes(items.len())),
             device: DeviceId::Cpu,
         };
         let sources: Vec<_> = weights.iter().map(source).collect();
@@ -82,7 +82,7 @@ impl<'a> Model<'a> {
     }
 
     fn stat(&self, name: &str) -> usize {
-        self.offload.stats().into_iter().find(|it| it.0 == name).unwrap().1
+        self.offload.stats().into_iter().find(|figure| figure.0 == name).unwrap().1
     }
 }
 
@@ -129,7 +129,7 @@ fn a_load_waits_for_the_ops_on_every_stream(rig: &Rig) {
     let model = Model::new(rig, usual(), Bytes::mib(12));
     let (streams, mut copies) = ([rig.new_stream(), rig.new_stream()], Vec::new());
     let (mut rng, mut held) = (Rng::with_seed(14), Vec::new());
-    for (turn, weight) in (0..64).flat_map(|it| [it % 16; 2]).enumerate() {
+    for (turn, weight) in (0..64).flat_map(|step| [step % 16; 2]).enumerate() {
         if turn == 64 {
             model.offload.resize(Bytes::mib(20)).unwrap();
             assert!(rig.device == DeviceId::Cpu || model.stat("packed_bytes") > 0);
@@ -172,7 +172,8 @@ fn an_op_with_many_weights_gets_a_larger_ring(rig: &Rig) {
 fn the_weights_that_are_used_most_come_to_stay(rig: &Rig) {
     let noise = (0..24).map(|seed| Contents::Noise.generate(1 << 20, seed));
     let model = Model::new(rig, noise.collect(), Bytes::mib(14));
-    let denoise = || (0..20).flat_map(|_| 16..24).for_each(|it| model.try_op(&[it]).unwrap());
+    let denoise =
+        || (0..20).flat_map(|_| 16..24).for_each(|weight| model.try_op(&[weight]).unwrap());
     denoise();
     let loads = model.stat("loads");
     denoise();
@@ -186,15 +187,15 @@ fn an_offload_pauses_and_swaps_like_any_tag(rig: &Rig) {
         let first = Model::with(&rig, "first", usual(), budget, Some(backup)).unwrap();
         first.step();
         first.step();
-        assert_eq!(rig.core.pause_part(&["first"], Bytes(1)).unwrap().copied, Bytes::ZERO);
+        assert_eq!(rig.pause_part(&["first"], Bytes(1)).unwrap().copied, Bytes::ZERO);
         assert_eq!(rig.used(), Bytes::ZERO);
         assert!(first.try_op(&[0]).unwrap_err().to_string().contains("paused; resume it first"));
 
         let second = Model::with(&rig, "second", usual(), budget, Some(backup)).unwrap();
-        rig.core.swap(&["second"], &["first"]).unwrap();
+        rig.swap(&["second"], &["first"]).unwrap();
         first.step();
-        rig.core.pause(&["first"]).unwrap();
-        let _pending = rig.core.resume_async(&["second"]).unwrap();
+        rig.pause(&["first"]).unwrap();
+        let _pending = rig.resume_async(&["second"]).unwrap();
         second.step();
         assert!(rig.probe.state().peak <= budget);
     }
@@ -214,13 +215,13 @@ fn a_failure_of_any_call_loses_nothing(rig: &Rig) {
     let kinds =
         [(Contents::Noise, 3), (Contents::Constant, 5), (Contents::Noise, 4), (Contents::Noise, 4)];
     let all: Vec<_> =
-        kinds.iter().zip(0..).map(|(it, seed)| it.0.generate(it.1 << 20, seed)).collect();
+        kinds.iter().zip(0..).map(|(kind, seed)| kind.0.generate(kind.1 << 20, seed)).collect();
     for backup in backups(rig) {
         let rig = rig.fresh();
         let model = Model::with(&rig, "model", all.clone(), budget, Some(backup)).unwrap();
         let job = || -> tms::Result<()> {
             [0, 1, 2, 3, 0, 1, 2].iter().try_for_each(|&weight| model.try_op(&[weight]))?;
-            rig.core.pause(&[]).and_then(|_| rig.core.resume(&[]))?;
+            rig.pause(&[]).and_then(|_| rig.resume(&[]))?;
             model.offload.resize(budget + Bytes::mib(2)).and_then(|()| model.offload.resize(budget))
         };
         let before = rig.probe.state().calls;
@@ -231,7 +232,7 @@ fn a_failure_of_any_call_loses_nothing(rig: &Rig) {
             rig.probe.state().failing = first..first + 1;
             let _ = job();
             rig.probe.state().failing = 0..0;
-            rig.core.resume(&[]).unwrap();
+            rig.resume(&[]).unwrap();
             // A load that had failed in the background fails one op.
             let _ = (0..4).try_for_each(|weight| model.try_op(&[weight]));
             model.step();

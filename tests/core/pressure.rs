@@ -39,8 +39,8 @@ impl Host {
     /// A resident block that has been paused once.
     fn cycled(&self, tag: &str, policy: Policy) -> Block {
         let block = self.rig.block(tag, policy, LEN, Contents::Noise);
-        self.rig.core.pause(&[tag]).unwrap();
-        self.rig.core.resume(&[tag]).unwrap();
+        self.rig.pause(&[tag]).unwrap();
+        self.rig.resume(&[tag]).unwrap();
         block
     }
 
@@ -62,9 +62,9 @@ fn the_room_decides_where_a_backup_goes_and_whether_it_stays() {
         let host = Host::new();
         host.leave(room);
         let block = host.rig.block("a", Policy::AUTO, LEN, Contents::Noise);
-        host.rig.core.pause(&[]).unwrap();
+        host.rig.pause(&[]).unwrap();
         assert_eq!(host.place_of("a"), paused);
-        host.rig.core.resume(&[]).unwrap();
+        host.rig.resume(&[]).unwrap();
         assert_eq!(host.place_of("a"), resumed);
         host.rig.check([&block]);
     }
@@ -75,9 +75,9 @@ fn the_backups_of_one_pause_share_the_room() {
     let host = Host::new();
     host.leave(32);
     let blocks = ["a", "b"].map(|tag| host.rig.block(tag, Policy::AUTO, LEN, Contents::Noise));
-    host.rig.core.pause(&[]).unwrap();
+    host.rig.pause(&[]).unwrap();
     assert_eq!([host.place_of("a"), host.place_of("b")], [IN_RAM, ON_DISK]);
-    host.rig.core.resume(&[]).unwrap();
+    host.rig.resume(&[]).unwrap();
     host.rig.check(&blocks);
 }
 
@@ -87,8 +87,8 @@ fn a_pause_takes_the_room_of_a_resident_tag_s_backup() {
     host.leave(92);
     let blocks = [host.cycled("a", Policy::AUTO), host.cycled("b", Policy::AUTO)];
     assert_eq!([host.place_of("a"), host.place_of("b")], [NOWHERE, IN_RAM]);
-    host.rig.core.pause(&["a"]).unwrap();
-    host.rig.core.resume(&["a"]).unwrap();
+    host.rig.pause(&["a"]).unwrap();
+    host.rig.resume(&["a"]).unwrap();
     host.rig.check(&blocks);
 }
 
@@ -97,14 +97,14 @@ fn pressure_from_elsewhere_takes_retained_backups_and_then_spills() {
     let host = Host::new();
     let blocks = [("resident", Policy::AUTO), ("paused", Policy::AUTO), ("chosen", RETAINED)]
         .map(|(tag, policy)| host.cycled(tag, policy));
-    host.rig.core.pause(&["paused"]).unwrap();
+    host.rig.pause(&["paused"]).unwrap();
     host.leave(60);
     eventually(|| host.place_of("resident") == NOWHERE);
     assert_eq!(host.place_of("paused"), IN_RAM);
     host.leave(20);
     eventually(|| host.place_of("paused") == ON_DISK);
     assert_eq!(host.place_of("chosen"), IN_RAM);
-    host.rig.core.resume(&[]).unwrap();
+    host.rig.resume(&[]).unwrap();
     host.rig.check(&blocks);
 }
 

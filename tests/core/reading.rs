@@ -27,7 +27,7 @@ fn target_for(rig: &Rig, source: &Block) -> Block {
 
 fn paused_pair(rig: &Rig, policy: Policy, len: Bytes) -> (Block, Block) {
     let source = rig.block("source", policy, len, Contents::Bf16);
-    rig.core.pause(&["source"]).unwrap();
+    rig.pause(&["source"]).unwrap();
     let target = target_for(rig, &source);
     (source, target)
 }
@@ -36,12 +36,13 @@ fn a_paused_block_can_be_read_into_host_memory(rig: &Rig) {
     let blocks = BACKED.map(|policy| rig.block("a", policy, PAGE * 2 + Bytes(77), Contents::Bf16));
     let discarded = rig.block("a", DISCARD, PAGE, Contents::Noise).span();
     assert_eq!(rig.core.contents(blocks[0].span()), Where::Resident);
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
     for block in &blocks {
         let tail = Span::new(block.start + Bytes(3), block.span().len() - Bytes(3));
         assert!(rig.read_backup(tail).unwrap() == block.expected[3..]);
     }
-    let places = [blocks[0].span(), blocks[4].span(), discarded].map(|it| rig.core.contents(it));
+    let places =
+        [blocks[0].span(), blocks[4].span(), discarded].map(|span| rig.core.contents(span));
     assert_eq!(places, [Where::Stored, Where::Mapped, Where::Discarded]);
     assert!(rig.read_backup(discarded).unwrap_err().to_string().contains("no backup"));
 }
@@ -49,8 +50,9 @@ fn a_paused_block_can_be_read_into_host_memory(rig: &Rig) {
 fn any_parts_can_be_read_into_other_blocks(rig: &Rig) {
     let mut rng = Rng::with_seed(12);
     for policy in BACKED {
-        let sources = Contents::ALL.map(|it| rig.block("source", policy, PAGE * 2 - Bytes(5), it));
-        rig.core.pause(&["source"]).unwrap();
+        let sources = Contents::ALL
+            .map(|contents| rig.block("source", policy, PAGE * 2 - Bytes(5), contents));
+        rig.pause(&["source"]).unwrap();
         let targets = sources.each_ref().map(|source| target_for(rig, source));
         let mut copies = Vec::new();
         for (source, target) in sources.iter().zip(&targets) {
@@ -105,7 +107,7 @@ fn a_failed_read_loses_nothing(rig: &Rig) {
             }
             rig.probe.state().failing = 0..0;
             read_into(&rig, &copies).unwrap();
-            rig.core.resume(&[]).unwrap();
+            rig.resume(&[]).unwrap();
             rig.check([&source, &target]);
             rig.check_nothing_leaks();
         }

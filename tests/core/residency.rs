@@ -49,7 +49,7 @@ pub fn open(rig: &Rig, budget: Bytes) -> Residency {
 
 pub fn model(rig: &Rig, tag: &str, policy: Policy, len: Bytes) -> Block {
     let block = rig.block(tag, policy, len, Contents::Bf16);
-    rig.core.pause(&[tag]).unwrap();
+    rig.pause(&[tag]).unwrap();
     block
 }
 
@@ -92,7 +92,7 @@ fn a_leased_tag_is_never_paused(rig: &Rig) {
     let blocks = models(rig, "ab");
     let residency = open(rig, MODEL);
     let held = lease(&residency, "a");
-    for refused in [rig.core.pause(&[]), rig.core.pause(&["a"]), rig.core.swap(&["a"], &["b"])] {
+    for refused in [rig.pause(&[]), rig.pause(&["a"]), rig.swap(&["a"], &["b"])] {
         assert!(matches!(refused.unwrap_err().cause(), Error::Leased(tag) if tag == "a"));
     }
     let waiting = request(&residency, "b").unwrap();
@@ -102,7 +102,7 @@ fn a_leased_tag_is_never_paused(rig: &Rig) {
     assert!(waiting.wait(LONG).unwrap());
     drop(waiting);
 
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
     let _held = lease(&residency, "b");
     rig.check(&blocks[1..]);
 }
@@ -121,9 +121,9 @@ fn a_direct_pause_gives_the_room_up(rig: &Rig) {
     models(rig, "ab");
     let residency = open(rig, MODEL);
     drop(lease(&residency, "a"));
-    rig.core.pause(&["a"]).unwrap();
+    rig.pause(&["a"]).unwrap();
     let _held = lease(&residency, "b");
-    rig.core.resume(&["a"]).unwrap();
+    rig.resume(&["a"]).unwrap();
     assert!(!request(&residency, "a").unwrap().wait(SHORT).unwrap());
 }
 
@@ -137,7 +137,7 @@ fn what_can_never_fit_is_refused(rig: &Rig) {
     };
     drop(lease(&residency, "a"));
     assert!(is_refused());
-    rig.core.pause(&["X"]).unwrap();
+    rig.pause(&["X"]).unwrap();
     assert!(is_refused());
     assert!(matches!(request(&residency, "z"), Err(Error::UnknownTag { .. })));
     assert_eq!(resident(rig), "a");
@@ -228,9 +228,9 @@ fn closing_ends_waits_but_not_leases(rig: &Rig) {
     residency.close();
     assert!(waiting.wait(LONG).is_err() && request(&residency, "a").is_err());
     drop(residency);
-    assert!(rig.core.pause(&[]).is_err());
+    assert!(rig.pause(&[]).is_err());
     drop(held);
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
 }
 
 fn several_tags_come_together_or_not_at_all(rig: &Rig) {
@@ -238,7 +238,8 @@ fn several_tags_come_together_or_not_at_all(rig: &Rig) {
     let residency = open(rig, MODEL * 2);
     let ask = |tags: &[&str]| residency.request(tags, Owner::Task(1), Readiness::Resident);
     assert!(
-        ask(&["a", "b", "c"]).is_err_and(|it| matches!(it.cause(), Error::LargerThanBudget { .. }))
+        ask(&["a", "b", "c"])
+            .is_err_and(|error| matches!(error.cause(), Error::LargerThanBudget { .. }))
     );
     let held = lease(&residency, "c");
     let both = ask(&["a", "b", "a"]).unwrap();
@@ -247,7 +248,7 @@ fn several_tags_come_together_or_not_at_all(rig: &Rig) {
     drop(held);
     assert!(both.wait(LONG).unwrap());
     rig.check(&blocks[..2]);
-    assert!(["a", "b"].iter().all(|tag| rig.core.pause(&[tag]).is_err()));
+    assert!(["a", "b"].iter().all(|tag| rig.pause(&[tag]).is_err()));
 }
 
 fn a_removed_tag_is_left_alone(rig: &Rig) {
@@ -257,7 +258,7 @@ fn a_removed_tag_is_left_alone(rig: &Rig) {
     residency.remove("b").unwrap();
     assert!(waiting.wait(LONG).unwrap_err().to_string().contains("removed"));
     residency.remove("a").unwrap();
-    assert!(rig.core.pause(&["a"]).is_err());
+    assert!(rig.pause(&["a"]).is_err());
     drop((held, lease(&residency, "c")));
     assert_eq!(resident(rig), "ac");
     rig.check([&blocks[0], &blocks[2]]);
@@ -293,7 +294,7 @@ fn a_request_waits_for_the_room_that_a_direct_pause_frees(rig: &Rig) {
         rig.leave_room(PAGE * 100);
         thread::scope(|scope| {
             let stalled = rig.probe.stall("unmap", unmapped);
-            scope.spawn(|| rig.core.pause(&["a"]).unwrap());
+            scope.spawn(|| rig.pause(&["a"]).unwrap());
             stalled.wait_until_reached();
             let asked = request(&residency, "b").unwrap();
             assert!(!asked.wait(SHORT * 5).unwrap());
@@ -311,7 +312,8 @@ fn many_threads_stay_within_the_budget(rig: &Rig) {
     let sizes = [1, 2, 1, 3, 2, 1].map(|pages| PAGE * pages);
     let tags = ["a", "b", "c", "d", "e", "f"];
     let policies = [RETAINED, HOST, DISK].repeat(2);
-    let blocks: Vec<_> = (0..6).map(|it| model(rig, tags[it], policies[it], sizes[it])).collect();
+    let blocks: Vec<_> =
+        (0..6).map(|index| model(rig, tags[index], policies[index], sizes[index])).collect();
     rig.leave_room(PAGE * 100);
     let terms = Terms { host_budget: Some(PAGE * 3), ..terms(rig, PAGE * 4) };
     let residency = Residency::new(rig.core.clone(), terms).unwrap();
@@ -322,7 +324,7 @@ fn many_threads_stay_within_the_budget(rig: &Rig) {
             let asked = request(&residency, tags[index]).unwrap();
             match rng.u8(..10) {
                 0 => residency.prefetch(&[tags[rng.usize(..6)]]).unwrap(),
-                1 => drop(rig.core.pause(&[tags[rng.usize(..6)]])),
+                1 => drop(rig.pause(&[tags[rng.usize(..6)]])),
                 _ => {
                     assert!(asked.wait(LONG).unwrap());
                     rig.check([&blocks[index]]);

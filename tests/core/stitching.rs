@@ -88,19 +88,19 @@ fn a_stitched_block_survives_trims_pauses_and_swaps() {
     for step in 0..3 {
         let rig = Rig::new(CUDA);
         let other = rig.block("b", HOST, PIECE * 3, Contents::Constant);
-        rig.core.pause(&["b"]).unwrap();
+        rig.pause(&["b"]).unwrap();
         let kept = perforate(&rig, RETAINED, 4);
         let stitched = rig.block("a", RETAINED, Bytes::mib(37), Contents::Noise);
         assert_eq!(activity(&rig, "a").stitches, 1);
         match step {
             0 => rig.core.trim(CUDA).unwrap(),
-            1 => drop(rig.core.pause(&["a"]).unwrap()),
-            _ => drop(rig.core.swap(&["a"], &["b"]).unwrap()),
+            1 => drop(rig.pause(&["a"]).unwrap()),
+            _ => drop(rig.swap(&["a"], &["b"]).unwrap()),
         }
         assert_eq!(rig.stats("a").resident, PIECE * [7, 0, 0][step]);
         let held = rig.probe.state().held;
         assert_eq!(held.mappings, held.handles);
-        rig.core.resume(&[]).unwrap();
+        rig.resume(&[]).unwrap();
         rig.check(kept.iter().chain([&stitched, &other]));
         rig.check_nothing_leaks();
     }
@@ -168,11 +168,11 @@ fn each_call_of_a_stitch_may_fail() {
         let first = rig.probe.state().calls + nth;
         rig.probe.state().failing = first..first + 1;
         let stitched = rig.allocate("a", HOST, PIECE * 3);
-        let trimmed = rig.core.trim(CUDA).and_then(|()| rig.core.pause(&[]));
+        let trimmed = rig.core.trim(CUDA).and_then(|()| rig.pause(&[]));
         let was_reached = rig.probe.state().calls > first;
         rig.probe.state().failing = 0..0;
         assert!(was_reached || (stitched.is_ok() && trimmed.is_ok()));
-        rig.core.resume(&[]).unwrap();
+        rig.resume(&[]).unwrap();
         let block = rig.block("a", HOST, PIECE * 3, Contents::Constant);
         rig.check(kept.iter().chain([&block]));
         rig.check_nothing_leaks();

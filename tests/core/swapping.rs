@@ -27,15 +27,15 @@ fn two_tags_share_the_room_of_the_larger(rig: &Rig) {
         let rig = rig.fresh();
         let large = model(&rig, "large", policy, &[18, 3, 5]);
         let room = rig.used();
-        rig.core.pause(&[]).unwrap();
+        rig.pause(&[]).unwrap();
         let small = model(&rig, "small", policy, &[1, 17]);
         rig.probe.state().capacity = Some(room);
         for _ in 0..2 {
-            let report = rig.core.swap(&["small"], &["large"]).unwrap();
+            let report = rig.swap(&["small"], &["large"]).unwrap();
             assert_eq!(report.bytes, rig.core.stats(None).unwrap().usage.live);
             assert_eq!(rig.stats("small").resident, Bytes::ZERO);
             rig.check(&large);
-            rig.core.swap(&["large"], &["small"]).unwrap();
+            rig.swap(&["large"], &["small"]).unwrap();
             rig.check(&small);
         }
         rig.check_nothing_leaks();
@@ -45,20 +45,20 @@ fn two_tags_share_the_room_of_the_larger(rig: &Rig) {
 fn like_tags_trade_their_memory(rig: &Rig) {
     rig.probe.state().lacks_kernels = true;
     let first = model(rig, "a", RETAINED, &[16, 16, 4]);
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
     model(rig, "b", RETAINED, &[16, 16, 4]);
     let creations = rig.probe.state().creations;
-    rig.core.swap(&["b"], &["a"]).unwrap();
+    rig.swap(&["b"], &["a"]).unwrap();
     assert_eq!(rig.probe.state().creations, creations);
     rig.check(&first);
 }
 
 fn a_swap_that_cannot_fit_changes_nothing(rig: &Rig) {
     model(rig, "large", HOST, &[8]);
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
     let small = model(rig, "small", DISCARD, &[2]);
     rig.leave_room(PAGE);
-    let error = rig.core.swap(&["small"], &["large"]).unwrap_err();
+    let error = rig.swap(&["small"], &["large"]).unwrap_err();
     assert_eq!(error.exhausted_device(), Some(rig.device));
     assert!(rig.core.is_paused("large").unwrap() && !rig.core.is_paused("small").unwrap());
     rig.check(&small);
@@ -66,22 +66,22 @@ fn a_swap_that_cannot_fit_changes_nothing(rig: &Rig) {
 
 fn a_failed_save_keeps_even_discarded_data(rig: &Rig) {
     let incoming = model(rig, "in", HOST, &[20]);
-    rig.core.pause(&[]).unwrap();
+    rig.pause(&[]).unwrap();
     let outgoing =
         [DISCARD, HOST, DISK].map(|policy| rig.block("out", policy, PAGE * 8, Contents::Noise));
     rig.leave_room(Bytes::ZERO);
     rig.core.configure(|settings| settings.disk_directory = Some("/no/such/folder".into()));
-    let error = rig.core.swap(&["out"], &["in"]).unwrap_err();
+    let error = rig.swap(&["out"], &["in"]).unwrap_err();
     assert!(matches!(error.cause(), Error::Disk { .. }));
     assert_eq!(rig.stats("in").resident, Bytes::ZERO);
     rig.check(&outgoing);
 
     rig.core.configure(|settings| settings.disk_directory = None);
-    rig.core.swap(&["out"], &["in"]).unwrap();
+    rig.swap(&["out"], &["in"]).unwrap();
     rig.check(&incoming);
 }
 
 fn a_tag_cannot_be_on_both_sides(rig: &Rig) {
     rig.route("a", HOST);
-    assert!(matches!(rig.core.swap(&["a"], &["a"]), Err(Error::InvalidArgument(_))));
+    assert!(matches!(rig.swap(&["a"], &["a"]), Err(Error::InvalidArgument(_))));
 }

@@ -13,11 +13,13 @@ on_both_backends!(
 );
 
 fn a_removed_tag_gives_everything_back(rig: &Rig) {
-    for (policy, is_paused) in BACKED.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+    for (policy, is_paused) in
+        BACKED.into_iter().flat_map(|policy| [(policy, false), (policy, true)])
+    {
         let block = rig.block("a", policy, PAGE, Contents::Bf16);
-        rig.core.pause(&["a"]).unwrap();
+        rig.pause(&["a"]).unwrap();
         if !is_paused {
-            rig.core.resume(&["a"]).unwrap();
+            rig.resume(&["a"]).unwrap();
         }
         rig.free(block.start);
         rig.core.remove("a").unwrap();
@@ -30,9 +32,9 @@ fn a_removed_tag_gives_everything_back(rig: &Rig) {
 
 fn a_tag_with_blocks_is_not_removed(rig: &Rig) {
     let block = rig.block("a", HOST, Bytes(100), Contents::Noise);
-    rig.core.pause(&["a"]).unwrap();
+    rig.pause(&["a"]).unwrap();
     assert!(matches!(rig.core.remove("a").unwrap_err().cause(), Error::NotEmpty(_)));
-    rig.core.resume(&["a"]).unwrap();
+    rig.resume(&["a"]).unwrap();
     rig.check([&block]);
 }
 
@@ -41,12 +43,12 @@ fn a_route_into_a_removed_tag_makes_the_tag_anew(rig: &Rig) {
     rig.core.remove("a").unwrap();
     let start = rig.core.allocate(&route, rig.device, Stream::default(), PAGE).unwrap();
     assert_eq!(rig.core.tag_of(start).as_deref(), Some("a"));
-    assert_eq!(rig.core.pause(&["a"]).unwrap().bytes, PAGE);
+    assert_eq!(rig.pause(&["a"]).unwrap().bytes, PAGE);
 }
 
 fn an_unknown_tag_is_compared_with_the_nearest_few(rig: &Rig) {
     (0..1000).for_each(|number| drop(rig.route(&format!("adapter{number}"), DISCARD)));
     rig.route("weights", DISCARD);
-    let Err(Error::UnknownTag { nearest, .. }) = rig.core.pause(&["wieghts"]) else { panic!() };
+    let Err(Error::UnknownTag { nearest, .. }) = rig.pause(&["wieghts"]) else { panic!() };
     assert!(nearest[0] == "weights" && nearest.len() <= 5);
 }

@@ -21,8 +21,8 @@ fn record() -> (tempfile::TempDir, PathBuf, tms::Stats) {
             rig.free(blocks.swap_remove(rng.usize(..8)));
         }
         match round {
-            80 => drop(rig.core.pause(&["a"]).unwrap()),
-            90 => drop(rig.core.resume(&["a"]).unwrap()),
+            80 => drop(rig.pause(&["a"]).unwrap()),
+            90 => drop(rig.resume(&["a"]).unwrap()),
             150 => rig.core.trim(CUDA).unwrap(),
             _ => {}
         }

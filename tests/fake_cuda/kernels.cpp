@@ -86,7 +86,7 @@ void run_threads() {
 void run_block(unsigned threads) {
   auto* const end = fibers.begin() + threads;
   std::for_each(fibers.begin(), end, [](Fiber& fiber) { fiber.is_done = false; });
-  while (!std::all_of(fibers.begin(), end, [](const Fiber& it) { return it.is_done; })) {
+  while (!std::all_of(fibers.begin(), end, [](const Fiber& fiber) { return fiber.is_done; })) {
     for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
       Fiber& fiber = fibers[threadIdx.x];
       if (!std::exchange(fiber.is_started, true)) {
@@ -129,7 +129,8 @@ fake::Work bind_tasks(fake::Grid grid, void** arguments) {
 }  // namespace
 
 fake::Kernel fake::find_kernel(const char* name) {
-  const std::map<std::string_view, Kernel> kernels = {{"tms_survey", bind_survey}, {"tms_pull", bind_pull},
+  const std::map<std::string_view, Kernel> kernels = {{"tms_survey", bind_survey},
+                                                      {"tms_pull", bind_pull},
                                                       {"tms_pack", bind_tasks<tms_pack>},
                                                       {"tms_unpack", bind_tasks<tms_unpack>}};
   const auto found = kernels.find(name);

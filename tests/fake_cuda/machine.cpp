@@ -215,7 +215,8 @@ Status Machine::pin(Address start, std::size_t len) {
 Status Machine::unpin(Address start) { return pinned.erase(start) == 1 ? kOk : kNotRegistered; }
 
 const Mapping* Machine::mapping_at(Address address) const {
-  const auto* entry = entry_at(mappings, address, [](const Mapping& it) { return it.len; });
+  const auto* entry =
+      entry_at(mappings, address, [](const Mapping& mapping) { return mapping.len; });
   return entry != nullptr ? &entry->second : nullptr;
 }
 

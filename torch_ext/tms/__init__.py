@@ -18,13 +18,9 @@ entries, and hands them over after each switch, at `stats` and at exit. Each pau
 is also an NVTX range.
 """
 
-from . import (
-    _ipc,  # noqa: F401
-    distributed,
-)
+from . import distributed
 from ._adopt.adopt import adopt, keep
 from ._base.library import cmake_prefix_path, library_path
-from ._callbacks import MemoryEvent, Shortage, Subscription, observe, on_out_of_memory, set_limit
 from ._checkpoint import from_pretrained, load, save
 from ._copy.copy import copy_state
 from ._copy.read_backup import read_backup
@@ -34,9 +30,18 @@ from ._inspection.summary import summary
 from ._inspection.trace import trace
 from ._offload.offload import Offload, offload
 from ._overlap.overlap import Overlap, overlap
-from ._pin import Pin, pin
-from ._raw import pluggable_allocator
+from ._process import ipc as _ipc  # noqa: F401
+from ._process.pin import Pin, pin
+from ._process.raw import pluggable_allocator
 from ._regions import launch  # noqa: F401
+from ._regions.callbacks import (
+    MemoryEvent,
+    Shortage,
+    Subscription,
+    observe,
+    on_out_of_memory,
+    set_limit,
+)
 from ._regions.regions import Backup, capture_all, graph, outside, region, stop_capture
 from ._residency import AsyncLease, Lease, Residency
 from ._switching.guard import guard

@@ -8,7 +8,7 @@ from typing import Any
 
 import cupy
 
-from ._raw import Block
+from ._process.raw import Block
 
 # A stream that has freed a block may be waited for later, so it must not be destroyed.
 _streams: dict[int, Any] = {}

@@ -9,7 +9,7 @@ import torch
 from numba import cuda
 from numba.cuda.cudadrv import driver
 
-from ._raw import Block
+from ._process.raw import Block
 
 
 class Manager(cuda.HostOnlyCUDAMemoryManager):

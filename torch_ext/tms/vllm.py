@@ -86,4 +86,4 @@ def _engine_tags() -> list[str]:
 def _pause(tags: list[str], unsaved_storages: list[int] | None) -> None:
     """`None` stands for every storage."""
     if tags:
-        ops._pause_discarding(tags, unsaved_storages)
+        ops.wait(ops._start_pause(tags, unsaved_storages))

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "access/observer.h"
-#include "storage.h"
+#include "base/storage.h"
 
 namespace tms::access {
 

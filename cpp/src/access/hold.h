@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "storage.h"
+#include "base/storage.h"
 
 namespace tms::access {
 

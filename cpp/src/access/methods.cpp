@@ -6,7 +6,7 @@
 #include "access/observer.h"
 #include "access/profiler.h"
 #include "access/seal.h"
-#include "bridge.h"
+#include "base/bridge.h"
 
 // The library links to no Python. These resolve to the interpreter's own if the process has one.
 #pragma GCC visibility push(default)

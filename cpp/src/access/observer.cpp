@@ -10,11 +10,11 @@
 #include "access/graphs.h"
 #include "access/seal.h"
 #include "access/storages.h"
+#include "base/python.h"
+#include "base/storage.h"
 #include "cuda/support.h"
 #include "offload/loans.h"
-#include "overlap.h"
-#include "python.h"
-#include "storage.h"
+#include "overlap/overlap.h"
 
 namespace tms::access {
 

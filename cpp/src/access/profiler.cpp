@@ -7,8 +7,8 @@
 
 #include <map>
 
-#include "adopt.h"
-#include "storage.h"
+#include "adopt/adopt.h"
+#include "base/storage.h"
 
 namespace tms::access {
 namespace {

@@ -13,7 +13,7 @@
 #include "access/methods.h"
 #include "access/observer.h"
 #include "access/seal.h"
-#include "storage.h"
+#include "base/storage.h"
 
 namespace tms::access {
 namespace {

@@ -5,14 +5,14 @@
 #include <map>
 
 #include "access/storages.h"
-#include "adopt.h"
-#include "callbacks.h"
+#include "adopt/adopt.h"
+#include "adopt/tag_allocator.h"
+#include "base/internals.h"
 #include "checkpoint/dtypes.h"
-#include "copy.h"
+#include "copy/copy.h"
 #include "cuda/support.h"
-#include "internals.h"
-#include "scopes.h"
-#include "tag_allocator.h"
+#include "regions/callbacks.h"
+#include "regions/scopes.h"
 
 namespace tms {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "access/hold.h"
 #include "checkpoint/dtypes.h"
-#include "copy.h"
+#include "copy/copy.h"
 
 namespace tms {
 namespace {

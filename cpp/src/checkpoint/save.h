@@ -6,7 +6,7 @@
 #include <deque>
 #include <map>
 
-#include "bridge.h"
+#include "base/bridge.h"
 
 namespace tms {
 

@@ -8,7 +8,7 @@
 #include <set>
 
 #include "access/seal.h"
-#include "bridge.h"
+#include "base/bridge.h"
 
 namespace tms {
 namespace {

@@ -6,7 +6,7 @@
 #include <map>
 #include <mutex>
 
-#include "bridge.h"
+#include "base/bridge.h"
 #include "cuda/forwarding.h"
 
 namespace tms::cuda {

@@ -8,10 +8,10 @@
 
 #include "access/graphs.h"
 #include "access/storages.h"
-#include "callbacks.h"
 #include "cuda/hidden.h"
 #include "cuda/snapshot.h"
 #include "cuda/support.h"
+#include "regions/callbacks.h"
 
 namespace tms::cuda {
 namespace {

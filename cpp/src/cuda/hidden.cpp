@@ -14,7 +14,7 @@
 #include <array>
 #include <vector>
 
-#include "bridge.h"
+#include "base/bridge.h"
 
 namespace tms::cuda {
 namespace {

@@ -8,7 +8,7 @@
 #include <tuple>
 #include <vector>
 
-#include "bridge.h"
+#include "base/bridge.h"
 #include "cuda/forwarding.h"
 
 namespace tms::cuda {

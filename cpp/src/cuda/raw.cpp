@@ -1,9 +1,9 @@
 /// Blocks for callers that know only addresses: other libraries, and torch's pluggable allocator.
 
-#include "callbacks.h"
 #include "cuda/allocator.h"
 #include "cuda/hidden.h"
 #include "cuda/support.h"
+#include "regions/callbacks.h"
 
 namespace tms::cuda {
 

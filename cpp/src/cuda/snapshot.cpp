@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "bridge.h"
+#include "base/bridge.h"
 
 namespace tms::cuda {
 namespace {

@@ -6,9 +6,9 @@
 
 #include <atomic>
 
-#include "callbacks.h"
+#include "base/storage.h"
 #include "cuda/allocator.h"
-#include "storage.h"
+#include "regions/callbacks.h"
 
 namespace tms::cuda {
 namespace {

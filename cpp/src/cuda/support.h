@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "bridge.h"
+#include "base/bridge.h"
 
 struct CUstream_st;
 

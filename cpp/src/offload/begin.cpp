@@ -7,13 +7,13 @@
 #include "access/hold.h"
 #include "access/seal.h"
 #include "access/storages.h"
-#include "adopt.h"
-#include "copy.h"
+#include "adopt/adopt.h"
+#include "adopt/tag_allocator.h"
+#include "base/internals.h"
+#include "copy/copy.h"
 #include "cuda/support.h"
-#include "internals.h"
 #include "offload/weight.h"
-#include "scopes.h"
-#include "tag_allocator.h"
+#include "regions/scopes.h"
 
 namespace tms {
 namespace {
@@ -61,8 +61,9 @@ std::vector<Member> members_of(c10::ArrayRef<at::Tensor> weights,
 }
 
 c10::Device choose_device(std::optional<c10::Device> device, const std::vector<Member>& members) {
-  const auto on_gpu = std::find_if(members.begin(), members.end(),
-                                   [](const Member& it) { return it.storage.device().is_cuda(); });
+  const auto on_gpu = std::find_if(members.begin(), members.end(), [](const Member& member) {
+    return member.storage.device().is_cuda();
+  });
   return one_device(device || on_gpu == members.end() ? device : on_gpu->storage.device());
 }
 

@@ -2,10 +2,10 @@
 
 #include "access/hold.h"
 #include "access/seal.h"
-#include "adopt.h"
+#include "adopt/adopt.h"
+#include "base/internals.h"
 #include "cuda/support.h"
-#include "inspection.h"
-#include "internals.h"
+#include "inspection/inspection.h"
 #include "offload/weight.h"
 
 namespace tms {

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "access/seal.h"
+#include "base/python.h"
 #include "cuda/support.h"
-#include "python.h"
 
 namespace tms {
 

@@ -4,8 +4,8 @@
 
 #include "access/seal.h"
 #include "access/storages.h"
-#include "python.h"
-#include "storage.h"
+#include "base/python.h"
+#include "base/storage.h"
 
 namespace tms {
 namespace {

@@ -12,7 +12,7 @@
 
 #include "access/methods.h"
 #include "access/observer.h"
-#include "bridge.h"
+#include "base/bridge.h"
 
 namespace tms {
 

@@ -1,19 +1,15 @@
 /// The private ops through which Python asks what must happen before a tensor is used.
 
 #include "access/graphs.h"
-#include "access/hold.h"
 #include "access/methods.h"
 #include "access/seal.h"
 #include "access/storages.h"
-#include "adopt.h"
+#include "adopt/adopt.h"
 #include "ops/define.h"
-#include "overlap.h"
+#include "overlap/overlap.h"
 
 namespace tms::ops {
 namespace {
-
-using HeldHold = c10::intrusive_ptr<Held<std::optional<rust::Box<core::Hold>>>>;
-using HeldPassLease = c10::intrusive_ptr<Held<std::optional<rust::Box<core::PassLease>>>>;
 
 struct Graph : torch::CustomClassHolder {
   access::GraphUses uses;
@@ -96,29 +92,6 @@ void define_storages(torch::Library& library) {
          [](const c10::Storage& storage, bool is_open) { open_for_sharing(storage, is_open); });
 }
 
-void define_holds(torch::Library& library) {
-  library.class_<HeldHold::element_type>("_Hold");
-  const std::string hold = "__torch__.torch.classes.tms._Hold";
-  define(library, "_hold(Storage storage) -> " + hold, [](const c10::Storage& storage) {
-    return HeldHold::make(access::hold(bytes_of(storage)));
-  });
-  define(library, "_end_hold(" + hold + " hold) -> ()",
-         [](const HeldHold& held) { held->handle.reset(); });
-
-  library.class_<HeldPassLease::element_type>("_PassLease");
-  const std::string lease = "__torch__.torch.classes.tms._PassLease";
-  define(library, "_request_pass(str[] tags) -> " + lease,
-         [](NameList tags) { return HeldPassLease::make(overlap::request_lease(tags)); });
-  define(library, "_wait_for_pass(" + lease + " lease, float seconds) -> bool",
-         [](const HeldPassLease& held, double seconds) {
-           return !held->handle || checked([&] { return (*held->handle)->wait(seconds); });
-         });
-  define(library, "_end_pass(" + lease + " lease) -> ()",
-         [](const HeldPassLease& held) { held->handle.reset(); });
-  define(library, "_enter_leased_overlap(str[] tags) -> ()",
-         [](NameList tags) { overlap::enter(tags, std::nullopt); });
-}
-
 void define_graphs(torch::Library& library) {
   library.class_<Graph>("_GraphUses");
   const std::string uses = "__torch__.torch.classes.tms._GraphUses";
@@ -133,7 +106,8 @@ void define_graphs(torch::Library& library) {
 
 TORCH_LIBRARY_FRAGMENT(tms, library) {
   define_storages(library);
-  define_holds(library);
+  define(library, "_enter_leased_overlap(str[] tags) -> ()",
+         [](NameList tags) { overlap::enter(tags, std::nullopt); });
   define_graphs(library);
 }
 

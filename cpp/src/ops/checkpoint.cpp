@@ -1,4 +1,4 @@
-#include "adopt.h"
+#include "adopt/adopt.h"
 #include "checkpoint/load.h"
 #include "checkpoint/save.h"
 #include "checkpoint/scratch.h"
@@ -13,15 +13,6 @@ TensorDict dict(const NamedTensors& tensors) {
     entries.insert(name, tensor);
   }
   return entries;
-}
-
-/// Work that goes in steps. A step returns whether there is more to do.
-using Job = Held<std::function<bool()>>;
-
-template <typename Work, typename Step>
-c10::intrusive_ptr<Job> job_of(Work work, Step step) {
-  return c10::make_intrusive<Job>(
-      [step, work = std::make_shared<Work>(std::move(work))] { return step(*work); });
 }
 
 void define_loading(torch::Library& library) {
@@ -48,33 +39,6 @@ void define_writing(torch::Library& library) {
          [](const TensorDict& tensors, Name path, bool packed) {
            save(named(tensors), path, Packed{packed});
          });
-
-  library.class_<Job>("_Job");
-  const std::string job = "__torch__.torch.classes.tms._Job";
-  define(library, "_step(" + job + " job) -> bool",
-         [](const c10::intrusive_ptr<Job>& held) { return held->handle && held->handle(); });
-  define(library, "_end(" + job + " job) -> ()",
-         [](const c10::intrusive_ptr<Job>& held) { held->handle = nullptr; });
-  define(library,
-         "_begin_saving(Dict(str, Tensor) tensors, str path, bool packed, Dict(str, str) metadata) "
-         "-> " +
-             job,
-         [](const TensorDict& tensors, Name path, bool packed,
-            const c10::Dict<std::string, std::string>& metadata) {
-           std::map<std::string, std::string> entries;
-           for (const auto& entry : metadata) {
-             entries.emplace(entry.key(), entry.value());
-           }
-           return job_of(Saving(named(tensors), path, Packed{packed}, entries),
-                         [](Saving& saving) { return saving.step(); });
-         });
-  define(
-      library, "_begin_converting(str source, str target, bool packed) -> " + job,
-      [](Name source, Name target, bool packed) {
-        return job_of(
-            checked([&] { return core::begin_converting(bytes(source), bytes(target), packed); }),
-            [](auto& conversion) { return checked([&] { return conversion->step(); }); });
-      });
   define(library, "_require_all_shards(str folder) -> ()",
          [](Name folder) { checked([&] { core::require_all_shards(bytes(folder)); }); });
 }

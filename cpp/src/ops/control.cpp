@@ -1,8 +1,9 @@
+#include "base/internals.h"
 #include "checkpoint/load.h"
 #include "cuda/support.h"
-#include "internals.h"
 #include "ops/define.h"
-#include "scopes.h"
+#include "regions/scopes.h"
+#include "switching/switching.h"
 
 namespace tms::ops {
 namespace {
@@ -69,11 +70,15 @@ void define_switches(torch::Library& library) {
          [](NameList tags) { return HeldPending::make(resume_async(tags)); });
   define(library, "swap_async(str[] pause, str[] resume) -> " + pending,
          [](NameList out, NameList in) { return HeldPending::make(swap_async(out, in)); });
-  define(library, "_pause_async(str[] tags) -> " + pending, [](NameList tags) {
-    cuda::before_switch();
-    return HeldPending::make(
-        Internals::pending(checked([&] { return core::pause_async(Names(tags).slice()); })));
-  });
+  // It saves no block that starts at one of `unsaved`, and with null it saves nothing at all.
+  define(library, "_start_pause(str[] tags, int[]? unsaved) -> " + pending,
+         [](NameList tags, const std::optional<std::vector<std::int64_t>>& unsaved) {
+           Switch request{named_or_all(tags)};
+           for (const std::int64_t block : unsaved.value_or(std::vector<std::int64_t>{0})) {
+             request.discarded.push_back({static_cast<std::size_t>(block), unsaved ? 1 : SIZE_MAX});
+           }
+           return HeldPending::make(start(request));
+         });
   define(library, "wake(str[] tags) -> " + pending,
          [](NameList tags) { return HeldPending::make(wake(tags)); });
   define(library, "wait_for(" + pending + " pending, Tensor[] tensors, Stream? stream=None) -> ()",

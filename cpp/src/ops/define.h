@@ -6,7 +6,7 @@
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
-#include "bridge.h"
+#include "base/bridge.h"
 
 namespace tms::ops {
 

@@ -3,9 +3,9 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/AllocatorConfig.h>
 
+#include "base/storage.h"
 #include "cuda/support.h"
 #include "ops/define.h"
-#include "storage.h"
 
 namespace tms::ops {
 namespace {
@@ -22,26 +22,12 @@ std::optional<at::Tensor> view_backup(const at::Tensor& tensor) {
       pointer((*view)->start()), {count(storage.nbytes())}, [view](void* /*data*/) {}, at::kByte);
 }
 
-/// With no `starts` it discards everything.
-void pause_discarding(NameList tags, const std::optional<std::vector<std::int64_t>>& starts) {
-  std::vector<core::Span> spans;
-  for (const std::int64_t start : starts.value_or(std::vector<std::int64_t>{0})) {
-    spans.push_back({static_cast<std::size_t>(start), starts ? 1 : SIZE_MAX});
-  }
-  cuda::before_switch();
-  checked([&] { core::pause_discarding(Names(tags).slice(), {spans.data(), spans.size()}); });
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tms, library) {
   define(library, "_view_backup(Tensor tensor) -> Tensor?",
          [](const at::Tensor& tensor) { return view_backup(tensor); });
   take_views_as_they_are(library, "_view_backup");
-  define(library, "_pause_discarding(str[] tags, int[]? starts) -> ()",
-         [](NameList tags, const std::optional<std::vector<std::int64_t>>& starts) {
-           pause_discarding(tags, starts);
-         });
   define(library, "_prefer_whole_blocks() -> ()", [] { core::prefer_whole_blocks(); });
   define(library, "_pool_discards(int[2] pool) -> bool",
          [](c10::IntArrayRef pool) { return cuda::pool_discards({pool.at(0), pool.at(1)}); });

@@ -1,7 +1,7 @@
-#include "internals.h"
+#include "base/internals.h"
 #include "offload/weight.h"
 #include "ops/define.h"
-#include "scopes.h"
+#include "regions/scopes.h"
 
 namespace tms::ops {
 

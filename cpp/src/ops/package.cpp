@@ -1,13 +1,13 @@
 /// The ops that only the Python package uses.
 
-#include "python.h"
+#include "base/python.h"
 
 #include <algorithm>
 
-#include "callbacks.h"
 #include "cuda/support.h"
 #include "ops/define.h"
-#include "scopes.h"
+#include "regions/callbacks.h"
+#include "regions/scopes.h"
 
 namespace tms::ops {
 

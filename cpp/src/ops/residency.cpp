@@ -1,4 +1,4 @@
-#include "internals.h"
+#include "base/internals.h"
 #include "ops/define.h"
 
 namespace tms::ops {

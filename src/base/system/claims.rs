@@ -62,7 +62,7 @@ impl Claim {
 impl Drop for Claim {
     /// Closing is not enough, because a forked child may still have the file open.
     fn drop(&mut self) {
-        self.0.as_ref().and_then(|it| lock(it, libc::F_OFD_SETLK, libc::F_UNLCK, 0..i64::MAX));
+        self.0.as_ref().and_then(|file| lock(file, libc::F_OFD_SETLK, libc::F_UNLCK, 0..i64::MAX));
     }
 }
 
@@ -73,9 +73,12 @@ fn locked_by_others(file: &File) -> Bytes {
     while let Some(range) = ranges.pop() {
         let found = lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, range.clone());
         // A lock with no length covers the whole file, and is not a claim.
-        if let Some(it) = found.filter(|it| i32::from(it.l_type) != libc::F_UNLCK && it.l_len > 0) {
-            total += Bytes(it.l_len.min(SPACING).unsigned_abs() as usize);
-            let sides = [range.start..it.l_start, it.l_start.saturating_add(it.l_len)..range.end];
+        if let Some(lock) =
+            found.filter(|lock| i32::from(lock.l_type) != libc::F_UNLCK && lock.l_len > 0)
+        {
+            total += Bytes(lock.l_len.min(SPACING).unsigned_abs() as usize);
+            let sides =
+                [range.start..lock.l_start, lock.l_start.saturating_add(lock.l_len)..range.end];
             ranges.extend(sides.into_iter().filter(|side| !side.is_empty()));
         }
     }

@@ -131,7 +131,7 @@ mod tests {
     }
 
     fn available_when_bound(node: Option<usize>, files: &[(&str, &str)]) -> Bytes {
-        available_under(root_with(files).path(), || node.map(|it| [it].into()))
+        available_under(root_with(files).path(), || node.map(|index| [index].into()))
     }
 
     fn root_with(files: &[(&str, &str)]) -> tempfile::TempDir {

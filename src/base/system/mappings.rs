@@ -48,8 +48,10 @@ fn parse(line: &[u8]) -> Option<PrivateMapping> {
 pub(crate) fn is_unwritten(span: Span) -> bool {
     let (pages, size) = (span.round_out(page_size()), page_size().0);
     let (mut entries, first) = (vec![0_u64; pages.len().0 / size], pages.start.0 / size);
-    let read = File::open("/proc/self/pagemap")
-        .and_then(|it| it.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first as u64 * 8));
+    let read = File::open("/proc/self/pagemap").and_then(|file| {
+        file.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first as u64 * 8)
+    });
     // A write replaces the file's page with an anonymous one, which is in RAM or in swap.
-    read.is_ok() && entries.iter().all(|it| it & (PRESENT | SWAPPED) == 0 || it & FILE_PAGE != 0)
+    read.is_ok()
+        && entries.iter().all(|number| number & (PRESENT | SWAPPED) == 0 || number & FILE_PAGE != 0)
 }

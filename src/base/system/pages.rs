@@ -58,7 +58,8 @@ pub(crate) fn is_on_tmpfs(file: impl AsFd) -> bool {
 
 /// The free space of the file system that has `directory`, or `None` if it is in RAM or unknown.
 pub(crate) fn disk_room(directory: &Path) -> Option<Bytes> {
-    let system = rustix::fs::statfs(directory).ok().filter(|it| it.f_type != libc::TMPFS_MAGIC)?;
+    let system =
+        rustix::fs::statfs(directory).ok().filter(|system| system.f_type != libc::TMPFS_MAGIC)?;
     Some(Bytes((system.f_bavail as usize).saturating_mul(system.f_bsize.unsigned_abs() as usize)))
 }
 

@@ -47,8 +47,9 @@ impl Capture {
         let flags = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
         // SAFETY: as the caller promises. The object owns the token once it exists.
         unsafe {
-            let object = output(|it| call!(cuUserObjectCreate(it, token, Some(destroy), 1, flags)))
-                .inspect_err(|_| destroy(token))?;
+            let object =
+                output(|out| call!(cuUserObjectCreate(out, token, Some(destroy), 1, flags)))
+                    .inspect_err(|_| destroy(token))?;
             let retained = call!(cuGraphRetainUserObject(self.graph, object, 1, 0));
             retained.and(call!(cuUserObjectRelease(object, 1)))
         }

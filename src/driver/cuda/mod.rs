@@ -98,7 +98,10 @@ impl Backend for CudaBackend {
         // SAFETY: the call only writes its output.
         unsafe { call!(cuDeviceGetUuid_v2(&raw mut uuid, self.device())) }?;
         let digits = format!("{:032x}", u128::from_be_bytes(bytemuck::cast(uuid.bytes)));
-        Ok(format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|it| &digits[it]).join("-")))
+        Ok(format!(
+            "GPU-{}",
+            [0..8, 8..12, 12..16, 16..20, 20..32].map(|range| &digits[range]).join("-")
+        ))
     }
 
     fn available(&self) -> Bytes {
@@ -214,7 +217,7 @@ impl Backend for CudaBackend {
         let priority = -100;
         // SAFETY: the call only writes its output.
         let create =
-            || output(|it| unsafe { call!(cuStreamCreateWithPriority(it, flags, priority)) });
+            || output(|out| unsafe { call!(cuStreamCreateWithPriority(out, flags, priority)) });
         self.context.run(create).map(|stream| Stream(Address::of(stream).0))
     }
 
@@ -292,8 +295,9 @@ impl Backend for CudaBackend {
 
     fn attach_to_capture(&self, stream: Stream, token: Arc<()>) -> Result<()> {
         // SAFETY: the stream is live, and only the calling thread would end its capture.
-        self.context
-            .run(|| unsafe { Capture::of(stream.raw())?.map_or(Ok(()), |it| it.attach(token)) })
+        self.context.run(|| unsafe {
+            Capture::of(stream.raw())?.map_or(Ok(()), |capture| capture.attach(token))
+        })
     }
 
     unsafe fn pin(&self, span: Span, may_be_read_only: bool) -> Result<()> {

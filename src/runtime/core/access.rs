@@ -15,15 +15,7 @@ use crate::base::units::{Address, Span};
 use crate::heap::{Contents, Heap};
 use crate::runtime::tag::{OpenRegion, Tag};
 use crate::runtime::turns::{Intent, Turn};
-use crate::switch::Pending;
-
-/// Hears of switches, on the thread that causes them and with no lock held but their turns.
-pub trait Listener: Send + Sync {
-    /// The answer of [`Core::closed`] for `tag` may have changed.
-    fn reseal(&self, tag: &str);
-    /// [`Core::is_any_arriving`] has become true.
-    fn expect_arrivals(&self);
-}
+use crate::switching::Pending;
 
 /// What [`Core::closed`] says of a tag.
 #[derive(Default)]
@@ -46,11 +38,6 @@ pub struct Hold {
 }
 
 impl Core {
-    /// Sets who hears of switches. Only the first call counts.
-    pub fn set_listener(&self, listener: impl Listener + 'static) {
-        let _ = self.listener.set(Box::new(listener));
-    }
-
     /// Whether a resume has been asked for and has not ended.
     pub fn is_any_arriving(&self) -> bool {
         Arc::strong_count(&self.arrivals) > 1
@@ -60,7 +47,8 @@ impl Core {
     pub fn closed(&self, tag: &str) -> Closed {
         let (mut ranges, mut spans) = (Vec::new(), SpanSet::default());
         let heaps = self.tags.read().get(tag).map(|tag| tag.heaps()).unwrap_or_default();
-        let granted = self.current_resume(tag).map(|it| it.progress.granted()).unwrap_or_default();
+        let granted =
+            self.current_resume(tag).map(|pending| pending.progress.granted()).unwrap_or_default();
         for heap in heaps {
             let state = heap.lock();
             ranges.extend(state.ranges());
@@ -78,8 +66,9 @@ impl Core {
         let heap = self.heap_at(span.start)?;
         // The granted pages are read before the heap, because a resume clears them only after it has
         // marked the heap resident.
-        let is_granted =
-            || self.current_resume(heap.tag()).is_some_and(|it| it.progress.is_granted(span));
+        let is_granted = || {
+            self.current_resume(heap.tag()).is_some_and(|pending| pending.progress.is_granted(span))
+        };
         let is_away =
             || matches!(heap.lock().contents(span), Contents::Stored | Contents::Discarded);
         let is_closed =
@@ -89,7 +78,8 @@ impl Core {
 
     /// The resume that is bringing `address` back, if there is one and this thread can wait for it.
     pub fn resume_of(&self, address: Address) -> Option<Arc<Pending>> {
-        let heap = self.heap_at(address).filter(|it| it.footprint().is_paused || is_closing(it))?;
+        let heap =
+            self.heap_at(address).filter(|heap| heap.footprint().is_paused || is_closing(heap))?;
         match self.turns.last_switch(heap.tag())? {
             Intent::Resume(pending) if !self.turns.is_held_here(heap.tag()) => Some(pending),
             _ => None,
@@ -123,18 +113,14 @@ impl Core {
             tag.account.closings.fetch_sub(1, Release);
         }
         for tag in if tags.is_empty() { &old } else { tags } {
-            self.reseal(&tag.name);
+            self.host().reseal(&tag.name);
         }
-    }
-
-    pub(super) fn reseal(&self, tag: &str) {
-        self.listener.get().inspect(|listener| listener.reseal(tag));
     }
 
     /// Counts a resume as under way, for as long as the result is held.
     pub(super) fn expect_arrival(&self) -> Arc<()> {
         let arrival = self.arrivals.clone();
-        self.listener.get().inspect(|listener| listener.expect_arrivals());
+        self.host().expect_arrivals();
         arrival
     }
 
@@ -148,5 +134,5 @@ impl Core {
 
 /// A mapped backup stays usable, so a pause does not close it.
 fn is_closing(heap: &Heap) -> bool {
-    heap.account.closings.load(Acquire) > 0 && !heap.kind.is_mapped()
+    heap.account.closings.load(Acquire) > 0 && !heap.kind.stays_mapped()
 }

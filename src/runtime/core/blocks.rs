@@ -58,11 +58,6 @@ pub enum Freed {
 }
 
 impl Core {
-    /// Checks that `device` can be used.
-    pub fn probe(&self, device: DeviceId) -> Result<()> {
-        self.device(device).map(drop)
-    }
-
     /// A resident block of `len` bytes, for use on `stream`.
     pub fn allocate(
         &self,
@@ -147,8 +142,7 @@ impl Core {
     }
 
     fn trim_heaps(&self, device: DeviceId, heaps: Vec<Arc<Heap>>) -> Result<()> {
-        self.ipc.catch_up();
-        self.readers.clear();
+        self.catch_up();
         let trim = |heap: Arc<Heap>| {
             let trimmed = heap.check_out().trim();
             self.recorder.record(Event::Trim { device: device.index() }, &heap.account);

@@ -2,29 +2,28 @@
 
 mod access;
 mod blocks;
-mod ipc;
-mod loading;
+mod hooks;
 mod overlap;
-mod pins;
 mod pressure;
 mod queries;
 mod reads;
 mod switching;
 mod tags;
-mod unordered;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashSet;
 
-pub use self::access::{Closed, Hold, Listener};
+pub use self::access::{Closed, Hold};
 pub use self::blocks::{Freed, Route};
-pub use self::loading::Destination;
-use self::pins::Pins;
+pub use self::hooks::Host;
+pub(crate) use self::hooks::Sharer;
+pub(crate) use self::switching::heaps_of;
+pub use self::switching::{Side, Switch};
 use crate::base::error::{Error, Result};
 use crate::base::settings::Settings;
 use crate::base::stats::Counters;
@@ -34,7 +33,6 @@ use crate::base::units::{Address, Bytes};
 use crate::checkpoint;
 use crate::driver::{self, Backend, Device, DeviceId, Ledger};
 use crate::heap::{Heap, Heaps};
-use crate::runtime::ipc::Ipc;
 use crate::runtime::tag::Tag;
 use crate::runtime::turns::Turns;
 use crate::store::ScratchFiles;
@@ -42,8 +40,6 @@ use crate::trace::Recorder;
 use crate::transfer::{RamGauge, Readers};
 
 type Opener = Box<dyn Fn(DeviceId) -> Result<Arc<dyn Backend>> + Send + Sync>;
-type Reclaimer = Arc<dyn Fn(DeviceId) + Send + Sync>;
-type Prelude = Arc<dyn Fn() + Send + Sync>;
 
 /// Tags, their heaps and the devices beneath them. A process needs one.
 pub struct Core {
@@ -54,24 +50,21 @@ pub struct Core {
     /// For memory that is shared out like any other, but that no pause takes.
     untagged: Arc<Tag>,
     counters: Counters,
-    recorder: Recorder,
+    pub(crate) recorder: Recorder,
     pub(crate) heaps: Arc<Heaps>,
     files: Arc<ScratchFiles>,
-    checkpoints: checkpoint::Files,
+    pub(crate) checkpoints: checkpoint::Files,
     readers: Readers,
     turns: Arc<Turns>,
-    pins: Mutex<Pins>,
     settings: Mutex<Settings>,
-    reclaimer: Mutex<Option<Reclaimer>>,
-    prelude: Mutex<Option<Prelude>>,
-    listener: OnceLock<Box<dyn Listener>>,
+    host: OnceLock<Box<dyn Host>>,
+    pub(crate) sharer: OnceLock<Weak<dyn Sharer>>,
     /// Each resume that is under way has a clone.
     arrivals: Arc<()>,
     ram_gauge: Mutex<RamGauge>,
     is_watching_pressure: AtomicBool,
     guards: AtomicUsize,
     is_shut_down: AtomicBool,
-    ipc: Ipc,
 }
 
 impl Default for Core {
@@ -98,17 +91,14 @@ impl Core {
             checkpoints: checkpoint::Files::default(),
             readers: Readers::default(),
             turns: Arc::default(),
-            pins: Mutex::default(),
             settings: Mutex::default(),
-            reclaimer: Mutex::default(),
-            prelude: Mutex::default(),
-            listener: OnceLock::new(),
+            host: OnceLock::new(),
+            sharer: OnceLock::new(),
             arrivals: Arc::default(),
             ram_gauge: Mutex::new(Arc::new(HostRam::read)),
             is_watching_pressure: AtomicBool::new(false),
             guards: AtomicUsize::new(0),
             is_shut_down: AtomicBool::new(false),
-            ipc: Ipc::default(),
         }
     }
 
@@ -131,17 +121,24 @@ impl Core {
         self.heaps.margin.store(margin.0, Relaxed);
     }
 
-    /// Sets what to call, with no lock held, before a residency does work that the host has not
-    /// asked for.
-    pub fn set_prelude(&self, prelude: impl Fn() + Send + Sync + 'static) {
-        *self.prelude.lock() = Some(Arc::new(prelude));
+    /// Sets the framework whose tensors the core serves. Only the first call counts.
+    pub fn set_host(&self, host: impl Host + 'static) {
+        let _ = self.host.set(Box::new(host));
     }
 
+    fn host(&self) -> &dyn Host {
+        self.host.get().map_or(&(), AsRef::as_ref)
+    }
+
+    /// Comes before work that the host has not asked for.
     pub(crate) fn prelude(&self) -> Result<()> {
-        self.require_running()?;
-        let prelude = self.prelude.lock().clone();
-        prelude.inspect(|prelude| prelude());
-        Ok(())
+        self.require_running().map(|()| self.host().settle())
+    }
+
+    /// Takes back the memory that finished reads and other processes no longer need.
+    fn catch_up(&self) {
+        self.sharer.get().and_then(Weak::upgrade).inspect(|sharer| sharer.catch_up());
+        self.readers.clear();
     }
 
     /// Stops the core's own threads from starting work, and waits for the work that is under way.
@@ -151,16 +148,11 @@ impl Core {
         background::wait(Duration::from_secs(2));
     }
 
-    fn require_running(&self) -> Result<()> {
+    pub(crate) fn require_running(&self) -> Result<()> {
         if self.is_shut_down.load(Relaxed) {
             return Err(Error::InvalidState("the process is exiting".into()));
         }
         Ok(())
-    }
-
-    /// Sets what to call, with no lock held, when a device runs out: it frees others' caches.
-    pub fn set_reclaimer(&self, reclaim: impl Fn(DeviceId) + Send + Sync + 'static) {
-        *self.reclaimer.lock() = Some(Arc::new(reclaim));
     }
 
     /// While any guard is up, discarded bytes come back as 0xFF.
@@ -190,7 +182,9 @@ impl Core {
         let backend = &self.device(device)?.backend;
         // This first call covers the extents that appear while we go through the others.
         backend.share(peer, &[])?;
-        self.ipc.share(self.device(device)?, peer)?;
+        if let Some(sharer) = self.sharer.get().and_then(Weak::upgrade) {
+            sharer.share(self.device(device)?, peer)?;
+        }
         self.heaps_on(device).iter().try_for_each(|heap| {
             let _no_switch = heap.check_out();
             backend.share(peer, &heap.lock().mapped_spans())
@@ -202,7 +196,7 @@ impl Core {
         Ok(visit(&mut self.device(device)?.ledger.lock()))
     }
 
-    fn heap_at(&self, address: Address) -> Option<Arc<Heap>> {
+    pub(crate) fn heap_at(&self, address: Address) -> Option<Arc<Heap>> {
         self.heaps.directory.heap_at(address)
     }
 
@@ -225,9 +219,8 @@ impl Core {
         Ok(self.slot(id).get_or_init(|| Arc::new(Device::new(id, backend))))
     }
 
-    /// The named tags, or all if there are no names.
-    fn select(&self, names: &[&str]) -> Result<Vec<Arc<Tag>>> {
-        if names.is_empty() { Ok(self.all_tags()) } else { self.find(names) }
+    fn select(&self, side: Side<'_>) -> Result<Vec<Arc<Tag>>> {
+        if let Side::Named(names) = side { self.find(names) } else { Ok(self.all_tags()) }
     }
 
     /// The named tags in their order, without repeats.
@@ -269,9 +262,8 @@ impl Core {
             let Some(device) = result.as_ref().err().and_then(Error::exhausted_device) else {
                 return result;
             };
-            let reclaimer = self.reclaimer.lock().clone();
-            if let Some(reclaimer) = reclaimer.filter(|_| reclaim && emptied.insert(device)) {
-                reclaimer(device);
+            if reclaim && self.host.get().is_some() && emptied.insert(device) {
+                self.host().reclaim(device);
             } else if trimmed.insert(device) {
                 // A failed trim is ignored, because the next attempt reports the shortage.
                 let _ = self.trim(device);

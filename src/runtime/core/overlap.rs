@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Core;
+use super::{Core, Switch};
 use crate::base::error::{Error, Result};
 use crate::base::units::Span;
 use crate::driver::{DeviceId, Stream};
-use crate::heap::Amount;
 use crate::runtime::tag::{Leased, Tag};
 use crate::runtime::turns::Intent;
-use crate::switch::Pending;
+use crate::switching::Pending;
 use crate::transfer::Waiter;
 
 impl Core {
@@ -24,17 +23,18 @@ impl Core {
                     let is_new = !resumes.iter().any(|known| Arc::ptr_eq(known, &pending));
                     resumes.extend(is_new.then_some(pending));
                 }
-                Some(Intent::Pause) => paused.push(tag),
+                Some(Intent::Pause) => paused.push(tag.name.clone()),
                 _ if !tag.is_paused() => {}
                 _ => match tag.failed_resume.lock().clone().filter(|_| tag.is_leased()) {
                     // The lease came before its resume failed. Another resume would ignore the budget.
                     Some(error) => return Err(Error::Shared(error)),
-                    None => paused.push(tag.clone()),
+                    None => paused.push(tag.name.clone()),
                 },
             }
         }
         if !paused.is_empty() {
-            resumes.push(self.start(self.request(Vec::new(), Amount::All, paused)?)?);
+            let names: Vec<_> = paused.iter().map(AsRef::as_ref).collect();
+            resumes.push(self.switch_async(Switch::resume(&names))?);
         }
         Ok(resumes)
     }
@@ -56,7 +56,7 @@ impl Core {
 
     /// Whether `tag` is paused or has a switch under way, and so needs [`Self::wake`].
     pub fn needs_waking(&self, tag: &str) -> bool {
-        let is_switching = self.turns.last_switch(tag).is_some_and(|it| !it.has_ended());
+        let is_switching = self.turns.last_switch(tag).is_some_and(|intent| !intent.has_ended());
         is_switching || self.tags.read().get(tag).is_some_and(|tag| tag.is_paused())
     }
 
@@ -76,7 +76,7 @@ impl Core {
             return pending.progress.wait_for(spans, waiter);
         }
         pending.progress.wait_for_all(waiter)?;
-        pending.tags.iter().for_each(|tag| self.reseal(tag));
+        pending.tags.iter().for_each(|tag| self.host().reseal(tag));
         Ok(())
     }
 

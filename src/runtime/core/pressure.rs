@@ -36,7 +36,10 @@ impl Core {
             kind => kind == BackupKind::Host,
         };
         let footprints = leaving.iter().filter(needs_ram).map(|heap| heap.footprint());
-        let new = footprints.filter(|it| it.spillable == Bytes::ZERO).map(|it| it.resident).sum();
+        let new = footprints
+            .filter(|footprint| footprint.spillable == Bytes::ZERO)
+            .map(|footprint| footprint.resident)
+            .sum();
         if new > Bytes::ZERO {
             self.give_up_backups((options.host_ram)().short_of_ample(new), false, leaving, options);
         }
@@ -117,7 +120,7 @@ impl Core {
                 && (Bytes(1)..room).contains(&footprint.spillable)
         };
         let largest =
-            self.tagged_heaps().filter(can_spill).max_by_key(|it| it.footprint().spillable);
+            self.tagged_heaps().filter(can_spill).max_by_key(|heap| heap.footprint().spillable);
         let Some(heap) = largest else { return Ok(()) };
         let _turn = self.take_turn(&self.find(&[heap.tag()])?[0]);
         self.require_running()?;

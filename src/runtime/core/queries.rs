@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::Core;
+use super::{Core, Side};
 use crate::base::error::Result;
 use crate::base::stats::Stats;
 use crate::base::units::{Address, Bytes};
@@ -37,7 +37,7 @@ impl Core {
 
     /// Starts the peaks of `tags` anew. No tags means all, and the overall peaks too.
     pub fn reset_peaks(&self, tags: &[&str]) -> Result<()> {
-        for tag in self.select(tags)? {
+        for tag in self.select(Side::named_or_all(tags))? {
             tag.account.counters.reset_peaks();
         }
         if tags.is_empty() {

@@ -15,12 +15,62 @@ use crate::driver::DeviceId;
 use crate::heap::{Amount, Heap};
 use crate::runtime::tag::{Mistake, Tag};
 use crate::runtime::turns::{Intent, Turn};
-use crate::switch::{Outcome, Pending, Plan, Report};
+use crate::switching::{Outcome, Pending, Plan, Report};
 use crate::trace::Event;
 use crate::transfer::{Options, Progress};
 
+/// The tags on one side of a switch.
+#[derive(Clone, Copy)]
+pub enum Side<'a> {
+    /// Every tag that there is.
+    All,
+    /// These tags, which may be none.
+    Named(&'a [&'a str]),
+}
+
+/// A pause, a resume or a swap. In a swap, the memory of the one side goes to the other.
+pub struct Switch<'a> {
+    /// The tags to back up and unmap, once queued work has finished.
+    pub pause: Side<'a>,
+    /// How much of them is to go. It is taken from the first tag on, and within a tag from what is
+    /// expected to be used last.
+    pub amount: Amount,
+    /// The blocks that start within these addresses are not saved, because the caller will rewrite them.
+    pub discarded: &'a [Span],
+    /// The tags to map and restore.
+    pub resume: Side<'a>,
+}
+
+impl<'a> Switch<'a> {
+    /// A pause of `tags`. No tags means all.
+    pub fn pause(tags: &'a [&'a str]) -> Self {
+        Self { pause: Side::named_or_all(tags), ..Self::swap(&[], &[]) }
+    }
+
+    /// A resume of `tags`. No tags means all.
+    pub fn resume(tags: &'a [&'a str]) -> Self {
+        Self { resume: Side::named_or_all(tags), ..Self::swap(&[], &[]) }
+    }
+
+    /// A swap of whole tags.
+    pub fn swap(pause: &'a [&'a str], resume: &'a [&'a str]) -> Self {
+        Self {
+            pause: Side::Named(pause),
+            amount: Amount::All,
+            discarded: &[],
+            resume: Side::Named(resume),
+        }
+    }
+}
+
+impl<'a> Side<'a> {
+    pub(super) fn named_or_all(tags: &'a [&'a str]) -> Self {
+        if tags.is_empty() { Self::All } else { Self::Named(tags) }
+    }
+}
+
 /// A switch that has its place in the queue.
-pub(super) struct Request {
+struct Request {
     pause: Vec<Arc<Tag>>,
     amount: Amount,
     resume: Vec<Arc<Tag>>,
@@ -32,69 +82,23 @@ pub(super) struct Request {
 }
 
 impl Core {
-    /// Waits for queued work, backs `tags` up and gives their memory back. No tags means all.
-    pub fn pause(self: &Arc<Self>, tags: &[&str]) -> Result<Report> {
-        self.run_here(self.pause_request(tags, Amount::All)?, &|| ())
+    /// Runs `switch`, after the earlier switches of its tags.
+    pub fn switch(self: &Arc<Self>, switch: Switch<'_>) -> Result<Report> {
+        self.switch_and_tell(switch, &|| ())
     }
 
-    /// [`Self::pause`] on a thread of its own.
-    pub fn pause_async(self: &Arc<Self>, tags: &[&str]) -> Result<Arc<Pending>> {
-        self.start(self.pause_request(tags, Amount::All)?)
+    /// The same on a thread of its own. Later switches of its tags come after it.
+    pub fn switch_async(self: &Arc<Self>, switch: Switch<'_>) -> Result<Arc<Pending>> {
+        self.start(self.request(switch)?)
     }
 
-    /// Pauses at least `len` bytes of `tags`, from the first tag on, and leaves the rest in place.
-    /// Within a tag it takes what is expected to be used last.
-    pub fn pause_part(self: &Arc<Self>, tags: &[&str], len: Bytes) -> Result<Report> {
-        let resident = || {
-            self.select(tags)
-                .map(|all| all.iter().map(|it| it.stats().usage.resident).sum::<Bytes>())
-        };
-        let before = resident()?;
-        let report = self.run_here(self.pause_request(tags, Amount::Live(len))?, &|| ())?;
-        if let freed = before.saturating_sub(resident()?)
-            && freed < len
-        {
-            tracing::warn!(target: MISUSE, "a pause was to free {len}, but the tags had only {freed} to give");
-        }
-        Ok(report)
-    }
-
-    /// A pause that saves none of the blocks that start within `spans`, which the caller will rewrite.
-    pub fn pause_discarding(self: &Arc<Self>, tags: &[&str], spans: &[Span]) -> Result<Report> {
-        let mut request = self.request(self.select(tags)?, Amount::All, Vec::new())?;
-        request.options.discarded = Some(Arc::new(spans.iter().copied().collect()));
-        self.run_here(request, &|| ())
-    }
-
-    /// Maps `tags` again and restores their contents. No tags means all.
-    pub fn resume(self: &Arc<Self>, tags: &[&str]) -> Result<Report> {
-        self.run_here(self.request(Vec::new(), Amount::All, self.select(tags)?)?, &|| ())
-    }
-
-    /// Pauses and resumes at once, handing the memory of the one side to the other.
-    pub fn swap(self: &Arc<Self>, pause: &[&str], resume: &[&str]) -> Result<Report> {
-        self.run_here(self.swap_request(pause, Amount::All, resume)?, &|| ())
-    }
-
-    /// [`Self::resume`] on a thread of its own. Later switches of these tags come after it.
-    pub fn resume_async(self: &Arc<Self>, tags: &[&str]) -> Result<Arc<Pending>> {
-        self.start(self.request(Vec::new(), Amount::All, self.select(tags)?)?)
-    }
-
-    /// [`Self::swap`] on a thread of its own.
-    pub fn swap_async(self: &Arc<Self>, pause: &[&str], resume: &[&str]) -> Result<Arc<Pending>> {
-        self.start(self.swap_request(pause, Amount::All, resume)?)
-    }
-
-    /// A swap that frees only `amount`. `on_start` is called once the swap is known to fit.
-    pub(crate) fn make_room_and_resume(
+    /// The same as [`Self::switch`], and `on_start` is called once the switch is known to fit.
+    pub(crate) fn switch_and_tell(
         self: &Arc<Self>,
-        pause: &[&str],
-        amount: Amount,
-        resume: &[&str],
+        switch: Switch<'_>,
         on_start: &dyn Fn(),
     ) -> Result<Report> {
-        self.run_here(self.swap_request(pause, amount, resume)?, on_start)
+        self.run_here(self.request(switch)?, on_start)
     }
 
     /// Does part of the work of `tag`'s next resume, in at most `room` of `device`. The tag stays paused.
@@ -115,6 +119,25 @@ impl Core {
         let (options, _turn) = (self.options()?, self.take_turn(tag));
         let spilled = tag.heaps().iter().try_for_each(|heap| heap.check_out().spill(&options));
         spilled.map_err(|error| error.during(format!("move tag {:?} to disk", tag.name)))
+    }
+
+    /// Runs `work` on a thread of its own, when it is the turn of `tag`.
+    pub(crate) fn work_on(
+        self: &Arc<Self>,
+        tag: Arc<Tag>,
+        work: impl FnOnce(&Self, &Arc<Tag>, &Progress) -> Result<()> + Send + 'static,
+    ) -> Result<Arc<Pending>> {
+        self.require_unheld(&tag)?;
+        let turn = self.turns.join([(tag.name.clone(), Intent::Other)]);
+        let (core, handle) = (self.clone(), Arc::new(Pending::default()));
+        let pending = handle.clone();
+        let run = move || {
+            turn.wait();
+            let result = contain_panic(|| work(&core, &tag, &pending.progress));
+            pending.end(result.map(|()| Report::default()).map_err(Arc::new));
+        };
+        parallel::named().spawn(run).map_err(Error::system("pthread_create"))?;
+        Ok(handle)
     }
 
     /// Waits for the switches of `tag`, and holds later ones back. A thread that holds the tag has done so.
@@ -142,41 +165,28 @@ impl Core {
             retains_host_backups: settings.retains_host_backups()?,
             settings,
             files: self.files.clone(),
-            discarded: None,
+            discarded: Arc::default(),
             may_stage: true,
             must_spill: false,
             host_ram: self.ram_gauge.lock().clone(),
         })
     }
 
-    fn pause_request(&self, tags: &[&str], amount: Amount) -> Result<Request> {
-        let selected = self.select(tags)?;
-        if !tags.is_empty() {
-            warn_if_unused(&selected);
+    /// Checks `switch`, and gives it its place in the queue.
+    fn request(&self, switch: Switch<'_>) -> Result<Request> {
+        let (pause, resume) = (self.select(switch.pause)?, self.select(switch.resume)?);
+        let names: Vec<_> = resume.iter().map(|tag| tag.name.clone()).collect();
+        if let Some(tag) = pause.iter().find(|tag| names.contains(&tag.name)) {
+            let problem = format!("tag {:?} is on both sides of the swap", tag.name);
+            return Err(Error::InvalidArgument(problem));
         }
-        self.request(selected, amount, Vec::new())
-    }
-
-    fn swap_request(&self, pause: &[&str], amount: Amount, resume: &[&str]) -> Result<Request> {
-        if let Some(tag) = pause.iter().find(|tag| resume.contains(tag)) {
-            return Err(Error::InvalidArgument(format!(
-                "tag {tag:?} is on both sides of the swap"
-            )));
+        if matches!(switch.pause, Side::Named(_)) {
+            warn_if_unused(&pause);
         }
-        let (pause, resume) = (self.find(pause)?, self.find(resume)?);
-        warn_if_unused(&pause);
-        self.request(pause, amount, resume)
-    }
-
-    pub(super) fn request(
-        &self,
-        pause: Vec<Arc<Tag>>,
-        amount: Amount,
-        resume: Vec<Arc<Tag>>,
-    ) -> Result<Request> {
         pause.iter().chain(&resume).try_for_each(|tag| self.require_unheld(tag))?;
-        let names = resume.iter().map(|tag| tag.name.clone()).collect();
-        let (options, pending) = (self.options()?, Arc::new(Pending::new(names)));
+        let discarded = Arc::new(switch.discarded.iter().copied().collect());
+        let (options, amount) = (Options { discarded, ..self.options()? }, switch.amount);
+        let pending = Arc::new(Pending::new(names));
         let arrival = (!resume.is_empty()).then(|| self.expect_arrival());
         let leaving = pause.iter().map(|tag| (tag.name.clone(), Intent::Pause));
         let arriving = resume.iter().map(|tag| (tag.name.clone(), Intent::Resume(pending.clone())));
@@ -190,9 +200,10 @@ impl Core {
     /// A mapped heap on a GPU is the exception. The caller may go on using such a heap while it is
     /// paused, and its addresses have no memory for a moment as it moves. So it moves before this
     /// returns. In a swap, the rest has to move with it, because it may need the other side's memory.
-    pub(super) fn start(self: &Arc<Self>, request: Request) -> Result<Arc<Pending>> {
+    fn start(self: &Arc<Self>, request: Request) -> Result<Arc<Pending>> {
         let (pending, mut outcome) = (request.pending.clone(), Outcome::default());
-        let is_mapped = |heap: &Arc<Heap>| heap.kind.is_mapped() && !heap.device.traits.is_host;
+        let is_mapped =
+            |heap: &Arc<Heap>| heap.kind.stays_mapped() && heap.device.traits.heap.has_twins;
         let all = heaps_of(&request.pause).chain(heaps_of(&request.resume));
         let mapped: Vec<_> = all.filter(is_mapped).collect();
         if !mapped.is_empty() {
@@ -214,16 +225,19 @@ impl Core {
             let Ok(request) = receive.recv() else { return };
             let result = contain_panic(|| core.run(&request, outcome, &|| ()));
             // The caller may never ask for the result, and may look at the log as soon as it is set.
-            result.as_ref().err().filter(|it| !matches!(it.cause(), Error::Cancelled)).inspect(
-                |error| {
+            result
+                .as_ref()
+                .err()
+                .filter(|error| !matches!(error.cause(), Error::Cancelled))
+                .inspect(|error| {
                     tracing::warn!("in the background, cannot {}: {error}", request.describe());
-                },
-            );
+                });
             let _ = core.end(request, result);
         };
         parallel::named().spawn(work).map_err(Error::system("pthread_create"))?;
         // The caller's next op must not race with the pause. A leased tag makes the pause fail.
-        let unleased: Vec<_> = request.pause.iter().filter(|it| !it.is_leased()).cloned().collect();
+        let unleased: Vec<_> =
+            request.pause.iter().filter(|tag| !tag.is_leased()).cloned().collect();
         self.set_closing(&request.closing, &unleased);
         let _ = send.send(request);
         Ok(pending)
@@ -252,8 +266,9 @@ impl Core {
         let Request { pause, amount, resume, pending, turn, .. } = request;
         turn.wait();
         let _leaving = pause.iter().map(Tag::leave).collect::<Result<Vec<_>>>()?;
-        self.ipc.catch_up();
-        self.readers.clear();
+        self.catch_up();
+        let resident = || pause.iter().map(|tag| tag.stats().usage.resident).sum::<Bytes>();
+        let before = resident();
         self.make_host_room(&heaps_of(pause).collect::<Vec<_>>(), &request.options);
         // By then the pause has chosen its blocks, and has unmapped none.
         let on_start = &|| {
@@ -273,7 +288,7 @@ impl Core {
                 plan.run(&mut outcome)
             })
         };
-        let can_spill = || heaps_of(pause).any(|it| it.kind.policy.backup == BackupKind::Auto);
+        let can_spill = || heaps_of(pause).any(|heap| heap.kind.policy.backup == BackupKind::Auto);
         let result = attempt(false).or_else(|error| match error.cause() {
             Error::OutOfHostMemory { .. } if can_spill() => attempt(true),
             _ => Err(error),
@@ -281,7 +296,7 @@ impl Core {
         // A lease is granted once its tag is neither paused nor leaving, and must find no seal.
         self.set_closing(&request.closing, &[]);
         for tag in resume.iter().chain(pause.iter().filter(|_| result.is_err())) {
-            self.reseal(&tag.name);
+            self.host().reseal(&tag.name);
         }
 
         let is_whole = matches!(amount, Amount::All) && outcome.has_paused;
@@ -293,6 +308,11 @@ impl Core {
             self.recorder.record(event, &tag.account);
         }
         let report = result.map(|()| Report { duration: start.elapsed(), ..outcome.report })?;
+        if let (&Amount::Live(len), freed) = (amount, before.saturating_sub(resident()))
+            && freed < len
+        {
+            tracing::warn!(target: MISUSE, "a pause was to free {len}, but the tags had only {freed} to give");
+        }
         tracing::info!(
             "{}: copied {} in {:.1?}",
             request.describe(),
@@ -303,12 +323,12 @@ impl Core {
     }
 }
 
-pub(super) fn heaps_of(tags: &[Arc<Tag>]) -> impl Iterator<Item = Arc<Heap>> {
+pub(crate) fn heaps_of(tags: &[Arc<Tag>]) -> impl Iterator<Item = Arc<Heap>> {
     tags.iter().flat_map(|tag| {
         let mut heaps = tag.heaps();
         // A partial pause takes from the front: first what it need not copy, and small blocks last.
-        heaps.sort_by_key(|it| {
-            (it.device.traits.is_host, !it.kind.discards(), std::cmp::Reverse(it.kind.class))
+        heaps.sort_by_key(|heap| {
+            (heap.device.traits.is_host, !heap.kind.discards(), std::cmp::Reverse(heap.kind.class))
         });
         heaps
     })

@@ -44,8 +44,10 @@ impl Core {
         backup: Option<BackupKind>,
         retain: Option<bool>,
     ) -> Policy {
-        let (own, of_tag) = (address.and_then(|it| self.backup_at(it)), self.policy_of_tag(tag));
-        let heap = address.and_then(|it| self.heap_at(it)).filter(|heap| &**heap.tag() == tag);
+        let (own, of_tag) =
+            (address.and_then(|address| self.backup_at(address)), self.policy_of_tag(tag));
+        let heap =
+            address.and_then(|address| self.heap_at(address)).filter(|heap| &**heap.tag() == tag);
         let usual = match heap {
             Some(heap) => own.or(Some(heap.kind.policy)),
             None => of_tag
@@ -126,7 +128,7 @@ impl Core {
     pub fn remove(&self, name: &str) -> Result<()> {
         let tag = self.find(&[name])?.remove(0);
         let _turn = self.take_turn(&tag);
-        self.ipc.catch_up();
+        self.catch_up();
         tag.remove().map_err(|error| error.during(format!("remove tag {name:?}")))?;
         let mut tags = self.tags.write();
         if tags.get(name).is_some_and(|known| known.is_removed()) {

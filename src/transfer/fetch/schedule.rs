@@ -65,7 +65,8 @@ impl<'a> Schedule<'a> {
                 );
             }
         }
-        let mut numbers: Vec<_> = self.numbers.range(pages.range()).map(|(_, &it)| it).collect();
+        let mut numbers: Vec<_> =
+            self.numbers.range(pages.range()).map(|(_, &index)| index).collect();
         numbers.dedup();
         for number in numbers {
             self.queue.insert(self.urgent, number);

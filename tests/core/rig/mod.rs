@@ -8,7 +8,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tms::driver::{DeviceId, Stream, Work};
-use tms::{Address, BackupKind, Bytes, Core, Freed, Policy, Route, Span, Usage};
+use tms::{
+    Address, Amount, BackupKind, Bytes, Core, Freed, Ipc, Pending, Policy, Report, Route, Span,
+    Switch, Usage,
+};
 
 pub use self::contents::Contents;
 pub use self::probe::{Held, Probe};
@@ -35,8 +38,22 @@ impl Block {
     }
 }
 
+/// A host that does one thing whenever it is asked for memory or for its accounts.
+pub struct OnAnyCall<F>(pub F);
+
+impl<F: Fn() + Send + Sync> tms::Host for OnAnyCall<F> {
+    fn reclaim(&self, _: DeviceId) {
+        self.0();
+    }
+
+    fn settle(&self) {
+        self.0();
+    }
+}
+
 pub struct Rig {
     pub core: Arc<Core>,
+    pub ipc: Arc<Ipc>,
     pub probe: Arc<Probe>,
     pub device: DeviceId,
 }
@@ -52,12 +69,36 @@ impl Rig {
             move |id| if id == device { Ok(backend.clone() as _) } else { tms::driver::open(id) };
         let core = Arc::new(Core::with_backends(open));
         core.configure(|settings| settings.packing = Some(tms::Packing::On));
-        Self { core, probe, device }
+        Self { ipc: Ipc::new(&core), core, probe, device }
     }
 
     /// Another rig on the same device.
     pub fn fresh(&self) -> Self {
         Self::new(self.device)
+    }
+
+    pub fn pause(&self, tags: &[&str]) -> tms::Result<Report> {
+        self.core.switch(Switch::pause(tags))
+    }
+
+    pub fn pause_part(&self, tags: &[&str], len: Bytes) -> tms::Result<Report> {
+        self.core.switch(Switch { amount: Amount::Live(len), ..Switch::pause(tags) })
+    }
+
+    pub fn resume(&self, tags: &[&str]) -> tms::Result<Report> {
+        self.core.switch(Switch::resume(tags))
+    }
+
+    pub fn swap(&self, pause: &[&str], resume: &[&str]) -> tms::Result<Report> {
+        self.core.switch(Switch::swap(pause, resume))
+    }
+
+    pub fn resume_async(&self, tags: &[&str]) -> tms::Result<Arc<Pending>> {
+        self.core.switch_async(Switch::resume(tags))
+    }
+
+    pub fn swap_async(&self, pause: &[&str], resume: &[&str]) -> tms::Result<Arc<Pending>> {
+        self.core.switch_async(Switch::swap(pause, resume))
     }
 
     pub fn route(&self, tag: &str, policy: Policy) -> Route {
@@ -155,7 +196,7 @@ impl Rig {
 
     #[track_caller]
     pub fn check_nothing_leaks(self) {
-        drop(self.core);
+        drop((self.core, self.ipc));
         // Pinned memory, and the thread of a background resume, end a moment later.
         eventually(|| self.probe.state().held == Held::default());
     }

@@ -59,7 +59,8 @@ pub struct Stalled<'a>(&'a Probe);
 
 impl Stalled<'_> {
     pub fn wait_until_reached(&self) {
-        let is_running = |state: &mut State| state.stall.as_ref().is_some_and(|it| !it.is_reached);
+        let is_running =
+            |state: &mut State| state.stall.as_ref().is_some_and(|stall| !stall.is_reached);
         let waited = self.0.stall_changed.wait_while_for(
             &mut self.0.state(),
             is_running,

@@ -8,7 +8,7 @@ import torch
 import tms
 from machine import MIB, run
 from tensors import empty, noise, same
-from tms._raw import library
+from tms._process.raw import library
 
 
 def test_the_c_entry_points_honour_device_and_stream():

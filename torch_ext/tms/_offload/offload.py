@@ -181,7 +181,7 @@ def _require_wrappers_on(
     device: torch.device | None, found: list[tuple[str, torch.Tensor]]
 ) -> None:
     """A wrapper subclass keeps its own note of its device, which would not follow its parts."""
-    kind = device.type if device else "cuda" if torch.cuda.is_available() else "cpu"
+    kind = ops._one_device(device).type
     for name, tensor in found:
         if tensor.device.type != kind and parts_of(tensor):
             raise ValueError(

@@ -53,16 +53,16 @@ def release_abandoned_leases() -> None:
     """Ends the leases of passes that have been interrupted."""
     for opened in list(_open_passes):
         if not opened.is_running():
-            unseen(ops._end_pass, opened.lease)
+            unseen(ops._end, opened.lease)
 
 
 def _lease(tags: list[str]) -> torch.ScriptObject:
-    lease: torch.ScriptObject = unseen(ops._request_pass, tags)
+    lease: torch.ScriptObject = unseen(ops._begin_pass, tags)
     try:
-        while not unseen(ops._wait_for_pass, lease, SLICE):
+        while unseen(ops._step, lease):
             release_abandoned_leases()
     except BaseException:
-        unseen(ops._end_pass, lease)
+        unseen(ops._end, lease)
         raise
     return lease
 
@@ -173,7 +173,7 @@ class Overlap:
         try:
             unseen(ops.wait, unseen(ops.wake, unseen(ops._tags_to_wake, self._tags)))
         finally:
-            unseen(ops._end_pass, lease)
+            unseen(ops._end, lease)
             forward_log()
         self._update()
 
@@ -227,7 +227,7 @@ class Overlap:
             if opened.is_observed:
                 unseen(ops.overlap_exit)
         finally:
-            unseen(ops._end_pass, opened.lease)
+            unseen(ops._end, opened.lease)
             with self._lock:
                 del self._passes[opened.thread]
                 self._arm_if_needed()

@@ -108,7 +108,7 @@ def pause(*tags: Tags, nbytes: float | None = None) -> Report:
         if least is not None or not adoptions:
             return Report(*ops.pause_tags(names, least))
         # Looking through a large module takes about as long as an unchanged pause.
-        pending = ops._pause_async(names)
+        pending = ops._start_pause(names, [])
         try:
             strays = adopted.find_strays(adoptions)
         finally:

@@ -1,0 +1,46 @@
+//! The bridge's calls for memory that crosses between processes.
+
+use super::boundary::{enter, enter_quietly};
+use super::bridge;
+use crate::base::error::Result;
+use crate::base::units::Address;
+use crate::driver::DeviceId;
+use crate::ipc;
+use crate::process::{self, Owned};
+
+pub(super) fn export_block(address: usize) -> Result<bridge::Export> {
+    process::watch_exit_again();
+    let ipc::Export { ticket, offset } = enter(|_| process::ipc().export(Address(address)))?;
+    Ok(bridge::Export { ticket, offset: offset.0 })
+}
+
+pub(super) fn is_ticket(handle: &[u8]) -> bool {
+    ipc::is_ticket(handle)
+}
+
+pub(super) fn import_block(device: i16, ticket: &[u8]) -> Result<Box<Import>> {
+    process::watch_exit_again();
+    let import = enter(|_| process::ipc().import(DeviceId::from_index(device), ticket))?;
+    Ok(Box::new(Import { start: import.start(), import: Owned::new(import) }))
+}
+
+pub(super) fn is_imported(address: usize) -> bool {
+    process::ipc().is_imported(Address(address))
+}
+
+pub(super) struct Import {
+    start: Address,
+    import: Owned<ipc::Import>,
+}
+
+impl Import {
+    pub(super) fn start(&self) -> usize {
+        self.start.0
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        enter_quietly(|_| self.import.take().map(|import| process::ipc().close(import)));
+    }
+}

@@ -1,0 +1,30 @@
+//! The two ways in which the core calls the layers above it.
+
+use crate::base::error::Result;
+use crate::driver::{Device, DeviceId};
+
+/// The framework whose tensors the core serves. It is called with no lock held but the turns of tags.
+pub trait Host: Send + Sync {
+    /// Empties its own caches on a device that has run out.
+    fn reclaim(&self, _device: DeviceId) {}
+
+    /// Brings its accounts up to date, ahead of a change that it has not asked for.
+    fn settle(&self) {}
+
+    /// The answer of [`crate::Core::closed`] for the tag may have changed.
+    fn reseal(&self, _tag: &str) {}
+
+    /// [`crate::Core::is_any_arriving`] has become true.
+    fn expect_arrivals(&self) {}
+}
+
+impl Host for () {}
+
+/// A client that shares memory with other processes.
+pub(crate) trait Sharer: Send + Sync {
+    /// Takes note of all that those processes have let go by now. No heap is locked.
+    fn catch_up(&self);
+
+    /// Lets `peer` reach the memory that they have on `device`.
+    fn share(&self, device: &Device, peer: DeviceId) -> Result<()>;
+}

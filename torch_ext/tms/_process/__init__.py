@@ -1,0 +1,1 @@
+"""What reaches beyond torch: other processes, pinned pages and the C entry points."""
