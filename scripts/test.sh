@@ -21,10 +21,13 @@ test_from_source() {
   pip install --quiet --no-build-isolation --no-deps --force-reinstall ./torch_ext/compat
   install_engines
   cargo test --locked --test package
-  run_pytest --ignore tests/python/copy/test_quantizers.py --ignore tests/python/release/test_wheel.py
+  local apart=(tests/python/copy/test_quantizers.py tests/python/regions/test_array_libraries.py)
+  run_pytest "${apart[@]/#/--ignore=}" --ignore tests/python/release/test_wheel.py \
+    --ignore tests/python/release/test_packaging.py
   # Other libraries import these whenever they can, and then print warnings.
-  uv pip install --quiet --no-deps --target "$VIRTUAL_ENV/quantizers" bitsandbytes "torchao<0.18"
-  PYTHONPATH=$VIRTUAL_ENV/quantizers pytest tests/python/copy/test_quantizers.py
+  uv pip install --quiet --no-deps --target "$VIRTUAL_ENV/optional" bitsandbytes "torchao<0.18"
+  uv pip install --quiet --target "$VIRTUAL_ENV/optional" cupy-cuda13x numba
+  PYTHONPATH=$VIRTUAL_ENV/optional pytest "${apart[@]}"
 }
 
 # What differs between versions is how tms hooks into torch. vLLM and SGLang pin 2.14 and 2.15.

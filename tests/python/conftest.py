@@ -18,6 +18,8 @@ import machine
 if not machine.HAS_GPU:
     # Ahead of torch, so that its CUDA calls bind to the fake.
     ctypes.CDLL(str(machine.fake_cuda()), ctypes.RTLD_GLOBAL)
+    # Otherwise from_pretrained would warm up cuBLAS and cuDNN, which cannot run on the fake.
+    os.environ["CUDA_MODULE_LOADING"] = "EAGER"
 
 # Transformers would download kernels for a GPU, also for the fake.
 os.environ["USE_HUB_KERNELS"] = "0"

@@ -1,4 +1,4 @@
-"""One pool for torch's pluggable allocator, MemPool, C callers, CuPy and Numba."""
+"""One pool for torch's pluggable allocator, MemPool and C callers."""
 
 import ctypes
 
@@ -90,38 +90,3 @@ def test_scattered_memory_and_other_streams_memory_are_reused():
     assert torch.cuda.max_memory_reserved() == sum(t.nbytes for t in kept + stitched)
     stats = tms.stats("default")
     assert (stats["stitches"], stats["stream_waits"], stats["efficiency_percent"]) == (2, 1, 100)
-
-
-@pytest.mark.gpu
-def test_cupy_arrays_pause_with_their_region():
-    cupy = pytest.importorskip("cupy")
-    import tms.cupy
-
-    cupy.cuda.set_allocator(tms.cupy.allocator)
-    with tms.region("a", backup="host"), cupy.cuda.Stream(non_blocking=True):
-        array = cupy.arange(MIB)
-    assert tms.tag_of(torch.from_dlpack(array)) == "a"
-    assert tms.pause().bytes == array.nbytes
-    assert cupy.ones(9).sum() + cupy.empty(0).size == 9
-    tms.resume()
-    assert array.sum() == MIB * (MIB - 1) // 2
-    with pytest.raises(MemoryError, match="is out of memory"):
-        cupy.empty(1 << 45)
-    del array
-    assert tms.stats("a")["live_bytes"] == 0
-
-
-@pytest.mark.gpu
-def test_numba_arrays_pause_with_their_region():
-    cuda = pytest.importorskip("numba.cuda")
-    import tms.numba
-
-    cuda.set_memory_manager(tms.numba.Manager)
-    source = noise(MIB).numpy()
-    with tms.region("a", backup="host"):
-        array = cuda.to_device(source)
-    assert (tms.pause().bytes, tms.resume().bytes) == (MIB, MIB)
-    assert (array.copy_to_host() == source).all()
-    assert cuda.current_context().get_memory_info().total == torch.cuda.mem_get_info()[1]
-    del array
-    assert tms.stats("a")["live_bytes"] == 0

@@ -5,6 +5,7 @@ long as 16 GB take to arrive. A thread makes those first uses meanwhile.
 """
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,7 +33,8 @@ _warmed: set[torch.device] = set()
 @contextmanager
 def warming_up(device: torch.device | None) -> Iterator[None]:
     """Takes steps on `device` until the block ends, if that is a GPU which has had none."""
-    if device is None or device.type != "cuda" or device in _warmed:
+    is_lazy = os.environ.get("CUDA_MODULE_LOADING") != "EAGER"
+    if device is None or device.type != "cuda" or device in _warmed or not is_lazy:
         yield
         return
     _warmed.add(device)
