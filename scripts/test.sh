@@ -34,6 +34,7 @@ test_from_source() {
 test_wheel() {
   use_torch newest
   install_engines
+  pytest tests/python/release/test_packaging.py
   local versions=(2.14 2.15 "$(torch_version)")
   scripts/wheel.sh "${versions[@]}"
   unset PYTHONDONTWRITEBYTECODE # Many tests import torch anew, and these copies have no bytecode yet.

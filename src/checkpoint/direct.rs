@@ -15,13 +15,14 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use parking_lot::Mutex;
-use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
+use rustc_hash::FxHashMap;
+use rustix::fs::{Advice, Mode, OFlags, fadvise, open};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
 use super::File;
 use crate::base::error::Result;
 use crate::base::system::pages::{Pages, page_size};
-use crate::base::system::parallel;
+use crate::base::system::{headroom, parallel};
 use crate::base::units::Bytes;
 
 /// Shorter ranges are better served by the kernel's readahead.
@@ -33,16 +34,26 @@ const LONGEST: Bytes = Bytes::mib(3);
 /// How long there must be no direct read before the cache is filled.
 const QUIET: Duration = Duration::from_millis(200);
 
+/// One look into the cache decides for this many bytes of a file. A look costs the disk a request.
+const WINDOW: u64 = 64 << 20;
+
 /// One thread's means of reading past the cache.
 #[derive(Default)]
 pub(super) struct DirectReader {
-    /// The last file, opened anew so that its flags are this reader's own.
+    /// Whether each window that the team has looked at is uncached, by its file's address and its number.
+    windows: Arc<Mutex<FxHashMap<(usize, u64), bool>>>,
+    /// The last file, opened anew for direct I/O.
     opened: Option<(Arc<File>, Option<fs::File>)>,
     /// Direct I/O needs whole pages, in the file and in memory.
     buffer: Option<Pages>,
 }
 
 impl DirectReader {
+    /// A reader for another thread of the team.
+    pub fn companion(&self) -> Self {
+        Self { windows: self.windows.clone(), ..Self::default() }
+    }
+
     /// Fills `bytes` from this offset in the file itself.
     pub fn read(&mut self, file: &Arc<File>, offset: u64, bytes: &mut [u8]) -> Result<()> {
         for (part, offset) in bytes.chunks_mut(LONGEST.0).zip((offset..).step_by(LONGEST.0)) {
@@ -55,38 +66,46 @@ impl DirectReader {
     }
 
     fn read_uncached(&mut self, file: &Arc<File>, offset: u64, bytes: &mut [u8]) -> Option<()> {
+        let window = (Arc::as_ptr(file).addr(), offset / WINDOW);
+        let is_cold =
+            *self.windows.lock().entry(window).or_insert_with(|| is_uncached(file, window.1));
+        is_cold.then_some(())?;
         self.opened.take_if(|(known, _)| !Arc::ptr_eq(known, file));
-        let descriptor =
-            self.opened.get_or_insert_with(|| (file.clone(), reopen(file))).1.as_ref()?;
+        let open = || (file.clone(), reopen(file, OFlags::DIRECT));
+        let descriptor = self.opened.get_or_insert_with(open).1.as_ref()?;
         let (end, page) = (offset + bytes.len() as u64, page_size().0 as u64);
-        let middle = offset.midpoint(end);
-        let probe = &mut [IoSliceMut::new(&mut bytes[..1])];
-        if preadv2(descriptor, probe, middle, ReadWriteFlags::NOWAIT) != Err(Errno::AGAIN) {
-            return None;
-        }
-        // Processes that come after this one then find the range cached, and share one read of it.
-        let _ = fadvise(descriptor, middle, NonZero::new(1), Advice::WillNeed);
-
         if self.buffer.is_none() {
             self.buffer = Pages::new(LONGEST + page_size() * 2).ok();
         }
         let (start, skipped) = (offset - offset % page, (offset % page) as usize);
         let pages = &mut self.buffer.as_mut()?.as_mut_slice()
             [..(end.next_multiple_of(page) - start) as usize];
-        fcntl_setfl(descriptor, OFlags::DIRECT).ok()?;
         let len = descriptor.read_at(pages, start);
-        fcntl_setfl(descriptor, OFlags::empty()).ok()?;
         bytes.copy_from_slice(pages[..len.ok()?].get(skipped..skipped + bytes.len())?);
         file.cache_filler.add(file, offset..end);
         Some(())
     }
 }
 
-/// A descriptor on which a look into the cache starts no readahead.
-fn reopen(file: &File) -> Option<fs::File> {
-    let descriptor =
-        fs::File::open(format!("/proc/self/fd/{}", file.descriptor.as_raw_fd())).ok()?;
-    fadvise(&descriptor, 0, None, Advice::Random).ok().map(|()| descriptor)
+/// Whether the page in the middle of a window is missing from the cache. That page is then read, so that
+/// processes that come after this one take the window for cached, and share one read of it.
+fn is_uncached(file: &File, window: u64) -> bool {
+    let middle = (window * WINDOW).midpoint(file.len().min((window + 1) * WINDOW));
+    let look = || {
+        // The file's own descriptor would read ahead.
+        let descriptor = reopen(file, OFlags::empty())?;
+        fadvise(&descriptor, 0, None, Advice::Random).ok()?;
+        let found =
+            preadv2(&descriptor, &mut [IoSliceMut::new(&mut [0])], middle, ReadWriteFlags::NOWAIT);
+        (found == Err(Errno::AGAIN))
+            .then(|| fadvise(descriptor, middle, NonZero::new(1), Advice::WillNeed))
+    };
+    look().is_some()
+}
+
+fn reopen(file: &File, flags: OFlags) -> Option<fs::File> {
+    let path = format!("/proc/self/fd/{}", file.descriptor.as_raw_fd());
+    open(path, flags | OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok().map(fs::File::from)
 }
 
 /// Brings the ranges that were read directly into the page cache.
@@ -118,8 +137,12 @@ impl CacheFiller {
             if std::mem::take(&mut backlog.has_grown) {
                 drop(backlog);
                 thread::sleep(QUIET);
+                let (room, ranges) = (headroom::available().0 as u64, &mut self.0.lock().ranges);
+                if ranges.iter().map(|(_, range)| range.end - range.start).sum::<u64>() > room {
+                    // The last ranges would only push the first ones out.
+                    ranges.clear();
+                }
                 // In this order, the kernel reads ahead.
-                let ranges = &mut self.0.lock().ranges;
                 ranges.make_contiguous().sort_by_key(|(file, range)| (file.as_ptr(), range.start));
                 continue;
             }

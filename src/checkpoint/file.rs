@@ -63,6 +63,10 @@ impl File {
         &self.path
     }
 
+    pub(super) fn len(&self) -> u64 {
+        self.writes.len()
+    }
+
     /// Whether the file has not been written since it was opened.
     pub fn is_unchanged(&self) -> bool {
         self.writes.is_unchanged(&self.descriptor)

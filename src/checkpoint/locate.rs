@@ -26,7 +26,7 @@ type Shards = BTreeMap<PathBuf, Vec<String>>;
 pub(super) fn shards(path: &Path) -> Result<Shards> {
     if fs::metadata(path).map_err(Error::file(path))?.is_dir() {
         in_folder(path)
-    } else if path.extension().is_some_and(|name| name.eq_ignore_ascii_case("json")) {
+    } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
         of_index(path)
     } else {
         Ok([(path.into(), Vec::new())].into())

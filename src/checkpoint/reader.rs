@@ -38,9 +38,12 @@ impl Reader {
     /// Readers for the threads of one load. They read past the page cache what it lacks, and a packed
     /// block of which several want a part is read only once.
     pub fn team() -> impl Iterator<Item = Self> {
-        let member =
-            |blocks| Self { direct: Some(DirectReader::default()), stored: Vec::new(), blocks };
-        std::iter::repeat(Arc::default()).map(member)
+        let (first, blocks) = (DirectReader::default(), Arc::default());
+        std::iter::repeat_with(move || Self {
+            direct: Some(first.companion()),
+            stored: Vec::new(),
+            blocks: Arc::clone(&blocks),
+        })
     }
 
     /// Fills `bytes` from this offset among the data of `file`.

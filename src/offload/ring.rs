@@ -89,9 +89,7 @@ impl Ring {
         let idle =
             loaded.as_ref().map_or_else(|| self.idle_after(span), |ticket| ticket.events.clone());
         let starts: Vec<_> = self.under(span).map(|slot| slot.span.start).collect();
-        for old in
-            starts.iter().filter_map(|address| self.slots.remove(address)).collect::<Vec<_>>()
-        {
+        for old in starts.iter().filter_map(|start| self.slots.remove(start)).collect::<Vec<_>>() {
             old.weight.map(|weight| self.starts.remove(&weight));
             self.add_empty(Span::between(old.span.start, span.start), old.idle.clone());
             self.add_empty(Span::between(span.end, old.span.end), old.idle);

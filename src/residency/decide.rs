@@ -1,4 +1,4 @@
-//! What a scheduler does next. Deciding changes nothing, waits for nothing and reads no clock.
+//! What a scheduler does next. Deciding changes nothing and reads no clock.
 #![deny(unsafe_code)]
 
 use std::collections::BTreeSet;

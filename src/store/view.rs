@@ -109,7 +109,7 @@ impl Backup {
         let mut kept = edges.map(|edge| vec![0; edge.len().0]);
         let mut copies = vec![(block, view.start())];
         copies.extend(
-            edges.into_iter().zip(kept.iter_mut().map(|items| Address::of(items.as_mut_ptr()))),
+            edges.into_iter().zip(kept.iter_mut().map(|bytes| Address::of(bytes.as_mut_ptr()))),
         );
         // SAFETY: the destinations are the view, which no one else has yet, and our own buffers.
         unsafe { self.store.decode(&self.reads(&copies).unwrap_or_default()) }?;

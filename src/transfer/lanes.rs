@@ -46,12 +46,22 @@ pub(crate) struct Transfer {
 }
 
 impl Transfer {
+    /// A transfer with no staging.
+    pub(super) fn on(device: &Arc<Device>, lanes: Vec<Lane>) -> Self {
+        let (survey_buffer, staging, key, kernels_launched, scratch) = Default::default();
+        Self {
+            device: device.clone(),
+            lanes,
+            survey_buffer,
+            staging,
+            key,
+            kernels_launched,
+            scratch,
+        }
+    }
+
     pub fn begin(device: &Arc<Device>, needs: Needs) -> Result<Self> {
-        let (lanes, survey_buffer, staging, key, kernels_launched, scratch) = Default::default();
-        let device = device.clone();
-        let mut transfer =
-            Self { device, lanes, survey_buffer, staging, key, kernels_launched, scratch };
-        let device = &transfer.device;
+        let mut transfer = Self::on(device, Vec::new());
         while transfer.lanes.len() < needs.lanes.max(1) {
             let idle = device.idle_lanes.lock().pop();
             match idle.map_or_else(|| Lane::new(device), Ok) {

@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, OnceLock, mpsc};
 
-use super::{Events, Load, Transfer, WorkingSet, prepare};
+use super::{Events, Load, Shape, Transfer, WorkingSet};
 use crate::base::error::{Error, Result, contain_panic};
 use crate::base::system::parallel;
-use crate::driver::{Device, Event, Stream};
+use crate::driver::{Device, Event, Lane, Stream};
 
 type Job = Box<dyn FnOnce(&WorkingSet) + Send>;
 type JobResult = OnceLock<std::result::Result<(), Arc<Error>>>;
@@ -68,8 +68,12 @@ impl Loader {
             parallel::named().spawn(work).map_err(Error::system("pthread_create"))?;
             Engine::Threaded(jobs)
         } else {
-            // The loader keeps its lanes, so switches need others.
-            Engine::Queued(set.begin().inspect(|_| prepare(device))?.into())
+            // The device's own lanes have pinned slots, which switches need and these loads do not.
+            let lanes =
+                (0..Shape::MOST_DIRECT_LANES).map(|_| Lane::new(device)).collect::<Result<_>>()?;
+            let mut transfer = Box::new(Transfer::on(device, lanes));
+            transfer.stage_in(set.staging, Events::new());
+            Engine::Queued(transfer)
         };
         Ok(Self { set: set.clone(), engine })
     }
@@ -144,5 +148,9 @@ impl Loader {
 impl Drop for Loader {
     fn drop(&mut self) {
         self.set.invalidate();
+        let _ = self.finish();
+        if let Engine::Queued(transfer) = &mut self.engine {
+            transfer.lanes.clear();
+        }
     }
 }

@@ -62,20 +62,14 @@ impl WorkingSet {
     /// # Safety
     /// The working set is mapped, and nothing else is using the destinations or the staging.
     pub(super) unsafe fn run(&self, loads: &[Load]) -> Result<()> {
-        let mut transfer = self.begin()?;
+        let needs = Needs { lanes: Shape::MOST_DIRECT_LANES, ..Needs::default() };
+        let mut transfer = Transfer::begin(&self.image.device, needs)?;
+        transfer.stage_in(self.staging, Events::new());
         for &load in loads {
             // SAFETY: as the caller promises, and the transfer is gone when we return.
             unsafe { self.queue(&mut transfer, load, &[]) }?;
         }
         transfer.finish()
-    }
-
-    /// A transfer whose staging is the working set's.
-    pub(super) fn begin(&self) -> Result<Transfer> {
-        let needs = Needs { lanes: Shape::MOST_DIRECT_LANES, ..Needs::default() };
-        let mut transfer = Transfer::begin(&self.image.device, needs)?;
-        transfer.stage_in(self.staging, Events::new());
-        Ok(transfer)
     }
 
     /// Queues a load that writes to its destination only `after` these events, and returns the events

@@ -13,8 +13,11 @@ from ._base.arguments import Device, Tags, device_of, size, tag_names
 from ._base.library import ops
 from ._base.logs import forward_log, logged
 from ._base.tensors import Tensors, plain_tensors
-from ._overlap.overlap import SLICE, release_abandoned_leases, tags_have_switched
+from ._overlap.overlap import release_abandoned_leases, tags_have_switched
 from ._switching.completions import until_over
+
+_SLICE_SECONDS = 0.05
+"""A wait is cut into slices, because Python handles signals between calls."""
 
 
 class Lease:
@@ -248,6 +251,6 @@ def _wait(handle: torch.ScriptObject, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
         release_abandoned_leases()
-        if _is_granted(handle, min(left, SLICE)):
+        if _is_granted(handle, min(left, _SLICE_SECONDS)):
             return True
     return False

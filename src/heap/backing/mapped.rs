@@ -122,7 +122,7 @@ impl Checkout {
         let starts: Vec<_> = with_twins.map(|extent| extent.span().start).collect();
         starts
             .into_iter()
-            .filter_map(|address| state.pages.edit(address, |extent| extent.twin.take_if(goes))?)
+            .filter_map(|start| state.pages.edit(start, |extent| extent.twin.take_if(goes))?)
             .collect()
     }
 

@@ -143,6 +143,7 @@ impl Core {
 
     fn trim_heaps(&self, device: DeviceId, heaps: Vec<Arc<Heap>>) -> Result<()> {
         self.catch_up();
+        self.readers.clear();
         let trim = |heap: Arc<Heap>| {
             let trimmed = heap.check_out().trim();
             self.recorder.record(Event::Trim { device: device.index() }, &heap.account);

@@ -135,10 +135,9 @@ impl Core {
         self.require_running().map(|()| self.host().settle())
     }
 
-    /// Takes back the memory that finished reads and other processes no longer need.
+    /// Takes back the memory that other processes no longer need.
     fn catch_up(&self) {
         self.sharer.get().and_then(Weak::upgrade).inspect(|sharer| sharer.catch_up());
-        self.readers.clear();
     }
 
     /// Stops the core's own threads from starting work, and waits for the work that is under way.

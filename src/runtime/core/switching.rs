@@ -267,6 +267,7 @@ impl Core {
         turn.wait();
         let _leaving = pause.iter().map(Tag::leave).collect::<Result<Vec<_>>>()?;
         self.catch_up();
+        self.readers.clear();
         let resident = || pause.iter().map(|tag| tag.stats().usage.resident).sum::<Bytes>();
         let before = resident();
         self.make_host_room(&heaps_of(pause).collect::<Vec<_>>(), &request.options);

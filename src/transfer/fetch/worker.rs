@@ -187,7 +187,8 @@ impl<'a> Worker<'a> {
             let crossings = self.shared.crossings(batch, slot, staging);
             // SAFETY: the caller vouches for the destinations, and the slot and the staging are ours.
             crossings.iter().try_for_each(|&work| unsafe { link.submit(work) })?;
-            if !crossings.is_empty() && link.id() != decoder.id() {
+            // Only the link has waited for the staging, also if it has nothing to bring.
+            if (staging.is_some() || !crossings.is_empty()) && link.id() != decoder.id() {
                 decoder.wait_for(&link.record()?)?;
             }
             after.iter().try_for_each(|event| decoder.wait_for(event))?;

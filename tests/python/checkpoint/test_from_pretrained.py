@@ -275,7 +275,7 @@ def test_warming_up_leaves_nothing_in_a_tag_and_draws_no_random_number(monkeypat
     tms.capture_all("a")
     state, results, steps = torch.cuda.get_rng_state(), queue.Queue(), warm_up._STEPS
     monkeypatch.setattr(warm_up, "_STEPS", [lambda x, f=step: results.put(f(x)) for step in steps])
-    with warm_up.warming_up(weight.device):
+    with warm_up.warming_up(weight.device, "float16"):
         assert all(results.get(timeout=60) is not None for _ in steps)
     assert tms.stats("a")["peak_live_bytes"] < 1024
     assert torch.equal(torch.cuda.get_rng_state(), state)

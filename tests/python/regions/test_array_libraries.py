@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 
-import tms
 from machine import MIB
 from tensors import noise
 

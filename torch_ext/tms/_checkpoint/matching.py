@@ -87,7 +87,9 @@ class Matching:
                 target.source = present[0]
                 yield from self._misfits(target, present)
             elif target.tensor.is_meta or (self.is_strict and target.names[0] in reading.needed):
-                yield "missing", f"{target.names[0]}: missing from the checkpoint"
+                may_be_tied = target.tensor.is_meta and hasattr(self.module, "tie_weights")
+                hint = "; if it is tied, call tie_weights() first" * may_be_tied
+                yield "missing", f"{target.names[0]}: missing from the checkpoint{hint}"
             else:
                 missing += target.names
         if not any(target.source for target in self.targets):

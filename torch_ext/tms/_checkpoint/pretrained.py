@@ -100,7 +100,8 @@ def from_pretrained(
             model.set_use_kernels(True, kwargs.get("kernel_config"))
         return result
 
-    with removing_if_unused(tag), warming_up(target if is_resident else None):
+    dtype = kwargs.get("dtype", kwargs.get("torch_dtype"))
+    with removing_if_unused(tag), warming_up(target if is_resident else None, dtype):
         return load()
 
 
@@ -109,7 +110,9 @@ def _call(cls: Any, name_or_path: Any, kwargs: dict[str, Any]) -> Any:
         result = cls.from_pretrained(name_or_path, **kwargs)
     except OSError as error:
         if isinstance(name_or_path, str | os.PathLike) and any(Path(name_or_path).glob("*.packed")):
-            raise OSError(f"tms: {name_or_path} is packed; `tms unpack` restores it") from error
+            raise OSError(
+                f"tms: {name_or_path} is packed; `tms unpack` restores it, and `tms.load` reads it"
+            ) from error
         raise
     if not isinstance(result, tuple | torch.nn.Module) and not hasattr(result, "components"):
         raise TypeError(f"tms: {cls.__name__} gives no model, so call its own from_pretrained")

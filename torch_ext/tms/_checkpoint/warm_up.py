@@ -8,6 +8,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
@@ -27,30 +28,32 @@ _STEPS: list[Callable[[torch.Tensor], object]] = [
     lambda x: (functional.layer_norm(x, [128]), functional.gelu(x), x.softmax(-1).argmax()),
 ]
 
-_warmed: set[torch.device] = set()
+_remaining: dict[torch.device, Iterator[Callable[[torch.Tensor], object]]] = {}
 
 
 @contextmanager
-def warming_up(device: torch.device | None) -> Iterator[None]:
-    """Takes steps on `device` until the block ends, if that is a GPU which has had none."""
+def warming_up(device: torch.device | None, dtype: object) -> Iterator[None]:
+    """Until the block ends, takes the steps that a GPU has not had.
+
+    The library has yet to read the model's dtype, so a `dtype` that names none counts as bf16.
+    """
     is_lazy = os.environ.get("CUDA_MODULE_LOADING") != "EAGER"
-    if device is None or device.type != "cuda" or device in _warmed or not is_lazy:
+    if device is None or device.type != "cuda" or not is_lazy:
         yield
         return
-    _warmed.add(device)
-    has_ended = threading.Event()
+    steps, has_ended = _remaining.setdefault(device, iter(_STEPS)), threading.Event()
+    named = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    chosen = named if isinstance(named, torch.dtype) else torch.bfloat16
 
     def take_steps() -> None:
-        for step in _STEPS:
+        while not has_ended.is_set() and (step := next(steps, None)):
             # A step may lack memory or a kernel, and the load does not need it.
             with contextlib.suppress(RuntimeError), outside(), torch.cuda.device(device):
-                if not has_ended.is_set():
-                    step(torch.zeros(1, 2, 128, 128, dtype=torch.bfloat16, device=device))
+                step(torch.zeros(1, 2, 128, 128, dtype=chosen, device=device))
 
-    thread = threading.Thread(target=take_steps, name="tms")
-    thread.start()
-    try:
-        yield
-    finally:
-        has_ended.set()
-        thread.join()
+    with ThreadPoolExecutor(1, "tms") as thread:
+        try:
+            thread.submit(take_steps)
+            yield
+        finally:
+            has_ended.set()

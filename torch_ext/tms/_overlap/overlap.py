@@ -24,9 +24,6 @@ from .._base.tensors import plain_tensors
 from .opaque import is_opaque, is_scripted, stored_tensors
 from .waiting_state import WaitingState
 
-SLICE = 0.05
-"""A wait is cut into slices of this many seconds, because Python handles signals between calls."""
-
 
 @dataclass(eq=False)
 class _Pass:
