@@ -181,7 +181,7 @@ def ratio_rows(results: Results) -> Iterator[list[str]]:
         for step in ("overlapped 8192", "resume", "resident 8192", "slowest tick")
     )
     floor = max(resume or 0, resident or 0)
-    yield from row("first token of 8,192 / the longer of its parts", overlapped, floor, "<= 1.1")
+    yield from row("first token of 8,192 / the longer of its parts", overlapped, floor, "<= 1.07")
     if "decode" in (steps := results.get("first-token", {}).get("tms", {})):
         # Each step is compared with its neighbour, because the host's speed drifts.
         cost = median(map(truediv, steps["decode with overlap"], steps["decode"]))

@@ -101,7 +101,7 @@ pub(crate) struct Lane {
 }
 
 impl Lane {
-    pub const SLOT: Bytes = Bytes::mib(8);
+    pub const SLOT: Bytes = Bytes::mib(10);
 
     pub fn new(device: &Device) -> Result<Self> {
         Ok(Self { stream: OwnedStream::new(&device.backend)?, slot: OnceLock::new() })

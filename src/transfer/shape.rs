@@ -18,8 +18,9 @@ impl Shape {
     /// Packing takes 0.45 ms whatever the batch, which is about as long as one copy of this size.
     /// With fewer slots the link sometimes waits for a kernel, and a resume takes 3% longer.
     pub const DIRECT: Self = Self { lanes: 4, slot: Bytes::mib(28) };
-    /// Each lane's thread copies to or from pageable memory, at a few GB/s.
-    pub const RING: Self = Self { lanes: 14, slot: Lane::SLOT };
+    /// Each lane's thread copies to or from pageable memory, at a few GB/s. Half a slot holds three
+    /// packed chunks of bf16 weights.
+    pub const RING: Self = Self { lanes: 16, slot: Lane::SLOT };
     const DISK: Self = Self { lanes: 6, ..Self::RING };
 
     /// One lane copies and four unpack, because one launch reaches only half of a large GPU's bandwidth.

@@ -36,7 +36,7 @@ def copy_state(source: Tensors, target: Tensors) -> None:
     subclass is copied part by part, into one of the same class.
 
     For a target on a GPU, the packed backup crosses the link and is unpacked in the order of the
-    current stream. That takes 112 MiB of staging during the call, and up to 256 MiB more if dtypes
+    current stream. That takes 160 MiB of staging during the call, and up to 256 MiB more if dtypes
     or strides differ.
 
     Raises:
