@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Sets everything up and runs the tests. Each argument is a version of torch, or else "wheel", which
-# builds the wheel and tests it under several versions.
+# builds the packages, and tests the wheel under several versions.
 source "$(dirname "$0")/environment.sh"
 [ $# -gt 0 ] || set -- 2.11
 
@@ -15,12 +15,14 @@ run_pytest() {
 
 test_from_source() {
   use_torch "$1"
-  cargo test --locked --lib --test core --test layers
+  # The fake CUDA runs one call at a time, so the slowest tests get a process of their own.
+  cargo test --locked --test core faults::cuda &
+  cargo test --locked --lib --test core --test layers -- --skip faults::cuda
+  wait $!
   RUSTDOC=$PWD/scripts/rustdoc.sh cargo test --locked --doc
   install_tms
   pip install --quiet --no-build-isolation --no-deps --force-reinstall ./torch_ext/compat
   install_engines
-  cargo test --locked --test package
   local apart=(tests/python/copy/test_quantizers.py tests/python/regions/test_array_libraries.py)
   run_pytest "${apart[@]/#/--ignore=}" --ignore tests/python/release/test_wheel.py \
     --ignore tests/python/release/test_packaging.py
@@ -30,11 +32,17 @@ test_from_source() {
   PYTHONPATH=$VIRTUAL_ENV/optional pytest "${apart[@]}"
 }
 
+# These build tms anew, as its users would.
+test_packages() {
+  use_torch 2.11
+  cargo test --locked --test package
+  pytest tests/python/release/test_packaging.py
+}
+
 # What differs between versions is how tms hooks into torch. vLLM and SGLang pin 2.14 and 2.15.
 test_wheel() {
   use_torch newest
   install_engines
-  pytest tests/python/release/test_packaging.py
   local versions=(2.14 2.15 "$(torch_version)")
   scripts/wheel.sh "${versions[@]}"
   unset PYTHONDONTWRITEBYTECODE # Many tests import torch anew, and these copies have no bytecode yet.
@@ -47,5 +55,10 @@ test_wheel() {
 }
 
 for target in "$@"; do
-  if [ "$target" = wheel ]; then test_wheel; else test_from_source "$target"; fi
+  if [ "$target" = wheel ]; then
+    test_packages
+    test_wheel
+  else
+    test_from_source "$target"
+  fi
 done

@@ -31,7 +31,7 @@ fn no_layer_imports_from_above() {
             for line in text.lines().filter(|line| !line.trim_start().starts_with("//")) {
                 // A name that the crate's root exports again would hide the layer that it comes from.
                 let is_allowed = |rest: &str| {
-                    let module = rest.split([':', ';']).next();
+                    let module = rest.split([':', ';', ')']).next();
                     layers[..=level].iter().any(|text| module == Some(text))
                 };
                 let is_test_import = line.trim() == "use super::*;";

@@ -218,6 +218,9 @@ fn provide_cuda() {
         if std::path::Path::new("/dev/nvidiactl").exists() {
             return;
         }
+        // Another process of these tests may be building it too.
+        let lock = std::fs::File::open(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        rustix::fs::flock(&lock, rustix::fs::FlockOperation::LockExclusive).unwrap();
         let built =
             crate::project::configure("tests/fake_cuda", "fake_cuda").build_target("cuda").build();
         let path = std::ffi::CString::new(format!("{}/build/libcuda.so", built.display())).unwrap();
