@@ -117,6 +117,12 @@ impl From<Span> for bridge::Span {
     }
 }
 
+impl From<&bridge::Copy> for (Span, Address) {
+    fn from(copy: &bridge::Copy) -> Self {
+        (Span::new(Address(copy.from), Bytes(copy.len)), Address(copy.to))
+    }
+}
+
 impl From<bridge::Devices> for Devices {
     fn from(bridge::Devices { index, every_cuda }: bridge::Devices) -> Self {
         if every_cuda { Self::EveryCuda } else { Self::One(DeviceId::from_index(index)) }

@@ -69,11 +69,8 @@ pub(super) fn overwrite_async(
     copies: &[bridge::Copy],
     preloads: bool,
 ) -> Result<Box<Pending>> {
-    let copy =
-        |copy: &bridge::Copy| (Span::new(Address(copy.from), Bytes(copy.len)), Address(copy.to));
-    start(|core| {
-        Ok(vec![loading::overwrite(core, tag, copies.iter().map(copy).collect(), preloads)?])
-    })
+    let copies = copies.iter().map(Into::into).collect();
+    start(|core| Ok(vec![loading::overwrite(core, tag, copies, preloads)?]))
 }
 
 fn start(switches: impl FnOnce(&Arc<Core>) -> Result<Switches>) -> Result<Box<Pending>> {

@@ -43,9 +43,7 @@ pub(super) fn contents(start: usize, len: usize) -> bridge::Contents {
 /// # Safety
 /// As for [`crate::Core::read`].
 pub(super) unsafe fn read(copies: &[bridge::Copy], device: i16, stream: usize) -> Result<()> {
-    let convert =
-        |copy: &bridge::Copy| (Span::new(Address(copy.from), Bytes(copy.len)), Address(copy.to));
-    let copies: Vec<_> = copies.iter().map(convert).collect();
+    let copies: Vec<_> = copies.iter().map(Into::into).collect();
     // SAFETY: as the caller promises.
     enter(|core| unsafe { core.read(&copies, DeviceId::from_index(device), Stream(stream)) })
 }

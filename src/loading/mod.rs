@@ -76,7 +76,6 @@ impl Destination<'_> {
     fn place_paused(
         self,
         lens: &[Bytes],
-
         retain: Option<bool>,
         fill: impl FnOnce(&mut Checkout, &[Span], &Options) -> Result<()>,
     ) -> Result<Vec<Address>> {

@@ -116,7 +116,9 @@ impl Round<'_> {
                     self.drain(demand, plan, &mut backoff);
                     is_draining = true;
                     // Two requests that both preloaded could evict each other's parts for ever.
-                    action = self.preload(tags).filter(|_| !is_behind);
+                    if !is_behind {
+                        action = self.preload(tags);
+                    }
                 }
             }
             self.review.backoffs.push((number, backoff));

@@ -19,6 +19,8 @@ use crate::base::units::Span;
 use crate::driver::Event;
 use crate::store::{Decoder, Read, Store};
 
+type Batch<'a> = &'a [Read<'a>];
+
 #[derive(Clone, Copy)]
 pub(super) struct Fetch<'a> {
     pub store: &'a Store,

@@ -3,12 +3,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::Batch;
 use crate::base::error::Result;
 use crate::base::units::{Address, Span};
-use crate::store::Read;
 use crate::transfer::Progress;
-
-type Batch<'a> = &'a [Read<'a>];
 
 /// Gives each batch's chunks to `map` just before it hands that batch out.
 pub(super) fn scheduled<'a>(

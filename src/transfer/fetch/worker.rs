@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Fetch;
 use super::pinned_files::PinnedFiles;
+use super::{Batch, Fetch};
 use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes, Span, coalesce};
 use crate::checkpoint::Reader;
@@ -18,8 +18,6 @@ use crate::driver::{Device, Event, Lane, OwnedStream, Stream, Work};
 use crate::store::{Part, Ram, Read, batches, footprint, with_offsets};
 use crate::transfer::survey::{Survey, SurveyRoom};
 use crate::transfer::{Events, Shape, Transfer, task};
-
-type Batch<'a> = &'a [Read<'a>];
 
 /// A thread fills one half of its lane's pinned slot while the GPU empties the other.
 const HALF_SLOT: Bytes = Bytes(Lane::SLOT.0 / 2);
