@@ -140,12 +140,25 @@ tms.save({"weight": torch.ones(1024)}, sys.argv[1])
 loaded = tms.load(sys.argv[1], "chat", device="cpu", paused=True)
 os.truncate(sys.argv[1], 100)
 """
+EXITS_DURING_THE_WARNING = """
+import threading, time, warnings
+has_begun = threading.Event()
+def show_slowly(message, *_):
+    has_begun.set()
+    time.sleep(0.5)
+    print(message, file=sys.stderr)
+warnings.simplefilter("always", UserWarning)
+warnings.showwarning = show_slowly
+tms.resume_async("chat")
+has_begun.wait()
+"""
 
 
 @pytest.mark.parametrize(
     "start",
     [
         "tms.resume_async('chat')",
+        EXITS_DURING_THE_WARNING,
         "(it := tms.Residency(1e9, device='cpu')).prefetch('chat'); import time; time.sleep(1)",
     ],
 )

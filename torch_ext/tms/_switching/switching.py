@@ -4,6 +4,7 @@ import atexit
 import gc
 import operator
 import os
+import threading
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
@@ -184,7 +185,17 @@ class Pending:
 
 
 _unwaited: set[Pending] = set()
-os.register_at_fork(after_in_child=_unwaited.clear)
+_reporting = threading.RLock()
+"""An exit waits for a warning that another thread is giving, and does not repeat it."""
+
+
+def _forget_unwaited() -> None:
+    global _reporting
+    _reporting = threading.RLock()
+    _unwaited.clear()
+
+
+os.register_at_fork(after_in_child=_forget_unwaited)
 
 
 def _report_failure(pending: Pending) -> None:
@@ -192,11 +203,14 @@ def _report_failure(pending: Pending) -> None:
     try:
         ops.wait(pending._handle)
     except Exception as error:
-        forward_log()
-        if pending in _unwaited:
-            warn(f"in the background, {str(error).removeprefix('tms: ')}")
+        with _reporting:
+            forward_log()
+            if pending in _unwaited:
+                try:
+                    warn(f"in the background, {str(error).removeprefix('tms: ')}")
+                finally:
+                    _unwaited.discard(pending)
     finally:
-        # Until the warning is out, an exit that stops this thread has to give it.
         _unwaited.discard(pending)
 
 
