@@ -441,6 +441,11 @@ mod bridge {
         fn home(self: &Offload, weight: usize) -> Result<usize>;
         fn acquire(self: &Offload, weights: &[usize], stream: usize) -> Result<Vec<usize>>;
         fn release(self: &Offload, count: usize, stream: usize) -> Result<()>;
+        fn prepare_write(self: &Offload, weights: &[usize]) -> Result<()>;
+        unsafe fn store(self: &Offload, weight: usize, address: usize) -> Result<()>;
+        fn make_room(self: &Offload, largest: usize, companions: &[usize]) -> Result<()>;
+        unsafe fn add(self: &Offload, sources: &[Source]) -> Result<Vec<usize>>;
+        fn forget(self: &Offload, weight: usize);
         fn resize(self: &Offload, budget: usize) -> Result<()>;
         fn unload(self: &Offload) -> Result<()>;
         fn stats(self: &Offload) -> Result<Vec<Figure>>;

@@ -18,11 +18,7 @@ pub(super) unsafe fn open_offload(
     terms: &bridge::OffloadTerms,
 ) -> Result<Box<Offload>> {
     process::watch_exit_again();
-    let source = |source: &bridge::Source| Source {
-        span: Span::new(Address(source.start), Bytes(source.len)),
-        device: DeviceId::from_index(source.device),
-    };
-    let sources: Vec<_> = sources.iter().map(source).collect();
+    let sources = sources_of(sources);
     let companions: Vec<_> = terms.companions.iter().copied().map(Bytes).collect();
     let terms = OffloadTerms {
         budget: Bytes(terms.budget),
@@ -34,6 +30,14 @@ pub(super) unsafe fn open_offload(
     let offload =
         enter(|core| unsafe { offload::Offload::new(core.clone(), tag, &sources, &terms) })?;
     Ok(Box::new(Offload(Owned::new(offload))))
+}
+
+fn sources_of(sources: &[bridge::Source]) -> Vec<Source> {
+    let source = |source: &bridge::Source| Source {
+        span: Span::new(Address(source.start), Bytes(source.len)),
+        device: DeviceId::from_index(source.device),
+    };
+    sources.iter().map(source).collect()
 }
 
 impl Offload {
@@ -51,6 +55,34 @@ impl Offload {
 
     pub(super) fn release(&self, count: usize, stream: usize) -> Result<()> {
         enter(|_| self.0.get()?.release(count, Stream(stream)))
+    }
+
+    pub(super) fn prepare_write(&self, weights: &[usize]) -> Result<()> {
+        enter(|_| self.0.get()?.prepare_write(weights))
+    }
+
+    /// # Safety
+    /// As for [`crate::Offload::store`].
+    pub(super) unsafe fn store(&self, weight: usize, address: usize) -> Result<()> {
+        // SAFETY: as the caller promises.
+        enter(|_| unsafe { self.0.get()?.store(weight, Address(address)) })
+    }
+
+    pub(super) fn make_room(&self, largest: usize, companions: &[usize]) -> Result<()> {
+        let companions: Vec<_> = companions.iter().copied().map(Bytes).collect();
+        enter(|_| self.0.get()?.make_room(Bytes(largest), &companions))
+    }
+
+    /// # Safety
+    /// As for [`crate::Offload::add`].
+    pub(super) unsafe fn add(&self, sources: &[bridge::Source]) -> Result<Vec<usize>> {
+        // SAFETY: as the caller promises.
+        enter(|_| unsafe { self.0.get()?.add(&sources_of(sources)) })
+    }
+
+    pub(super) fn forget(&self, weight: usize) {
+        // A forked child has nothing to give back.
+        let _ = self.0.get().map(|offload| offload.forget(weight));
     }
 
     pub(super) fn resize(&self, budget: usize) -> Result<()> {

@@ -221,7 +221,8 @@ impl Checkout {
         if stored.is_empty() {
             return Ok(());
         }
-        let backup = image.as_ref().map(|image| &image.backup).or(self.backup.as_ref());
+        let of_image = image.as_ref().map(|image| image.backup());
+        let backup = of_image.as_deref().or(self.backup.as_ref());
         let found = backup.and_then(|backup| Some((backup.store(), backup.reads(&stored)?)));
         let lost = || Error::InvalidState("it has no backup, so the pause discarded it".into());
         let (store, reads) = found.ok_or_else(lost)?;

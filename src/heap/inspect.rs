@@ -67,9 +67,7 @@ impl HeapState {
         let has_mappings =
             || self.pages.extents_under(span).all(|extent| extent.mapping.is_mapped());
         match self.is_paused(span) {
-            false if self.image().is_some_and(|image| image.contains(span.start)) => {
-                Contents::Stored
-            }
+            false if self.is_home(span.start) => Contents::Stored,
             false => Contents::Resident,
             true if self.kind.stays_mapped() && has_mappings() => Contents::Mapped,
             true if self.paused.spans().within(span).any(is_lost) => Contents::Discarded,

@@ -1,14 +1,15 @@
 //! Running weights in less memory than they take.
 //!
-//! Every weight is written once into an *image*, in host RAM or on disk. The budget goes to one block,
+//! Every weight is written into an *image*, in host RAM or on disk. The budget goes to one block,
 //! the *working set*, which a [`Split`] divides among resident weights, packed weights, a ring and
 //! staging. The host brackets each op with [`Offload::acquire`] and [`Offload::release`].
 
+mod changes;
 mod forecast;
-mod image;
 mod pipeline;
 mod ring;
 mod split;
+mod weights;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,9 +17,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use self::forecast::Forecast;
-pub use self::image::Source;
 use self::pipeline::{Pipeline, Traffic};
-use self::split::{Room, Split, Tier, Weight};
+use self::split::{Room, Split, Tier};
+pub use self::weights::Source;
+use self::weights::{Weights, home_len};
 use crate::base::error::{Error, Result};
 use crate::base::policy::{BackupKind, Policy};
 use crate::base::units::{Address, Bytes, PAGE, Span};
@@ -53,8 +55,8 @@ pub struct Offload {
     route: Route,
     heap: Arc<Heap>,
     image: Arc<Image>,
-    /// The part of the budget that the companions take.
-    reserved: Bytes,
+    /// The weights that are to be removed when no pipeline exists.
+    forgotten: Mutex<Vec<usize>>,
     /// Each CUDA graph that uses the working set holds a clone of this.
     graphs: Arc<()>,
     state: Mutex<State>,
@@ -62,9 +64,11 @@ pub struct Offload {
 
 struct State {
     budget: Bytes,
+    /// The part of the budget that the companions take.
+    reserved: Bytes,
     /// The most that one op has wanted at once, if the ring was too small for it.
     least_ring: Bytes,
-    weights: Vec<Weight>,
+    weights: Weights,
     /// The weights of the ops that are running, innermost last.
     held: Vec<usize>,
     forecast: Forecast,
@@ -72,12 +76,15 @@ struct State {
     /// The bytes of all uses so far, and the figure at which the split is next reviewed.
     used: Bytes,
     next_review: Bytes,
+    /// During a run of changes: the figure of `used` at which the run counts as over.
+    changing_until: Option<Bytes>,
     block: Option<Span>,
     pipeline: Option<Pipeline>,
 }
 
 impl Offload {
-    /// Writes the image of `sources`. The working set is made by [`Self::resize`] or at the first use.
+    /// Writes the image of `sources`, which get numbers from 0. The working set is made by
+    /// [`Self::resize`] or at the first use.
     ///
     /// # Safety
     /// The sources stay where they are during this call, and nothing is writing to them.
@@ -87,7 +94,7 @@ impl Offload {
         sources: &[Source],
         terms: &OffloadTerms<'_>,
     ) -> Result<Self> {
-        let lens = || sources.iter().map(|source| source.span.len().round_up(Image::alignment()));
+        let lens = || sources.iter().map(|source| home_len(source.span.len()));
         let (total, budget) = (lens().sum::<Bytes>(), terms.budget);
         let create = || {
             if lens().min().is_none_or(|len| len == Bytes::ZERO) {
@@ -96,40 +103,39 @@ impl Offload {
             let device = core.device(terms.device)?;
             let reserved = memory_for(terms.companions, device);
             let largest = lens().max().unwrap_or_default();
-            let room = room_in(budget, reserved, largest, device, "the largest weight")?;
+            let room =
+                room_in(budget, reserved, largest, Bytes::ZERO, device, "the largest weight")?;
             let policy =
                 Policy { backup: backup_for(&core, tag, terms, total)?, retain: Some(true) };
             let route = core.route(tag, policy)?;
+            let _turn = core.take_turn(&route.tag);
+            let (heap, image, weights) = Weights::new(&core, &route, device)?;
+            let state = Mutex::new(State {
+                budget,
+                reserved,
+                least_ring: Bytes::ZERO,
+                weights,
+                held: Vec::new(),
+                forecast: Forecast::new(sources.len()),
+                traffic: Traffic::default(),
+                used: Bytes::ZERO,
+                next_review: total * FIRST_REVIEW,
+                changing_until: None,
+                block: None,
+                pipeline: None,
+            });
+            let (forgotten, graphs) = Default::default();
+            let offload = Self { core: core.clone(), route, heap, image, forgotten, graphs, state };
             // SAFETY: as the caller promises.
-            let (heap, image) =
-                unsafe { image::write_image(&core, &route, device, sources, room.len) }?;
-            Ok((route, heap, image, reserved))
+            unsafe { offload.state.lock().weights.add(&core, sources, room.len) }?;
+            Ok(offload)
         };
-        let (route, heap, image, reserved) =
-            create().map_err(|error| error.during(format!("offload {total} into tag {tag:?}")))?;
-        let weights = image.parts.iter().map(|part| Weight {
-            plain: part.home.len(),
-            stored: part.stored,
-            uses: 0,
-        });
-        let state = Mutex::new(State {
-            budget,
-            least_ring: Bytes::ZERO,
-            weights: weights.collect(),
-            held: Vec::new(),
-            forecast: Forecast::new(sources.len()),
-            traffic: Traffic::default(),
-            used: Bytes::ZERO,
-            next_review: total * FIRST_REVIEW,
-            block: None,
-            pipeline: None,
-        });
-        Ok(Self { core, route, heap, image, reserved, graphs: Arc::default(), state })
+        create().map_err(|error| error.during(format!("offload {total} into tag {tag:?}")))
     }
 
     /// The address at which [`Core::read`] finds a weight. It never changes.
     pub fn home(&self, weight: usize) -> Address {
-        self.image.parts[weight].home.start
+        self.state.lock().weights.all[weight].home
     }
 
     /// Makes `weights`, which are distinct, usable by the next work on `stream`, and returns where they
@@ -141,17 +147,21 @@ impl Offload {
 
     /// Ends the innermost [`Self::acquire`], which was for `count` weights.
     pub fn release(&self, count: usize, stream: Stream) -> Result<()> {
-        let State { held, pipeline, forecast, traffic, .. } = &mut *self.state.lock();
+        let State { held, pipeline, forecast, traffic, changing_until, .. } =
+            &mut *self.state.lock();
         let released = held.split_off(held.len() - count);
         let Some(pipeline) = pipeline else { return Ok(()) };
         pipeline.release(&released, stream).map_err(|error| self.failed(error, "use a weight"))?;
-        pipeline.prefetch(forecast, held, traffic);
+        if changing_until.is_none() {
+            pipeline.prefetch(forecast, held, traffic);
+        }
         Ok(())
     }
 
     /// Makes the working set anew for `budget`. If that fails, the old budget holds.
     pub fn resize(&self, budget: Bytes) -> Result<()> {
         let state = &mut *self.state.lock();
+        state.changing_until = None;
         let resized = self.rebuild(state, budget, state.least_ring);
         resized.map_err(|error| self.failed(error, "change the budget"))
     }
@@ -169,18 +179,18 @@ impl Offload {
         let split = state.pipeline.as_ref().map(|pipeline| &pipeline.split);
         let bytes_in = |wanted: Tier| {
             let tier_of = |index: usize| split.map_or(Tier::Streamed, |split| split.tiers[index]);
-            let all = state.weights.iter().enumerate();
+            let all = state.weights.all.iter().enumerate();
             all.filter(|&(index, _)| tier_of(index) == wanted)
                 .map(|(_, weight)| weight.plain.0)
                 .sum()
         };
         [
             ("budget_bytes", state.budget.0),
-            ("device_bytes", (self.heap.footprint().resident + self.reserved).0),
+            ("device_bytes", (self.heap.footprint().resident + state.reserved).0),
             ("resident_bytes", bytes_in(Tier::Resident)),
             ("packed_bytes", bytes_in(Tier::Packed)),
             ("streamed_bytes", bytes_in(Tier::Streamed)),
-            ("ordinary_bytes", self.reserved.0),
+            ("ordinary_bytes", state.reserved.0),
             ("ring_bytes", split.map_or(0, |split| split.ring.0)),
             ("staging_bytes", split.map_or(0, |split| split.staging.0)),
             ("loads", state.traffic.loads),
@@ -196,8 +206,14 @@ impl Offload {
         stream: Stream,
     ) -> Result<Vec<Address>> {
         if self.heap.footprint().is_paused {
-            self.core.resume_of(self.home(0)).map(|resume| resume.wait()).transpose()?;
+            self.core
+                .resume_of(state.weights.all[weights[0]].home)
+                .map(|resume| resume.wait())
+                .transpose()?;
             self.require_resident()?;
+        }
+        if weights.iter().any(|&weight| state.weights.all[weight].plain == Bytes::ZERO) {
+            return Err(Error::InvalidState("an earlier write to it could not be stored".into()));
         }
         if state.held.is_empty() {
             self.adapt(state, weights)?;
@@ -213,12 +229,16 @@ impl Offload {
             // The loads may have gone over weights that were expected.
             forecast.restart();
         }
+        held.extend(weights);
+        state.used += state.weights.len_of(weights);
+        // The order of a run of changes says nothing about the order of a step.
+        if state.changing_until.is_some() {
+            return Ok(addresses);
+        }
         for &weight in weights {
             forecast.observe(weight);
-            state.weights[weight].uses += 1;
-            state.used += state.weights[weight].plain;
+            state.weights.all[weight].uses += 1;
         }
-        held.extend(weights);
         if self.image.device.traits.is_host {
             // The op is about to keep this thread busy, and the next weights can be read meanwhile.
             pipeline.prefetch(forecast, held, traffic);
@@ -229,18 +249,19 @@ impl Offload {
     /// Changes the split if the ring cannot hold `weights` at once, or if the uses so far call for a
     /// much better one. A pipeline's denoiser, for example, is used far more than its text encoder.
     fn adapt(&self, state: &mut State, weights: &[usize]) -> Result<()> {
-        if state.pipeline.is_none() {
+        let is_over = |until: &mut Bytes| state.used > *until && self.can_rebuild();
+        if state.changing_until.take_if(is_over).is_some() || state.pipeline.is_none() {
             self.rebuild(state, state.budget, state.least_ring)?;
         }
-        if state.used >= state.next_review {
+        if state.used >= state.next_review && state.changing_until.is_none() {
             state.next_review = Bytes(state.used.0.saturating_mul(2));
-            let cost = |split: &Split| split.cost(&state.weights);
+            let cost = |split: &Split| split.cost(&state.weights.all);
             let best = cost(&self.split(state, state.budget, state.least_ring)?);
             let pays = state
                 .pipeline
                 .as_ref()
                 .is_some_and(|pipeline| best < cost(&pipeline.split) / 4 * 3);
-            if pays && !self.has_graphs() && !self.image.device.captures.is_capturing() {
+            if pays && self.can_rebuild() {
                 self.rebuild(state, state.budget, state.least_ring)?;
             }
         }
@@ -249,27 +270,30 @@ impl Offload {
             .as_ref()
             .is_some_and(|pipeline| pipeline.ring_len_of(weights) > pipeline.split.ring)
         {
-            let at_once = weights.iter().map(|&index| state.weights[index].plain).sum();
-            self.rebuild(state, state.budget, at_once)?;
+            self.rebuild(state, state.budget, state.weights.len_of(weights))?;
         }
         Ok(())
     }
 
     fn split(&self, state: &State, budget: Bytes, least_ring: Bytes) -> Result<Split> {
-        let largest = state.weights.iter().map(|weight| weight.plain).max().unwrap_or_default();
+        let (largest, device) = (state.weights.largest(), &self.image.device);
         let what =
             if least_ring > largest { "the weights of one op" } else { "the largest weight" };
-        let room =
-            room_in(budget, self.reserved, largest.max(least_ring), &self.image.device, what)?;
-        Ok(Split::choose(&state.weights, room, least_ring))
+        let ring = largest.max(least_ring);
+        let mut room = room_in(budget, state.reserved, ring, Bytes::ZERO, device, what)?;
+        if state.changing_until.is_some() {
+            room.len = room.least();
+        }
+        Ok(Split::choose(&state.weights.all, room, least_ring))
     }
 
     fn rebuild(&self, state: &mut State, budget: Bytes, least_ring: Bytes) -> Result<()> {
-        let split = self.split(state, budget, least_ring)?;
+        // A budget that is too small leaves the working set as it is.
+        self.split(state, budget, least_ring)?;
         let _turn = self.core.take_turn(&self.route.tag);
         let had_pipeline = state.pipeline.is_some();
         self.quiesce(state)?;
-        match self.build(state, split) {
+        match self.split(state, budget, least_ring).and_then(|split| self.build(state, split)) {
             Ok(()) => (state.budget, state.least_ring) = (budget, least_ring),
             Err(error) if had_pipeline => {
                 // If the old split cannot be had again either, the next use tries once more.
@@ -283,7 +307,8 @@ impl Offload {
         Ok(())
     }
 
-    /// Waits for all work on the working set, and ends the pipeline. The caller has the tag's turn.
+    /// Waits for all work on the working set, ends the pipeline, and removes the weights that have
+    /// been forgotten. The caller has the tag's turn.
     fn quiesce(&self, state: &mut State) -> Result<()> {
         self.require_resident()?;
         if !state.held.is_empty() {
@@ -303,6 +328,11 @@ impl Offload {
             ));
         }
         self.end_pipeline(state);
+        let forgotten = std::mem::take(&mut *self.forgotten.lock());
+        if !forgotten.is_empty() {
+            state.weights.remove(forgotten);
+            state.forecast = Forecast::new(state.weights.all.len());
+        }
         Ok(())
     }
 
@@ -312,16 +342,13 @@ impl Offload {
             block
         } else {
             self.free_block(state)?;
-            let block = image::allocate_working_set(
-                &self.core,
-                &self.route,
-                &self.image.device,
-                split.len,
-            )?;
-            *state.block.insert(block)
+            let (device, len) = (&self.image.device, split.len);
+            let stream = device.idle_stream()?.id();
+            let start = self.core.place(&self.route, device.id, stream, Class::Offload, len)?;
+            *state.block.insert(Span::new(start, len))
         };
         self.image.device.synchronize()?;
-        let pipeline = Pipeline::new(&self.image, &state.weights, split, block)?;
+        let pipeline = Pipeline::new(&self.image, &state.weights.all, split, block)?;
         // SAFETY: the block is resident and ours, and the turn keeps it so.
         state.traffic.copied += unsafe { pipeline.set.fill() }?;
         self.heap
@@ -342,6 +369,10 @@ impl Offload {
     fn free_block(&self, state: &mut State) -> Result<()> {
         state.block.take().map(|block| self.core.free(block.start));
         self.heap.check_out().trim()
+    }
+
+    fn can_rebuild(&self) -> bool {
+        !self.has_graphs() && !self.image.device.captures.is_capturing()
     }
 
     fn has_graphs(&self) -> bool {
@@ -370,17 +401,18 @@ impl Drop for Offload {
     }
 }
 
-/// The room that `budget` leaves for a working set whose ring holds `at_once`.
+/// The room that `budget` leaves for a working set whose ring holds `at_once`, and for `beside`.
 fn room_in(
     budget: Bytes,
     reserved: Bytes,
     at_once: Bytes,
+    beside: Bytes,
     device: &Device,
     what: &str,
 ) -> Result<Room> {
     let len = budget.saturating_sub(reserved);
     let room = Room { len, at_once, needs_staging: !device.traits.is_host };
-    let least = reserved + room.least().max(Image::least_room(device));
+    let least = reserved + (room.least() + beside).max(Image::least_room(device));
     if budget < least {
         let others = format!(" and the small or writable tensors ({reserved})");
         let what =

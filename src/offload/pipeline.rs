@@ -47,6 +47,7 @@ enum Epoch {
 pub(super) struct Pipeline {
     pub split: Split,
     pub set: Arc<WorkingSet>,
+    weights: Vec<Weight>,
     /// Where each weight that is not streamed lies.
     addresses: Vec<Address>,
     loader: Loader,
@@ -61,9 +62,10 @@ impl Pipeline {
     pub fn new(image: &Arc<Image>, weights: &[Weight], split: Split, block: Span) -> Result<Self> {
         let staging = block.head(split.staging);
         let (mut next, mut addresses, mut lasting) = (staging.end, Vec::new(), Vec::new());
-        for (part, (weight, &tier)) in weights.iter().zip(&split.tiers).enumerate() {
+        for (weight, &tier) in weights.iter().zip(&split.tiers) {
             let path = if tier == Tier::Packed { Path::Cache } else { Path::Stream };
-            lasting.extend((tier != Tier::Streamed).then_some(Load { part, path, to: next }));
+            let home = weight.span().non_empty().filter(|_| tier != Tier::Streamed);
+            lasting.extend(home.map(|home| Load { home, path, to: next }));
             addresses.push(next);
             next = next + weight.len_in(tier);
         }
@@ -74,6 +76,7 @@ impl Pipeline {
             ring: Ring::new(Span::new(next, split.ring), Events::new()),
             split,
             set,
+            weights: weights.into(),
             addresses,
             epoch: Epoch::Unknown,
             last_ops: FxHashMap::default(),
@@ -198,7 +201,9 @@ impl Pipeline {
         } else {
             Ticket::behind(std::mem::take(&mut slot.idle)).hold(device, stream)?;
             // SAFETY: as in `load`.
-            unsafe { self.set.unpack_on(stream, weight, kept_at, slot.span.start) }?;
+            unsafe {
+                self.set.unpack_on(stream, self.weights[weight].span(), kept_at, slot.span.start)
+            }?;
             slot.loaded = Some(Ticket::within(stream));
         }
         Ok(slot.span.start)
@@ -224,25 +229,28 @@ impl Pipeline {
         Ok(true)
     }
 
-    fn load(&mut self, part: usize, span: Span, traffic: &mut Traffic) -> Result<()> {
-        let is_packed = self.split.tiers[part] == Tier::Packed;
+    fn load(&mut self, weight: usize, span: Span, traffic: &mut Traffic) -> Result<()> {
+        let is_packed = self.split.tiers[weight] == Tier::Packed;
         let is_eager = !matches!(self.epoch, Epoch::Capture(_));
         if is_packed && is_eager && self.loader.is_queued() {
-            self.ring.insert(part, span, None);
+            self.ring.insert(weight, span, None);
         } else {
-            let path = if is_packed { Path::Unpack(self.addresses[part]) } else { Path::Stream };
-            let (load, after) = (Load { part, path, to: span.start }, self.ring.idle_after(span));
+            let path = if is_packed { Path::Unpack(self.addresses[weight]) } else { Path::Stream };
+            let (load, after) = (
+                Load { home: self.weights[weight].span(), path, to: span.start },
+                self.ring.idle_after(span),
+            );
             // SAFETY: the span is the ring's, and the events follow all other work on it. A pause and
             // the end of a pipeline both wait for the device and invalidate the set before they unmap it.
             let started = unsafe { self.loader.start(load, after) };
             self.ring.insert(
-                part,
+                weight,
                 span,
                 Some(started.inspect_err(|_| self.epoch = Epoch::Unknown)?),
             );
         }
         traffic.loads += 1;
-        traffic.copied += if is_packed { Bytes::ZERO } else { self.set.image.parts[part].stored };
+        traffic.copied += if is_packed { Bytes::ZERO } else { self.weights[weight].stored };
         Ok(())
     }
 
@@ -256,7 +264,7 @@ impl Pipeline {
     }
 
     fn len_of(&self, weight: usize) -> Bytes {
-        self.set.image.parts[weight].home.len()
+        self.weights[weight].plain
     }
 
     fn device(&self) -> &Device {

@@ -4,7 +4,7 @@
 //! to keeping weights on the device in their smallest form, and only then to keeping them unpacked.
 #![deny(unsafe_code)]
 
-use crate::base::units::{Bytes, PAGE};
+use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::codec::CHUNK;
 
 const LINK_COST: u128 = 20;
@@ -30,8 +30,10 @@ pub(super) enum Tier {
     Streamed,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Weight {
+    /// The address that the image lists the weight under.
+    pub home: Address,
     pub plain: Bytes,
     pub stored: Bytes,
     /// How often the weight has been used.
@@ -39,6 +41,10 @@ pub(super) struct Weight {
 }
 
 impl Weight {
+    pub fn span(self) -> Span {
+        Span::new(self.home, self.plain)
+    }
+
     /// The memory that the weight keeps for itself in `tier`.
     pub fn len_in(self, tier: Tier) -> Bytes {
         match tier {
@@ -211,8 +217,11 @@ mod tests {
     fn llama() -> Vec<Weight> {
         let layer = [4096, 1024, 1024, 4096, 14336, 14336, 14336];
         let rows = [128_256].into_iter().chain(layer.repeat(32)).chain([128_256]);
-        let weight =
-            |rows: usize| Weight { plain: Bytes(rows * 8192), stored: Bytes(rows * 5734), uses: 0 };
+        let weight = |rows: usize| Weight {
+            plain: Bytes(rows * 8192),
+            stored: Bytes(rows * 5734),
+            ..Weight::default()
+        };
         rows.map(weight).collect()
     }
 
@@ -258,7 +267,12 @@ mod tests {
             let mut weight = || {
                 let bits = rng.u32(1..16);
                 let plain = Bytes::kib(4) * rng.usize(1..1 << bits);
-                Weight { plain, stored: Bytes(rng.usize(..=plain.0)), uses: rng.u64(..9) }
+                Weight {
+                    home: Address(0),
+                    plain,
+                    stored: Bytes(rng.usize(..=plain.0)),
+                    uses: rng.u64(..9),
+                }
             };
             let weights: Vec<_> = (0..count).map(|_| weight()).collect();
             let at_once = weights.iter().map(|weight| weight.plain).max().unwrap();

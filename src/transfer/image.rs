@@ -1,34 +1,38 @@
-//! The stored form of an offload's weights. It is written once, and then only read.
+//! The stored form of an offload's weights.
+//!
+//! Each weight's records are listed under its *home*, a span of addresses that has no device memory.
 
 use std::sync::Arc;
+
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::{Options, Save, Transfer};
 use crate::base::error::Result;
 use crate::base::policy::BackupKind;
+use crate::base::span_set::SpanSet;
+use crate::base::system::pages::Pages;
 use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::codec::{CHUNK, Encoding};
 use crate::driver::{Class, Device, Mapping, Memory};
-use crate::store::{Backup, Placement, Record};
+use crate::store::{Backup, Holdings, Placement, Record};
 
 /// What a save takes on a GPU, besides staging of up to twice its window.
 const SAVE_OVERHEAD: Bytes = Bytes::mib(6);
 
-/// One weight of an image.
-pub(crate) struct Part {
-    /// The addresses that the weight's records are listed under.
-    pub home: Span,
-    pub records: Vec<Arc<Record>>,
-    /// The bytes of the records, laid one after another.
-    pub stored: Bytes,
-}
+/// Puts the contents of a span of homes at an address on the image's device.
+pub(crate) type Fill<'a> = &'a dyn Fn(Span, Address) -> Result<()>;
 
 pub(crate) struct Image {
     pub device: Arc<Device>,
-    pub backup: Backup,
-    pub parts: Vec<Part>,
+    backup: RwLock<Backup>,
+    /// A copy of the backup's figures, so that a query need not wait for a write.
+    holdings: Mutex<Holdings>,
 }
 
 impl Image {
+    /// How far a write may map beyond the last home that it writes.
+    pub const LARGEST_WINDOW: Bytes = Bytes::mib(256);
+
     /// Every home starts at a multiple of this and is a multiple of this long, as the file's mapping needs.
     pub fn alignment() -> Bytes {
         crate::base::system::pages::page_size()
@@ -39,80 +43,132 @@ impl Image {
         if device.traits.is_host { PAGE } else { PAGE * 3 + SAVE_OVERHEAD }
     }
 
-    /// Writes an image within `room` bytes of the device's memory. It maps one window of `homes` at a
-    /// time, has `fill` put the weights there, and saves that window.
-    ///
-    /// # Safety
-    /// The homes follow each other from the start of a reservation, which outlives the image and in
-    /// which nothing else is mapped.
-    pub unsafe fn write(
-        device: &Arc<Device>,
-        homes: &[Span],
-        kind: BackupKind,
-        room: Bytes,
-        options: &Options,
-        mut fill: impl FnMut(Span) -> Result<()>,
-    ) -> Result<Self> {
+    pub fn new(device: &Arc<Device>, kind: BackupKind, options: &Options) -> Result<Self> {
         // Only a retained backup is pinned.
         let is_on_disk = kind == BackupKind::Disk;
         let placement = Placement { is_on_disk, is_retained: !is_on_disk };
-        let mut backup = Backup::new(device, placement, &options.settings, &options.files)?;
-        let all = Span::between(homes[0].start, homes[homes.len() - 1].end);
-        let len = if device.traits.is_host {
-            room.min(Bytes::mib(64))
-        } else {
-            ((room - SAVE_OVERHEAD) / 3).min(Bytes::mib(256))
-        };
-        let len = len.round_down(PAGE).min(all.len().round_up(PAGE));
-        let memory = Memory::for_heap(device, len, Class::Offload)?;
-        for window in all.split(len) {
-            let mut mapping = Mapping::new(&memory, Span::new(window.start, len))?;
-            fill(window)?;
-            let later = &homes[homes.partition_point(|home| home.end <= window.start)..];
-            let pieces = later.iter().map_while(|home| home.intersect(window));
-            let chunks = pieces.flat_map(|piece| piece.split_aligned(CHUNK)).collect();
-            // SAFETY: the window is mapped, and nothing else uses it.
-            unsafe { save(device, &mut backup, window, chunks, options) }?;
-            mapping.unmap()?;
-        }
-        if device.traits.is_host {
-            let records: Vec<_> = backup.records_in(all).cloned().collect();
-            // SAFETY: as the caller promises.
-            unsafe { backup.store().map_read_only(&records) }?;
-        }
-        let part = |&home: &Span| {
-            let records: Vec<_> = backup.records_in(home).cloned().collect();
-            Part { home, stored: records.iter().map(|record| record.footprint()).sum(), records }
-        };
-        Ok(Self { device: device.clone(), parts: homes.iter().map(part).collect(), backup })
+        let backup = Backup::new(device, placement, &options.settings, &options.files)?.into();
+        Ok(Self { device: device.clone(), backup, holdings: Mutex::default() })
     }
 
-    pub fn contains(&self, address: Address) -> bool {
-        (self.parts[0].home.start..self.parts[self.parts.len() - 1].home.end).contains(&address)
+    pub fn backup(&self) -> RwLockReadGuard<'_, Backup> {
+        self.backup.read_recursive()
+    }
+
+    pub fn holdings(&self) -> Holdings {
+        *self.holdings.lock()
+    }
+
+    /// The bytes of a weight's records, laid one after another.
+    pub fn stored_len(&self, home: Span) -> Bytes {
+        self.backup().records_in(home).map(|record| record.footprint()).sum()
+    }
+
+    /// Stores new contents for `homes`, one window at a time and within `room` bytes of the device's
+    /// memory. If it fails, they have no contents.
+    ///
+    /// # Safety
+    /// The homes follow each other in a reservation that only this image uses, and that outlives it.
+    /// No load from the image is running.
+    pub unsafe fn write(
+        &self,
+        homes: &[Span],
+        room: Bytes,
+        options: &Options,
+        fill: Fill<'_>,
+    ) -> Result<()> {
+        let all = Span::between(homes[0].start, homes[homes.len() - 1].end);
+        let written = self.change(|backup| {
+            backup.remove(all, |_| true);
+            // SAFETY: as the caller promises.
+            unsafe {
+                if self.device.traits.is_host {
+                    write_raw(backup, all, homes, room, fill)
+                } else {
+                    write_packed(&self.device, backup, all, homes, room, options, fill)
+                }
+            }
+        });
+        written.inspect_err(|_| self.remove([all]))
+    }
+
+    /// Drops the contents of `homes`, and gives their space back as far as the store can.
+    pub fn remove(&self, homes: impl IntoIterator<Item = Span>) {
+        self.change(|backup| {
+            homes.into_iter().for_each(|home| backup.forget(home, home));
+            backup.shrink(&SpanSet::default(), Bytes::ZERO);
+        });
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Backup) -> T) -> T {
+        let mut backup = self.backup.write();
+        let result = change(&mut backup);
+        *self.holdings.lock() = backup.holdings();
+        result
     }
 }
 
-/// The CPU's chunks are stored as they are, because a disk is about as fast as the CPU unpacks.
+/// The chunks of `homes` within `window`. No chunk has parts of two weights.
+fn chunks_in(homes: &[Span], window: Span) -> impl Iterator<Item = Span> {
+    let later = &homes[homes.partition_point(|home| home.end <= window.start)..];
+    later.iter().map_while(move |home| home.intersect(window)).flat_map(|p| p.split_aligned(CHUNK))
+}
+
+/// The CPU's chunks are stored as they are, because a disk is about as fast as the CPU unpacks. The
+/// file is then mapped at the homes.
 ///
 /// # Safety
-/// `window` is mapped, and nothing else uses it.
-unsafe fn save(
-    device: &Arc<Device>,
+/// As for [`Image::write`].
+unsafe fn write_raw(
     backup: &mut Backup,
-    window: Span,
-    chunks: Vec<Span>,
-    options: &Options,
+    all: Span,
+    homes: &[Span],
+    room: Bytes,
+    fill: Fill<'_>,
 ) -> Result<()> {
-    if device.traits.is_host {
-        let raw = chunks.into_iter().map(|chunk| Record::new(chunk, Encoding::Raw, None));
+    let len = room.min(Bytes::mib(64)).round_down(PAGE).min(all.len());
+    let mut buffer = Pages::new(len)?;
+    for window in all.split(len) {
+        fill(window, buffer.span().start)?;
+        let raw = chunks_in(homes, window).map(|chunk| Record::new(chunk, Encoding::Raw, None));
         let records = backup.add(raw.collect(), Bytes::ZERO)?;
         let _claim = backup.take_claim();
-        // SAFETY: as the caller promises, and no other thread has the records.
-        return unsafe { backup.store().write(&records, window.as_slice()) };
+        // SAFETY: no other thread has the records.
+        unsafe { backup.store().write(&records, buffer.as_mut_slice()) }?;
     }
-    let save = Save::new(device, backup, [window].into_iter().collect(), chunks, options)?;
-    let mut transfer = Transfer::begin(device, save.needs)?;
-    // SAFETY: as the caller promises, and the transfer is gone when we return.
-    unsafe { save.run(&mut transfer, backup, &|_| ()) }?;
-    transfer.finish()
+    let records: Vec<_> = backup.records_in(all).cloned().collect();
+    // SAFETY: as the caller promises.
+    unsafe { backup.store().map_read_only(&records) }
+}
+
+/// A save lists each chunk under the address that it reads, so each window is mapped at its homes.
+///
+/// # Safety
+/// As for [`Image::write`].
+unsafe fn write_packed(
+    device: &Arc<Device>,
+    backup: &mut Backup,
+    all: Span,
+    homes: &[Span],
+    room: Bytes,
+    options: &Options,
+    fill: Fill<'_>,
+) -> Result<()> {
+    let pages = all.round_out(PAGE);
+    let len = ((room - SAVE_OVERHEAD) / 3).min(Image::LARGEST_WINDOW);
+    let len = len.round_down(PAGE).min(pages.len());
+    let memory = Memory::for_heap(device, len, Class::Offload)?;
+    for mapped in pages.split(len) {
+        let mut mapping = Mapping::new(&memory, Span::new(mapped.start, len))?;
+        let window = Span::between(mapped.start.max(all.start), mapped.end.min(all.end));
+        fill(window, window.start)?;
+        let chunks = chunks_in(homes, window).collect();
+        let save = Save::new(device, backup, [window].into_iter().collect(), chunks, options)?;
+        let mut transfer = Transfer::begin(device, save.needs)?;
+        // SAFETY: the window is mapped until the transfer has finished.
+        unsafe { save.run(&mut transfer, backup, &|_| ()) }?;
+        transfer.finish()?;
+        mapping.unmap()?;
+    }
+    Ok(())
 }

@@ -61,8 +61,9 @@ enum Engine {
 impl Loader {
     /// `streams` says whether any load will need the store.
     pub fn new(set: &Arc<WorkingSet>, streams: bool) -> Result<Self> {
-        let (device, store) = (&set.image.device, set.image.backup.store());
-        let engine = if device.traits.is_host || (streams && store.pinned().is_none()) {
+        let (device, is_pinned) =
+            (&set.image.device, set.image.backup().store().pinned().is_some());
+        let engine = if device.traits.is_host || (streams && !is_pinned) {
             let ((jobs, queue), own) = (mpsc::channel::<Job>(), set.clone());
             let work = move || queue.into_iter().for_each(|job| job(&own));
             parallel::named().spawn(work).map_err(Error::system("pthread_create"))?;

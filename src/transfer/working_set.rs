@@ -1,4 +1,4 @@
-//! Bringing the parts of an [`Image`] into memory on its device.
+//! Bringing the weights of an [`Image`] into memory on its device.
 
 use std::sync::Arc;
 
@@ -9,9 +9,9 @@ use super::{Events, Image, Needs, Shape, Transfer};
 use crate::base::error::Result;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Event, Stream};
-use crate::store::{Read, batches, footprint, with_offsets};
+use crate::store::{Backup, Read, batches, footprint};
 
-/// What to do with one part.
+/// What to do with one weight.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Path {
     /// Bring it from the store, and decode it.
@@ -24,7 +24,7 @@ pub(crate) enum Path {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Load {
-    pub part: usize,
+    pub home: Span,
     pub path: Path,
     pub to: Address,
 }
@@ -35,7 +35,7 @@ pub(crate) struct WorkingSet {
     pub image: Arc<Image>,
     /// Where stored bytes wait to be decoded. The CPU has none.
     pub staging: Span,
-    /// The loads of the parts that stay on the device.
+    /// The loads of the weights that stay on the device.
     pub lasting: Vec<Load>,
     /// How often the memory has been given up. A thread holds this for reading while it loads.
     pub generation: RwLock<u64>,
@@ -54,7 +54,7 @@ impl WorkingSet {
     pub unsafe fn fill(&self) -> Result<Bytes> {
         // SAFETY: as the caller promises.
         unsafe { self.run(&self.lasting) }?;
-        Ok(self.lasting.iter().map(|load| self.image.parts[load.part].stored).sum())
+        Ok(self.lasting.iter().map(|load| self.image.stored_len(load.home)).sum())
     }
 
     /// Runs `loads` to their end.
@@ -86,11 +86,12 @@ impl WorkingSet {
         load: Load,
         after: &[Arc<Event>],
     ) -> Result<Events> {
-        let reads = self.reads(load);
+        let backup = self.image.backup();
+        let reads = reads(&backup, load);
         let Path::Unpack(from) = load.path else {
-            let (store, keeps_encoding) = (self.image.backup.store(), load.path == Path::Cache);
+            let (store, keeps_encoding) = (backup.store(), load.path == Path::Cache);
             let fetch = Fetch { keeps_encoding, after, ..Fetch::new(store, &reads) };
-            // SAFETY: as the caller promises, and the image never changes.
+            // SAFETY: as the caller promises, and the image changes only while no load runs.
             return unsafe { transfer.fetch(fetch, |_| Ok(())) };
         };
         let unpack = |(batch, stored)| {
@@ -103,32 +104,34 @@ impl WorkingSet {
         launches(&reads, from).map(unpack).collect()
     }
 
-    /// Queues on `stream` itself the decoding of a part that is cached at `from`.
+    /// Queues on `stream` itself the decoding of a weight that is cached at `from`.
     ///
     /// # Safety
     /// The working set is mapped, and all other work on the destination lies before `stream`'s end.
     pub unsafe fn unpack_on(
         &self,
         stream: Stream,
-        part: usize,
+        home: Span,
         from: Address,
         to: Address,
     ) -> Result<()> {
-        let reads = self.reads(Load { part, path: Path::Unpack(from), to });
+        let backup = self.image.backup();
+        let reads = reads(&backup, Load { home, path: Path::Unpack(from), to });
         // SAFETY: as the caller promises.
         launches(&reads, from).try_for_each(|(batch, stored)| unsafe {
             decode(&self.image.device, stream, batch, stored, |_| false)
         })
     }
+}
 
-    fn reads(&self, Load { part, path, to }: Load) -> Vec<Read<'_>> {
-        let part = &self.image.parts[part];
-        let read = |(record, offset)| match path {
-            Path::Cache => Read::all_of(record, to + offset),
-            _ => Read::all_of(record, to + (record.chunk.start - part.home.start)),
-        };
-        with_offsets(&part.records).map(read).collect()
-    }
+fn reads(backup: &Backup, Load { home, path, to }: Load) -> Vec<Read<'_>> {
+    let mut stored = Bytes::ZERO;
+    let records = backup.records_in(home).map(|record| {
+        let offset = if path == Path::Cache { stored } else { record.chunk.start - home.start };
+        stored += record.footprint();
+        Read::all_of(record, to + offset)
+    });
+    records.collect()
 }
 
 /// The records of each kernel launch, with the address at which the first of them is cached.

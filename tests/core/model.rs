@@ -51,6 +51,8 @@ enum Step {
     Spill(usize),
     /// Uses a weight of an offload, which has a tag of its own. It may first change the budget.
     UseOffloaded(usize, Option<usize>),
+    /// Gives a weight of the offload new contents of a kind.
+    WriteOffloaded(usize, usize),
     /// Pauses the offload, for a tag that is to be resumed.
     SwapOffloadOut(usize),
 }
@@ -87,6 +89,7 @@ fn steps(count: usize) -> impl Strategy<Value = Vec<Step>> {
         3 => any::<usize>().prop_map(Step::View),
         2 => (0..2_usize).prop_map(Step::Spill),
         2 => (0..16_usize, prop::option::of(12..30_usize)).prop_map(|(n, mib)| Step::UseOffloaded(n, mib)),
+        1 => (0..16_usize, 0..Contents::ALL.len()).prop_map(|(n, kind)| Step::WriteOffloaded(n, kind)),
         1 => (0..2_usize).prop_map(Step::SwapOffloadOut),
     ];
     prop::collection::vec(step, count)
@@ -285,6 +288,11 @@ impl<'a> Model<'a> {
                 rig.resume(&[&self.offload_tag]).unwrap();
                 budget.inspect(|&mib| self.offload.offload.resize(Bytes::mib(mib)).unwrap());
                 self.offload.try_op(&[weight]).unwrap();
+            }
+            Step::WriteOffloaded(weight, kind) => {
+                rig.resume(&[&self.offload_tag]).unwrap();
+                self.offload.offload.resize(Bytes::mib(18)).unwrap();
+                self.offload.write(weight, Contents::ALL[kind], 0);
             }
             Step::SwapOffloadOut(tag) => {
                 rig.swap(&[&self.offload_tag], &[&self.tags[tag]]).unwrap();

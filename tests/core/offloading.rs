@@ -16,6 +16,9 @@ on_both_backends!(
     an_offload_pauses_and_swaps_like_any_tag,
     a_failed_resize_keeps_the_old_budget,
     a_failure_of_any_call_loses_nothing,
+    weights_are_written_added_and_forgotten_within_the_budget,
+    a_run_of_writes_fills_the_working_set_once,
+    a_failed_change_harms_no_other_weight,
 );
 
 pub struct Model<'a> {
@@ -36,6 +39,11 @@ pub fn usual() -> Vec<Vec<u8>> {
     weights((0..16).map(|index| Bytes::kib(512) * (1 + index % 5) + Bytes(index)))
 }
 
+fn source(items: &[u8]) -> Source {
+    let span = Span::new(Address::of(items.as_ptr()), Bytes(items.len()));
+    Source { span, device: DeviceId::Cpu }
+}
+
 fn backups(rig: &Rig) -> Vec<BackupKind> {
     let on_gpu = (rig.device != DeviceId::Cpu).then_some(BackupKind::Host);
     on_gpu.into_iter().chain([BackupKind::Disk]).collect()
@@ -53,11 +61,7 @@ impl<'a> Model<'a> {
         budget: Bytes,
         backup: Option<BackupKind>,
     ) -> tms::Result<Self> {
-        let source = |items: &Vec<u8>| Source {
-            span: Span::new(Address::of(items.as_ptr()), Bytes(items.len())),
-            device: DeviceId::Cpu,
-        };
-        let sources: Vec<_> = weights.iter().map(source).collect();
+        let sources: Vec<_> = weights.iter().map(|items| source(items)).collect();
         let terms = OffloadTerms {
             budget,
             device: rig.device,
@@ -77,8 +81,41 @@ impl<'a> Model<'a> {
         self.offload.release(weights.len(), Stream::default())
     }
 
+    pub fn write(&mut self, weight: usize, kind: Contents, seed: u64) {
+        let start = self.begin_write(weight, kind, seed);
+        // SAFETY: the weight has been acquired.
+        unsafe { self.offload.store(weight, start) }.unwrap();
+        self.offload.release(1, Stream::default()).unwrap();
+    }
+
+    fn begin_write(&mut self, weight: usize, kind: Contents, seed: u64) -> Address {
+        self.weights[weight] = kind.generate(self.weights[weight].len(), seed);
+        self.offload.prepare_write(&[weight]).unwrap();
+        let start = self.offload.acquire(&[weight], Stream::default()).unwrap()[0];
+        self.rig.write(&Block { start, expected: self.weights[weight].clone() });
+        start
+    }
+
+    fn try_add(&mut self, items: Vec<u8>) -> tms::Result<()> {
+        self.offload.make_room(Bytes(items.len()), &[])?;
+        // SAFETY: the vector outlives the call.
+        let number = unsafe { self.offload.add(&[source(&items)]) }?[0];
+        self.weights.resize(self.weights.len().max(number + 1), Vec::new());
+        assert!(std::mem::replace(&mut self.weights[number], items).is_empty());
+        Ok(())
+    }
+
+    fn forget(&mut self, weight: usize) {
+        self.offload.forget(weight);
+        self.weights[weight].clear();
+    }
+
+    fn numbers(&self) -> Vec<usize> {
+        (0..self.weights.len()).filter(|&weight| !self.weights[weight].is_empty()).collect()
+    }
+
     fn step(&self) {
-        (0..self.weights.len()).for_each(|weight| self.try_op(&[weight]).unwrap());
+        self.numbers().into_iter().for_each(|weight| self.try_op(&[weight]).unwrap());
     }
 
     fn stat(&self, name: &str) -> usize {
@@ -240,4 +277,77 @@ fn a_failure_of_any_call_loses_nothing(rig: &Rig) {
         drop(model);
         rig.check_nothing_leaks();
     }
+}
+
+fn weights_are_written_added_and_forgotten_within_the_budget(rig: &Rig) {
+    let (mut rng, budget) = (Rng::with_seed(26), Bytes::mib(18));
+    for backup in backups(rig) {
+        let rig = rig.fresh();
+        let mut model = Model::with(&rig, "model", usual(), budget, Some(backup)).unwrap();
+        for seed in 0..40 {
+            let (weight, kind) = (rng.choice(model.numbers()), rng.choice(Contents::ALL));
+            let (weight, kind) = (weight.unwrap(), kind.unwrap());
+            match rng.u8(..6) {
+                0 | 1 => model.write(weight, kind, seed),
+                2 | 3 => {
+                    model.try_add(kind.generate(rng.usize(1..3 << 20), seed)).unwrap();
+                    model.forget(weight);
+                }
+                4 => drop((rig.pause(&[]).unwrap(), rig.resume(&[]).unwrap())),
+                _ => model.try_op(&[weight]).unwrap(),
+            }
+        }
+        model.step();
+        assert!(model.weights.len() <= 18 && rig.probe.state().peak <= budget);
+        for weight in model.numbers() {
+            let home = Span::new(model.offload.home(weight), Bytes(model.weights[weight].len()));
+            assert!(rig.read_backup(home).unwrap() == model.weights[weight]);
+        }
+        drop(model);
+        rig.core.finish_reads(DeviceId::Cpu).unwrap();
+        rig.check_nothing_leaks();
+    }
+}
+
+fn a_run_of_writes_fills_the_working_set_once(rig: &Rig) {
+    let mut model = Model::new(rig, usual(), Bytes::mib(40));
+    let before = model.stat("bytes_copied");
+    (0..16).for_each(|weight| model.write(weight, Contents::Constant, 0));
+    assert!(model.stat("bytes_copied") - before < 48 << 20);
+    model.step();
+    assert_eq!(model.stat("packed_bytes") + model.stat("streamed_bytes"), 0);
+}
+
+fn a_failed_change_harms_no_other_weight(rig: &Rig) {
+    let (rig, mut rng) = (rig.fresh(), Rng::with_seed(26));
+    let mut model = Model::new(&rig, weights([Bytes::kib(300); 4]), Bytes::mib(16));
+    let fail = |nth: usize| {
+        let first = rig.probe.state().calls + nth;
+        rig.probe.state().failing = first..first + 1;
+    };
+    let before = rig.probe.state().calls;
+    model.try_add(Contents::Bf16.generate(300 << 10, 0)).unwrap();
+    let calls = rig.probe.state().calls - before;
+    for nth in rng.choose_multiple(0..calls, 30) {
+        fail(nth);
+        let _ = model.try_add(Contents::Bf16.generate(300 << 10, 1));
+        rig.probe.state().failing = 0..0;
+        model.try_add(Contents::Noise.generate(300 << 10, 2)).unwrap();
+
+        let weight = rng.choice(model.numbers()).unwrap();
+        let start = model.begin_write(weight, Contents::Bf16, 3);
+        fail(nth);
+        // SAFETY: the weight has been acquired.
+        let stored = unsafe { model.offload.store(weight, start) };
+        rig.probe.state().failing = 0..0;
+        rig.check([&Block { start, expected: model.weights[weight].clone() }]);
+        model.offload.release(1, Stream::default()).unwrap();
+        if stored.is_ok() {
+            model.try_op(&[weight]).unwrap();
+        }
+        model.forget(weight);
+    }
+    model.step();
+    drop(model);
+    rig.check_nothing_leaks();
 }

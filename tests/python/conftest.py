@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import signal
+import sys
 import traceback
 import uuid
 from importlib import import_module
@@ -119,11 +120,16 @@ def _outcome(test, arguments):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    """Tags last as long as their process, and a fault in one test must not end the run."""
+    """Tags last as long as their process, and a fault in one test must not end the run.
+
+    Each test starts from the same seed, so that its random weights are the same at each run.
+    """
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         signal.alarm(TIME_LIMIT)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(0)
         with os.fdopen(writer, "wb") as pipe:
             pickle.dump(_outcome(pyfuncitem.obj, arguments), pipe)
         os._exit(0)

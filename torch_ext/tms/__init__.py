@@ -1,7 +1,7 @@
 """Give tensor memory back, and take it again at the same addresses.
 
 A tag is any non-empty string, and names memory that is paused and resumed together. A size is a
-number of bytes, which may be written as `4e9`.
+number of bytes, which may be written as `4e9`, `"4GB"` or `"4GiB"`.
 
 Wherever a call takes tensors, it takes a tensor, a module, an optimizer, a pipeline, or any nesting
 of lists and dicts of them. A module stands for its parameters, buffers and other state, and an

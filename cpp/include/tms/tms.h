@@ -366,7 +366,8 @@ struct OffloadOptions {
   /// `Auto`, `Host` or `Disk`. By default the weights stream from host RAM to a GPU, and from disk
   /// to the CPU.
   std::optional<Backup> backup = std::nullopt;
-  /// Tensors that join the tag and count against the budget, but stay resident and may be written.
+  /// Tensors that join the tag and count against the budget, but stay resident, so that writes are
+  /// fast.
   std::vector<at::Tensor> writable = {};
 };
 
@@ -403,8 +404,8 @@ class TMS_API Offload {
 };
 
 /// Runs `weights`, which are given in about the order of their use, in `budget_bytes` of the
-/// device. Any op can read them, and gives the same result as before. An op that would write to one
-/// throws, and so does asking for its `data_ptr` outside an op.
+/// device. Any op can read or write them, and gives the same result as before. Asking for a
+/// weight's `data_ptr` outside an op throws.
 TMS_API Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
                         const OffloadOptions& options = {});
 

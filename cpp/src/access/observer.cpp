@@ -156,6 +156,7 @@ std::unique_ptr<at::ObserverContext> before_op(const at::RecordFunction& op) {
     }
     if (use) {
       use->loans.take(op.name());
+      CastCollector::observe(op.name(), stack.slice(first));
     }
   } catch (const std::exception& error) {
     own_use().refuse(error);

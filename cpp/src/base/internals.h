@@ -28,8 +28,6 @@ class WeightSet;
 struct OffloadState {
   std::string tag;
   std::weak_ptr<WeightSet> set;
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages = {};
-  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> tensors = {};
 };
 
 struct Offload::State : OffloadState {};
@@ -51,6 +49,11 @@ struct Internals {
   }
 
   static rust::Vec<core::Figure> figures(const Offload& offload);
+
+  /// Null once the offload has ended.
+  static std::shared_ptr<WeightSet> set(const Offload& offload) {
+    return offload.state_ ? offload.state_->set.lock() : nullptr;
+  }
 
   static Offload offload(OffloadState state) {
     Offload offload;

@@ -81,7 +81,7 @@ class BackupReader {
  private:
   [[nodiscard]] bool goes_straight(const Copy& copy) const {
     return copy.target.device() == device_ && copy.target.is_non_overlapping_and_dense() &&
-           are_laid_out_alike(copy);
+           are_laid_out_alike(copy) && !is_offloaded(*storage_of(copy.target));
   }
 
   void stage(const Copy& copy) {
@@ -153,6 +153,9 @@ const char* flaw(const at::Tensor& tensor) {
   if (!tensor.is_cpu() && !tensor.is_cuda()) {
     return "is neither a CPU nor a CUDA tensor";
   }
+  if (c10::StorageImpl* storage = storage_of(tensor); storage != nullptr && is_cast(*storage)) {
+    return "is autocast's copy of an offloaded weight; pass a clone";
+  }
   const bool has_memory = tensor.numel() == 0 || extent_of(tensor).start != 0;
   return has_memory ? nullptr : "has no memory, or its storage has been shrunk";
 }
@@ -176,9 +179,6 @@ std::string obstacle(const Copy& copy) {
     return c10::str("the source has no backup, so pausing tag \"", tag_of(source).value_or(""),
                     "\" discarded it");
   }
-  if (is_offloaded(*storage_of(target))) {
-    return "the target is offloaded, and so is read-only; remove the offload first";
-  }
   if (const std::string tag(paused_tag_of(whole_of(*storage_of(target)))); !tag.empty()) {
     return c10::str("the target's tag \"", tag, "\" is paused; resume it first");
   }
@@ -186,7 +186,8 @@ std::string obstacle(const Copy& copy) {
   if (at::has_internal_overlap(without_repeats(copy).target) == at::MemOverlap::Yes) {
     return "the target is expanded, and so cannot hold different values";
   }
-  if (is_offloaded(*storage_of(source)) || is_in_backup(source)) {
+  if (is_offloaded(*storage_of(source)) || is_offloaded(*storage_of(target)) ||
+      is_in_backup(source)) {
     return "";
   }
   const at::MemOverlapStatus overlap = at::get_overlap_status(source, target);

@@ -8,6 +8,7 @@
 
 #include "access/hold.h"
 #include "copy/copy.h"
+#include "offload/changes.h"
 
 namespace tms {
 namespace {
@@ -135,6 +136,11 @@ void require_paused(const at::Tensor& tensor) {
 }  // namespace
 
 void copy_state(const NamedTensors& source, const NamedTensors& target) {
+  std::vector<at::Tensor> targets;
+  for (const auto& [name, tensor] : target) {
+    targets.push_back(tensor);
+  }
+  const PlannedWrites writes(targets);
   const auto hold = access::hold_named(source, target);
   const Matching matching(source, target);
   const c10::ArrayRef<std::string> problems = matching.problems;
@@ -143,11 +149,15 @@ void copy_state(const NamedTensors& source, const NamedTensors& target) {
       problems.empty(), "tms: nothing was copied, because these do not match:\n  ",
       c10::Join("\n  ", problems.slice(0, listed)),
       listed < problems.size() ? c10::str("\n  and ", problems.size() - listed, " more") : "");
+  for (const Copy& copy : matching.copies) {
+    writes.require(copy.target);
+  }
   run(matching.copies);
   finish(matching.copies);
 }
 
 void read_backup(const at::Tensor& tensor, const at::Tensor& out) {
+  const PlannedWrites writes(out);
   const auto hold = access::hold({tensor, out});
   require_paused(tensor);
   const std::string problem = obstacle({tensor, out});

@@ -1,63 +1,27 @@
 /// Beginning an offload: moving tensors into it, all or none.
 
 #include <algorithm>
-#include <map>
 #include <set>
 
 #include "access/hold.h"
-#include "access/seal.h"
 #include "access/storages.h"
 #include "adopt/adopt.h"
 #include "adopt/tag_allocator.h"
 #include "base/internals.h"
 #include "copy/copy.h"
 #include "cuda/support.h"
-#include "offload/weight.h"
+#include "offload/members.h"
 #include "regions/scopes.h"
 
 namespace tms {
 namespace {
 
-/// A smaller tensor, such as a bias or a norm's scale, costs more to load than to keep.
-constexpr std::size_t kLeastWeight = std::size_t{128} << 10;
-
-/// One storage, and the given tensors that are views of it.
-struct Member {
-  c10::Storage storage;
-  std::vector<at::Tensor> tensors;
-  bool is_weight;
-  /// The new memory of a member that is not a weight.
-  c10::DataPtr memory = {};
-
-  [[nodiscard]] c10::StorageImpl& impl() const { return *storage.unsafeGetStorageImpl(); }
-};
-
-std::vector<Member> members_of(c10::ArrayRef<at::Tensor> weights,
-                               c10::ArrayRef<at::Tensor> writable) {
-  std::vector<Member> members;
-  std::map<const c10::StorageImpl*, std::size_t> indices;
-  for (const auto& [tensors, is_weight] : {std::pair(weights, true), std::pair(writable, false)}) {
-    for (const at::Tensor& tensor : tensors) {
-      TORCH_CHECK_VALUE(flaw(tensor) == nullptr, "tms: cannot offload a tensor that ",
-                        flaw(tensor));
-      const c10::Storage& storage = tensor.storage();
-      const auto [entry, is_new] =
-          indices.try_emplace(storage.unsafeGetStorageImpl(), members.size());
-      Member& member =
-          is_new ? members.emplace_back(Member{storage, {}, true}) : members[entry->second];
-      member.tensors.push_back(tensor);
-      member.is_weight &= is_weight;
-    }
-  }
+std::size_t largest_weight(const std::vector<Member>& members) {
   std::size_t largest = 0;
   for (const Member& member : members) {
     largest = std::max(largest, member.is_weight ? member.storage.nbytes() : 0);
   }
-  TORCH_CHECK_VALUE(largest > 0, "tms: there are no weights to offload");
-  for (Member& member : members) {
-    member.is_weight &= member.storage.nbytes() >= std::min(largest, kLeastWeight);
-  }
-  return members;
+  return largest;
 }
 
 c10::Device choose_device(std::optional<c10::Device> device, const std::vector<Member>& members) {
@@ -101,16 +65,9 @@ void require_movable(const Member& member, c10::Device device) {
 
 rust::Box<core::Offload> write_image(const std::vector<Member>& members, const std::string& tag,
                                      core::OffloadTerms terms) {
-  std::vector<core::Source> sources;
-  std::set<c10::DeviceIndex> gpus;
+  const std::vector<core::Source> sources = sources_of(members);
   for (const Member& member : members) {
-    const c10::Device device = member.storage.device();
-    if (device.is_cuda() && gpus.insert(device.index()).second) {
-      cuda::synchronize(device.index());
-    }
-    if (member.is_weight) {
-      sources.push_back({start_of(member.impl()), member.storage.nbytes(), index_of(device)});
-    } else {
+    if (!member.is_weight) {
       terms.companions.push_back(member.storage.nbytes());
     }
   }
@@ -141,27 +98,20 @@ void move_to(Member& member, c10::Device device) {
 }
 
 /// Nothing in here can fail.
-OffloadState commit(std::vector<Member>& members, const std::shared_ptr<WeightSet>& set) {
-  OffloadState state{set->tag, set};
+void commit(std::vector<Member>& members, const std::shared_ptr<WeightSet>& set) {
   std::size_t index = 0;
   for (Member& member : members) {
     if (member.is_weight || member.storage.device() != set->device) {
       move_to(member, set->device);
     }
-    if (!member.is_weight) {
+    if (member.is_weight) {
+      make_weight(member, set, index++);
+    } else {
       member.storage.set_data_ptr_noswap(std::move(member.memory));
       access::note_storage(member.impl());
-      continue;
-    }
-    attach(member.impl(), {set, index, checked([&] { return set->core->home(index); })});
-    ++index;
-    state.storages.push_back(member.storage.getWeakStorageImpl());
-    for (const at::Tensor& tensor : member.tensors) {
-      access::set_marked(*tensor.unsafeGetTensorImpl(), true);
-      state.tensors.emplace_back(tensor.getIntrusivePtr());
+      set->companions.add(member.shared());
     }
   }
-  return state;
 }
 
 void warn_of_survivors(const std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>>& originals) {
@@ -185,6 +135,9 @@ Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
                 const OffloadOptions& options) {
   TORCH_CHECK_VALUE(budget_bytes >= 0, "tms: a budget cannot be negative");
   std::vector<Member> members = members_of(weights, options.writable);
+  const std::size_t largest = largest_weight(members);
+  TORCH_CHECK_VALUE(largest > 0, "tms: there are no weights to offload");
+  exclude_small_weights(members, std::min(largest, kLeastWeight));
   const c10::Device device = choose_device(options.device, members);
   const std::string tag = options.tag ? *options.tag : choose_tag(members);
   std::vector<at::Tensor> all = weights.vec();
@@ -211,7 +164,7 @@ Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
   if (originals.empty()) {
     load();
   }
-  Offload handle = Internals::offload(commit(members, set));
+  commit(members, set);
   members.clear();
   hold.reset();
   warn_of_survivors(originals);
@@ -229,7 +182,7 @@ Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
         c10::str("the weights are offloaded, and their first use will try again to load them: ",
                  error.what_without_backtrace())));
   }
-  return handle;
+  return Internals::offload({tag, set});
 }
 
 }  // namespace tms

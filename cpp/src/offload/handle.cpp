@@ -2,47 +2,18 @@
 
 #include "access/hold.h"
 #include "access/seal.h"
-#include "adopt/adopt.h"
 #include "base/internals.h"
 #include "cuda/support.h"
 #include "inspection/inspection.h"
-#include "offload/weight.h"
+#include "offload/members.h"
 
 namespace tms {
 namespace {
 
-std::shared_ptr<WeightSet> set_of(const OffloadState* state) {
-  std::shared_ptr<WeightSet> set = state != nullptr ? state->set.lock() : nullptr;
+std::shared_ptr<WeightSet> set_of(const Offload& offload) {
+  std::shared_ptr<WeightSet> set = Internals::set(offload);
   TORCH_CHECK(set, "tms: the offload has been removed, or its weights have been deleted");
   return set;
-}
-
-/// An ordinary copy of an offloaded storage's contents.
-c10::DataPtr read_whole(c10::StorageImpl& storage, const WeightSet& set) {
-  const at::Tensor copy = empty_in_tag(set.tag, set.device, storage.nbytes());
-  const core::Copy read{home_of(storage), address(copy.mutable_data_ptr()), storage.nbytes()};
-  const std::size_t stream = set.device.is_cuda() ? cuda::uncaptured_stream(set.device.index()) : 0;
-  checked([&] { core::read({&read, 1}, index_of(set.device), stream); });
-  return copy.storage().set_data_ptr({nullptr, set.device});
-}
-
-/// Reads every weight that still exists before it changes any.
-void make_whole(const OffloadState& state, const WeightSet& set) {
-  std::vector<std::pair<c10::intrusive_ptr<c10::StorageImpl>, c10::DataPtr>> copies;
-  for (const auto& known : state.storages) {
-    if (const auto storage = known.lock()) {
-      copies.emplace_back(storage, read_whole(*storage, set));
-    }
-  }
-  checked([&] { core::finish_reads(index_of(set.device)); });
-  for (auto& [storage, memory] : copies) {
-    detach(*storage, std::move(memory));
-  }
-  for (const auto& known : state.tensors) {
-    if (const auto tensor = known.lock()) {
-      access::set_marked(*tensor, false);
-    }
-  }
 }
 
 }  // namespace
@@ -53,7 +24,7 @@ const std::string& Offload::tag() const {
 }
 
 rust::Vec<core::Figure> Internals::figures(const Offload& offload) {
-  return checked([set = set_of(offload.state_.get())] { return set->core->stats(); });
+  return checked([set = set_of(offload)] { return set->core->stats(); });
 }
 
 OffloadStats Offload::stats() const {
@@ -73,14 +44,14 @@ OffloadStats Offload::stats() const {
 
 void Offload::resize(std::int64_t budget_bytes) const {
   TORCH_CHECK_VALUE(budget_bytes >= 0, "tms: a budget cannot be negative");
-  const std::shared_ptr<WeightSet> set = set_of(state_.get());
+  const std::shared_ptr<WeightSet> set = set_of(*this);
   const auto no_ops = set->lock();
   cuda::before_switch();
   checked([&] { set->core->resize(budget_bytes); });
 }
 
 void Offload::remove() const {
-  const std::shared_ptr<WeightSet> set = state_ ? state_->set.lock() : nullptr;
+  const std::shared_ptr<WeightSet> set = Internals::set(*this);
   if (!set) {
     return;
   }
@@ -90,11 +61,14 @@ void Offload::remove() const {
   cuda::before_switch();
   checked([&] { set->core->unload(); });
   try {
-    make_whole(*state_, *set);
+    make_ordinary(set->weights.alive(), *set);
   } catch (const c10::Error&) {
     empty_cache();
     resize(budget);
     throw;
+  }
+  for (const auto& tensor : set->marked.alive()) {
+    access::set_marked(*tensor, false);
   }
 }
 

@@ -4,7 +4,10 @@
 
 #include <algorithm>
 
+#include "access/hold.h"
 #include "access/seal.h"
+#include "adopt/adopt.h"
+#include "adopt/tag_allocator.h"
 #include "base/python.h"
 #include "cuda/support.h"
 
@@ -27,10 +30,10 @@ void Loans::add(c10::StorageImpl& storage, access::Access access) {
 void Loans::take(std::string_view op) {
   lock_sets();
   for (const Borrowed& weight : weights_) {
-    TORCH_CHECK(!weight.is_written, "tms: ", op,
+    const Weight& own = *Weight::of(weight.impl());
+    TORCH_CHECK(!weight.is_written || !own.stream || own.is_writable, "tms: ", op,
                 " would write to a weight that is offloaded in tag \"", weight.set->tag,
-                "\", and such weights are read-only. To change them, remove the offload first. To "
-                "train some parameters, freeze the others before you offload");
+                "\", inside an op whose schema says that it only reads the weight");
     TORCH_CHECK(op.find("c10d") >= op.find("::"), "tms: ", op,
                 " would go on using a weight that is offloaded in tag \"", weight.set->tag,
                 "\" after it returns. Give it a clone");
@@ -38,6 +41,9 @@ void Loans::take(std::string_view op) {
   for (Loan& loan : loans_) {
     // A loan may wait for a resume, which may be queued behind a call that needs the GIL.
     python::without_gil([&] { open(loan); });
+  }
+  if (!loans_.empty() && CastCollector::is_needed(op, loans_.front().set->device)) {
+    casts_.emplace();
   }
   // Autocast would keep a converted copy of each weight until its scope ends.
   did_autocast_cache_ = at::autocast::is_autocast_cache_enabled();
@@ -53,10 +59,14 @@ void Loans::refuse(const std::string& message) {
 }
 
 Loans::~Loans() {
+  casts_.reset();
   if (did_autocast_cache_) {
     at::autocast::set_autocast_cache_enabled(*did_autocast_cache_);
   }
   for (const Borrowed& borrowed : weights_) {
+    if (borrowed.is_opened && borrowed.is_written && !is_refused_) {
+      python::without_gil([&] { store(borrowed); });
+    }
     const Weight* weight = Weight::of(borrowed.impl());
     if (weight != nullptr && is_refused_) {
       access::seal(borrowed.impl(), borrowed.set->sealed_message());
@@ -94,31 +104,82 @@ void Loans::lock_sets() {
   weights_.erase(std::remove_if(weights_.begin(), weights_.end(), is_whole), weights_.end());
 }
 
+/// A cast that is written to can no longer be made again, so it keeps its memory.
+void Loans::open_cast(Borrowed& borrowed, const Loan& loan) {
+  c10::DataPtr memory = repeat(*Weight::of(borrowed.impl())->cast);
+  if (borrowed.is_written) {
+    detach(borrowed.impl(), std::move(memory));
+    return;
+  }
+  point(borrowed.impl(), address(memory.get()), loan.stream);
+  borrowed.memory = std::move(memory);
+  borrowed.is_opened = true;
+}
+
 void Loans::open(Loan& loan) {
   if (loan.set->device.is_cuda()) {
     loan.stream = cuda::handle_of(cuda::current_stream(loan.set->device.index()));
   }
   c10::SmallVector<Borrowed*, 4> wanted;
   c10::SmallVector<std::size_t, 4> indices;
+  bool begins_write = false;
   for (Borrowed& borrowed : weights_) {
+    if (borrowed.set != loan.set) {
+      continue;
+    }
     // An op that is made of other ops has opened its weights already, but only for its own stream.
-    if (const Weight* weight = Weight::of(borrowed.impl());
-        borrowed.set == loan.set && weight->stream != loan.stream) {
+    if (const Weight& weight = *Weight::of(borrowed.impl()); weight.cast) {
+      if (!weight.stream) {
+        open_cast(borrowed, loan);
+      }
+    } else if (weight.stream != loan.stream) {
       wanted.push_back(&borrowed);
-      indices.push_back(weight->index);
+      indices.push_back(weight.index);
+      begins_write |= borrowed.is_written && !weight.stream;
     }
   }
   if (wanted.empty()) {
     return;
   }
-  const rust::Vec<std::size_t> addresses = checked(
-      [&] { return loan.set->core->acquire({indices.data(), indices.size()}, loan.stream); });
+  const rust::Slice<const std::size_t> all(indices.data(), indices.size());
+  if (begins_write) {
+    loan.hold = access::hold({}, {loan.set->tag});
+    checked([&] { loan.set->core->prepare_write(all); });
+  }
+  const auto addresses = checked([&] { return loan.set->core->acquire(all, loan.stream); });
   loan.acquired = wanted.size();
   for (std::size_t index = 0; index < wanted.size(); ++index) {
-    if (!Weight::of(wanted[index]->impl())->stream) {
+    if (Weight& weight = *Weight::of(wanted[index]->impl()); !weight.stream) {
       point(wanted[index]->impl(), addresses[index], loan.stream);
+      weight.is_writable = wanted[index]->is_written;
       wanted[index]->is_opened = true;
     }
+  }
+}
+
+/// Torch ignores an error at the end of an op. So a weight that cannot be stored leaves the
+/// offload.
+void Loans::store(const Borrowed& borrowed) {
+  c10::StorageImpl& storage = borrowed.impl();
+  const WeightSet& set = *borrowed.set;
+  Weight& weight = *Weight::of(storage);
+  ++weight.writes;
+  try {
+    set.core->store(weight.index, raw_address(storage));
+  } catch (const rust::Error& error) {
+    std::string outcome = "The weight stays whole, beyond the budget";
+    try {
+      const at::Tensor copy = empty_in_tag(set.tag, set.device, storage.nbytes());
+      allocator_for(set.device.type())
+          .copy_data(copy.mutable_data_ptr(), storage.data(), storage.nbytes());
+      if (set.device.is_cuda()) {
+        cuda::synchronize(set.device.index());
+      }
+      detach(storage, copy.storage().set_data_ptr({nullptr, set.device}));
+    } catch (const c10::Error&) {
+      outcome = "The device has no room for the weight either, so it is lost";
+    }
+    core::warn_of_misuse(c10::str(error.what(), ". ", outcome));
   }
 }
 

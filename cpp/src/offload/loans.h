@@ -1,13 +1,13 @@
 /// Lending offloaded weights to one op.
 ///
 /// The op keeps its own arguments. So what autograd saves is the weight itself, which is lent again
-/// when the backward pass reads it.
+/// when the backward pass reads it. What an op writes to a weight is stored when the op returns.
 #pragma once
 
 #include <c10/util/SmallVector.h>
 
 #include "access/arguments.h"
-#include "offload/weight.h"
+#include "offload/casts.h"
 
 namespace tms {
 
@@ -32,6 +32,8 @@ class Loans : Scoped {
     bool is_written;
     /// This op has opened it, rather than an op that this one is a part of.
     bool is_opened = false;
+    /// The contents of a cast.
+    c10::DataPtr memory = {};
 
     [[nodiscard]] c10::StorageImpl& impl() const { return *storage.unsafeGetStorageImpl(); }
   };
@@ -41,13 +43,18 @@ class Loans : Scoped {
     std::unique_lock<std::recursive_mutex> lock;
     std::size_t stream = 0;
     std::size_t acquired = 0;
+    /// No pause may come between a write and its storing.
+    std::optional<rust::Box<core::Hold>> hold = std::nullopt;
   };
 
   void lock_sets();
+  static void open_cast(Borrowed& borrowed, const Loan& loan);
   void open(Loan& loan);
+  static void store(const Borrowed& borrowed);
 
   c10::SmallVector<Borrowed, 2> weights_;
   c10::SmallVector<Loan, 1> loans_;
+  std::optional<CastCollector> casts_;
   std::optional<bool> did_autocast_cache_;
   bool is_refused_ = false;
 };

@@ -4,6 +4,7 @@
 
 #include "access/seal.h"
 #include "access/storages.h"
+#include "adopt/tag_allocator.h"
 #include "base/python.h"
 #include "base/storage.h"
 
@@ -44,7 +45,12 @@ std::string WeightSet::sealed_message() const {
       "reads it as a custom op. It cannot be shared with another process");
 }
 
-void Weight::destroy(void* weight) { delete static_cast<Weight*>(weight); }
+void Weight::destroy(void* weight) {
+  const std::unique_ptr<Weight> own(static_cast<Weight*>(weight));
+  if (!own->cast) {
+    own->set->core->forget(own->index);
+  }
+}
 
 std::shared_ptr<WeightSet> set_of(c10::StorageImpl& storage) {
   const std::scoped_lock lock(access::mutex());
@@ -58,11 +64,18 @@ std::size_t home_of(c10::StorageImpl& storage) {
   return weight != nullptr ? weight->home : 0;
 }
 
+bool is_cast(c10::StorageImpl& storage) {
+  const std::scoped_lock lock(access::mutex());
+  const Weight* weight = Weight::of(storage);
+  return weight != nullptr && weight->cast;
+}
+
 void attach(c10::StorageImpl& storage, Weight weight) {
   const std::string message = weight.set->sealed_message();
   void* home = pointer(weight.home);
   storage.set_data_ptr_noswap(
       {home, new Weight(std::move(weight)), &Weight::destroy, storage.device()});
+  storage.set_allocator(&allocator_for(storage.device_type()));
   storage.set_resizable(false);
   access::seal(storage, message);
 }

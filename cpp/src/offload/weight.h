@@ -7,14 +7,47 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <memory>
 #include <mutex>
+#include <set>
 
 #include "access/methods.h"
 #include "access/observer.h"
 #include "base/bridge.h"
 
 namespace tms {
+
+/// Objects that may die at any time.
+template <typename Strong>
+class WeakList {
+ public:
+  void add(const Strong& object) {
+    if (all_.size() == all_.capacity()) {
+      const auto is_dead = [](const Weak& weak) { return weak.expired(); };
+      all_.erase(std::remove_if(all_.begin(), all_.end(), is_dead), all_.end());
+      all_.reserve(2 * all_.size());
+    }
+    all_.emplace_back(object);
+  }
+
+  /// Each object comes once.
+  [[nodiscard]] std::set<Strong> alive() const {
+    std::set<Strong> objects;
+    for (const Weak& weak : all_) {
+      if (Strong object = weak.lock()) {
+        objects.insert(std::move(object));
+      }
+    }
+    return objects;
+  }
+
+ private:
+  using Weak = decltype(c10::weak_intrusive_ptr(std::declval<Strong>()));
+  std::vector<Weak> all_;
+};
+
+using SharedStorage = c10::intrusive_ptr<c10::StorageImpl>;
 
 /// What the weights of one offload share. It ends with the last of them.
 class WeightSet : Scoped {
@@ -31,12 +64,26 @@ class WeightSet : Scoped {
   rust::Box<core::Offload> core;
   std::string tag;
   c10::Device device;
-  /// Held for the length of an op.
+  /// Held for the length of an op, and while the lists below are used.
   std::recursive_mutex mutex;
+  /// The storages that have been weights of the set, and the tensors that were marked for them.
+  WeakList<SharedStorage> weights;
+  WeakList<c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> marked;
+  /// The storages that have been given ordinary memory within the budget.
+  WeakList<SharedStorage> companions;
 
  private:
   access::InputDemand demand_;
   std::optional<access::MethodHooks> hooks_;
+};
+
+/// How to make again a copy that autocast has made of a weight.
+struct Cast {
+  at::Tensor source;
+  c10::ScalarType dtype;
+  std::vector<std::int64_t> strides;
+  /// The source's count of writes when the copy was made.
+  std::size_t writes;
 };
 
 /// The context of an offloaded storage's `DataPtr`.
@@ -44,8 +91,12 @@ struct Weight {
   std::shared_ptr<WeightSet> set;
   std::size_t index;
   std::size_t home;
-  /// While the storage is open: the stream that its op runs on.
+  /// The storage of a cast has no contents in the image. Its `index` and `home` are its source's.
+  std::optional<Cast> cast = std::nullopt;
+  std::size_t writes = 0;
+  /// While the storage is open: the stream that its op runs on, and whether that op may write.
   std::optional<std::size_t> stream = std::nullopt;
+  bool is_writable = false;
 
   /// Null if the storage is not offloaded. Another thread may remove the offload at any time, so
   /// the result may be used only under the lock of the set that `set_of` gave.
@@ -58,11 +109,12 @@ struct Weight {
 
 inline bool is_offloaded(c10::StorageImpl& storage) { return Weight::of(storage) != nullptr; }
 
-/// These give null and 0 if the storage is not offloaded.
+/// These give null, 0 and false if the storage is not offloaded.
 std::shared_ptr<WeightSet> set_of(c10::StorageImpl& storage);
 std::size_t home_of(c10::StorageImpl& storage);
+bool is_cast(c10::StorageImpl& storage);
 
-/// Makes a new `storage` the sealed storage of `weight`.
+/// Makes `storage` the sealed storage of `weight`, and frees the memory that it had.
 void attach(c10::StorageImpl& storage, Weight weight);
 
 /// Makes an offloaded storage an ordinary one, with `memory`. The caller has its set's lock.

@@ -1,5 +1,5 @@
 #include "base/internals.h"
-#include "offload/weight.h"
+#include "offload/changes.h"
 #include "ops/define.h"
 #include "regions/scopes.h"
 
@@ -32,7 +32,27 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
 
   define(library, "_is_offloaded(Storage storage) -> bool",
          [](const c10::Storage& storage) { return is_offloaded(*storage.unsafeGetStorageImpl()); });
-  take_views_as_they_are(library, "offload");
+  define(library,
+         "_offload_add" + self + ", Tensor[] weights, Tensor[] writable) -> ((Tensor, str)[])",
+         [](const HeldOffload& held, at::TensorList weights, at::TensorList writable) {
+           const std::shared_ptr<WeightSet> set = Internals::set(held->handle);
+           return set ? add_members(set, weights, writable) : Excluded();
+         });
+  define(library, "_offload_make_room" + self + ", int[] weights, int[] writable) -> ()",
+         [](const HeldOffload& held, c10::IntArrayRef weights, c10::IntArrayRef writable) {
+           if (const std::shared_ptr<WeightSet> set = Internals::set(held->handle)) {
+             make_room(*set, {weights.begin(), weights.end()}, {writable.begin(), writable.end()});
+           }
+         });
+  define(library, "_require_writable(Tensor[] tensors) -> ()", [](at::TensorList tensors) {
+    const PlannedWrites writes(tensors);
+    for (const at::Tensor& tensor : tensors) {
+      writes.require(tensor);
+    }
+  });
+  for (const char* op : {"offload", "_offload_add", "_require_writable"}) {
+    take_views_as_they_are(library, op);
+  }
 }
 
 }  // namespace tms::ops

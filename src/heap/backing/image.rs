@@ -1,14 +1,14 @@
 //! The backing of an offload's heap.
 //!
 //! Its one block is the offload's working set, which pauses and resumes like any block but is never
-//! saved. The weights' own addresses, their *homes*, lie in a range that has no pages.
+//! saved. The weights' own addresses, their *homes*, lie in ranges that have no pages.
 
 use std::sync::Arc;
 
 use super::Backing;
 use crate::base::error::Result;
 use crate::base::span_set::SpanSet;
-use crate::base::units::Bytes;
+use crate::base::units::{Address, Bytes, Span};
 use crate::heap::{Checkout, Heap, HeapState, Outgoing};
 use crate::pages::directory::AddressRange;
 use crate::store::Holdings;
@@ -17,7 +17,13 @@ use crate::transfer::{self, Needs, Options, WorkingSet};
 pub(crate) struct Offloaded {
     pub working_set: Option<Arc<WorkingSet>>,
     pub image: Arc<transfer::Image>,
-    pub _homes: AddressRange<Heap>,
+    homes: Vec<AddressRange<Heap>>,
+}
+
+impl Offloaded {
+    pub fn new(image: Arc<transfer::Image>) -> Self {
+        Self { working_set: None, image, homes: Vec::new() }
+    }
 }
 
 pub(super) struct Image;
@@ -43,8 +49,14 @@ impl Backing for Image {
 }
 
 impl Heap {
-    pub fn claim_homes(&self, len: Bytes) -> Result<AddressRange<Self>> {
-        self.all.directory.claim(&self.this, &self.device, len)
+    /// Reserves at least `len` bytes of addresses, for as long as the heap has its image.
+    pub fn claim_homes(&self, len: Bytes) -> Result<Span> {
+        let range = self.all.directory.claim(&self.this, &self.device, len)?;
+        let span = range.span();
+        if let Some(offloaded) = &mut self.lock().offloaded {
+            offloaded.homes.push(range);
+        }
+        Ok(span)
     }
 }
 
@@ -53,12 +65,17 @@ impl HeapState {
         self.offloaded.as_ref().map(|offloaded| &offloaded.image)
     }
 
+    pub(in crate::heap) fn is_home(&self, address: Address) -> bool {
+        let mut ranges = self.offloaded.iter().flat_map(|offloaded| &offloaded.homes);
+        ranges.any(|range| range.span().contains(address))
+    }
+
     pub(in crate::heap) fn working_set(&self) -> Option<Arc<WorkingSet>> {
         self.offloaded.as_ref()?.working_set.clone()
     }
 
     /// What the heap's backup or image holds.
     pub(in crate::heap) fn holdings(&self) -> Holdings {
-        self.image().map_or_else(|| self.backup.holdings(), |image| image.backup.holdings())
+        self.image().map_or_else(|| self.backup.holdings(), |image| image.holdings())
     }
 }

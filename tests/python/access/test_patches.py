@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import sys
 import threading
 
 import pytest
@@ -23,9 +24,11 @@ WIDTH = 256
 def snapshot():
     """Everything that tms ever patches, with the C functions behind two hooked methods."""
     owners = torch.Tensor, torch.UntypedStorage, torch.cuda.CUDAGraph, threading.Thread
+    owners += nn.Module, nn.Parameter
     found = [dict(vars(owner)) for owner in (*owners, fake_tensor.FakeTensorConverter)]
     hooks = vars(torch.nn.modules.module)
     found += [dict(table) for name, table in hooks.items() if name.endswith("_registration_hooks")]
+    found += [dict(sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks)]
     get_function = ctypes.pythonapi.PyCFunction_GetFunction
     get_function.restype, get_function.argtypes = ctypes.c_void_p, [ctypes.py_object]
     found += [get_function(torch.empty(0).data_ptr), get_function(torch._C._to_dlpack)]

@@ -85,7 +85,7 @@ def test_lora_trains_on_an_offloaded_base(checkpoints, compute):
         if checkpoints:
             each.gradient_checkpointing_enable({"use_reentrant": False})
         optimizer = torch.optim.SGD(
-            [weight for weight in each.train().parameters() if weight.requires_grad]
+            [weight for weight in each.train().parameters() if weight.requires_grad], lr=1e-4
         )
         for _ in range(3):
             loss = each(tokens(compute), labels=tokens(compute)).loss
@@ -214,8 +214,6 @@ def test_resize_and_remove_keep_the_answer(compute):
         assert torch.equal(answer(model), answer(twin))
         assert tms.stats(handle.tag)["resident_bytes"] == handle.stats()["device_bytes"] <= budget
     assert [weight.data_ptr() for weight in model.parameters()] == addresses
-    with pytest.raises(RuntimeError, match=r'nothing was loaded, because "model\.embed_tokens'):
-        model.load_state_dict({name: tensor + 1 for name, tensor in twin.state_dict().items()})
     handle.remove()
     assert torch.equal(answer(model), answer(twin))
     assert model.lm_head.weight is model.model.embed_tokens.weight

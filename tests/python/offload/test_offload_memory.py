@@ -3,6 +3,8 @@
 import ctypes
 import io
 import re
+import resource
+import signal
 import threading
 import time
 
@@ -113,24 +115,66 @@ def test_a_pickle_keeps_devices_and_ties(device):
     assert all(tensor.device.type == device and same(tensor, sources[1]) for tensor in loaded)
 
 
-def test_every_write_is_refused(device):
-    sources, tensors, handle = offloaded(device)
-    tensor, other = tensors[1], noise(2 * MIB).to(device)
-    for budget in BUDGET, 64 * MIB:
+WRITES = [
+    lambda tensors, other: tensors[1].zero_(),
+    lambda tensors, other: tensors[2].__setitem__(0, 1),
+    lambda tensors, other: torch.add(other, 1, out=tensors[3]),
+    lambda tensors, other: torch._foreach_add_([other.clone(), *tensors[5:8]], 3),
+    lambda tensors, other: tensors[9].add_(tensors[10]),
+    lambda tensors, other: tensors[4].mul_(2),
+]
+
+
+def test_every_kind_of_write_lasts(compute):
+    sources, tensors, handle = offloaded(compute)
+    other, addresses = noise(2 * MIB), [tensor.data_ptr() for tensor in tensors]
+    for budget in 2 * BUDGET, 64 * MIB:
         handle.resize(budget)
-        for write in [
-            tensor.zero_,
-            lambda: tensor.data[:4].copy_(other[:4]),
-            lambda: tensor.__setitem__(0, 1),
-            lambda: torch.add(other, 1, out=tensor),
-            lambda: torch._foreach_zero_([other, tensor]),
-            lambda: torch.batch_norm(
-                other.expand(2, -1), None, None, tensor, tensor, True, 1, 1, False
-            ),
-            lambda: tms.copy_state(other, tensor),
-        ]:
-            with pytest.raises((RuntimeError, ValueError), match="read-only"):
-                write()
+        for write in WRITES:
+            write(sources, other)
+            write(tensors, other.to(compute))
+            assert all_same(tensors, sources)
+    assert all_same(map(tms.read_backup, tensors), sources)
+    assert [tensor.data_ptr() for tensor in tensors] == addresses
+
+
+@pytest.mark.parametrize("backup", ["auto", "disk"])
+def test_a_copy_into_weights_lasts_through_a_pause(device, backup):
+    sources, tensors, handle = offloaded(device, backup=backup)
+    views, budget = [tensor.detach() for tensor in tensors], 18 * MIB
+    handle.resize(budget)
+    sources = [weights(MIB) if index % 4 == 0 else noise(2 * MIB) for index in range(12)]
+    tms.copy_state(sources, tensors)
+    tensors[1].data[5:9].copy_(sources[1][5:9].copy_(noise(4)))
+    tms.pause(handle.tag)
+    with pytest.raises(RuntimeError, match="the tag is paused; resume it first"):
+        tensors[1].copy_(noise(2 * MIB))
+    tms.resume(handle.tag)
+    assert all_same(views * 2, sources * 2)
+    assert tms.stats(handle.tag)["peak_resident_bytes"] <= budget
+
+
+def test_a_write_that_cannot_be_stored_is_kept_whole():
+    sources, tensors, handle = offloaded("cpu")
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+    for each in tensors, sources:
+        each[1].add_(1)
+    with pytest.warns(UserWarning, match="store a weight.*stays whole, beyond the budget"):
+        tms.stats()
+    assert all_same(tensors, sources)
+    assert tms.tag_of(tensors[1]) == handle.tag
+
+
+def test_an_op_that_hides_its_write_is_refused():
+    sources, tensors, _ = offloaded("cpu")
+
+    @torch.library.custom_op("test::hidden_write", mutates_args=())
+    def hidden_write(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.zero_().clone()
+
+    with pytest.raises(RuntimeError, match="whose schema says that it only reads"):
+        hidden_write(tensors[1])
     assert all_same(tensors, sources)
 
 
@@ -216,6 +260,7 @@ def captured(tensors):
 
 def test_graphs_and_eager_ops_take_turns():
     sources, tensors, handle = offloaded("cuda")
+    handle.resize(16 * MIB)
     assert all_same(tensors * 2, sources * 2)
     (forward, outputs), (backward, reversed_outputs) = captured(tensors), captured(tensors[::-1])
     for index in 0, 5, 11:
@@ -228,7 +273,7 @@ def test_graphs_and_eager_ops_take_turns():
         tms.resume(handle.tag)
     assert all_same(outputs + reversed_outputs, sources + sources[::-1])
 
-    for call in handle.remove, lambda: handle.resize(2 * BUDGET):
+    for call in handle.remove, lambda: handle.resize(2 * BUDGET), lambda: tensors[1].copy_(eager):
         with pytest.raises(RuntimeError, match="a CUDA graph depends on its memory"):
             call()
     del forward, backward

@@ -203,3 +203,31 @@ def test_a_process_that_crashes_leaves_its_trace(tmp_path):
     execute(sys.executable, "-c", script, status=-9, cuda=False)
     replay = sys.executable, "-m", "tms", "replay", "--partial", tmp_path / "trace"
     assert "peak live 12.0 KiB" in execute(*replay, cuda=False)
+
+
+SIZES = {
+    "8GB": 8 * 10**9,
+    "8GiB": 8 << 30,
+    " 1.1 gb\n": 1_100_000_000,
+    "512\u00a0MiB": 512 << 20,
+    "512Mi": 512 << 20,
+    ".5TB": 5 * 10**11,
+    "64000kB": 64 * 10**6,
+    "4e9": 4 * 10**9,
+    "67108864 B": 64 << 20,
+}
+NOT_SIZES = {
+    "8G": "could mean a power of 1,000 or of 1,024",
+    "8Gb": "could mean bits or bytes",
+    **dict.fromkeys(["", "GB", "1,5GB", "-1GB", "50%", "8GB 2", "9" * 10**6], "is not a size"),
+}
+
+
+def test_a_size_may_be_text():
+    handle = tms.offload(_kept := [noise(MIB)], "64MiB", device="cpu")
+    for text, nbytes in SIZES.items():
+        handle.resize(text)
+        assert handle.stats()["budget_bytes"] == nbytes
+    for text, cause in NOT_SIZES.items():
+        with pytest.raises(ValueError, match=cause):
+            handle.resize(text)

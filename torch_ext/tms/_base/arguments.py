@@ -3,13 +3,16 @@
 import math
 import numbers
 import operator
+import re
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Literal, SupportsIndex, TypeAlias, cast
 
 import torch
 
 Backup: TypeAlias = Literal["auto", "host", "disk", "mapped"] | None
 Device: TypeAlias = torch.device | str | int | None
+Size: TypeAlias = float | str
 Tags: TypeAlias = str | Iterable[str]
 
 
@@ -41,8 +44,28 @@ def tag_names(*arguments: Tags) -> list[str]:
     return list(dict.fromkeys(map(tag_name, names)))
 
 
-def size(nbytes: SupportsIndex | float) -> int:
-    """A number of bytes, which may be written as `4e9`."""
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)(e\+?\d{1,2})?\s*(?:([kmgt])(i?))?(b?)\s*", re.IGNORECASE)
+
+
+def _bytes_in(text: str) -> float:
+    match = _SIZE.fullmatch(text) if len(text) < 100 else None
+    if not match:
+        raise ValueError(f'tms: {text[:100]!r} is not a size such as "8GB" or "1.5GiB"')
+    digits, exponent, prefix, is_binary, unit = match.groups("")
+    if prefix and not is_binary and (not unit or (prefix + unit).istitle()):
+        other = "bits or bytes" if unit else "a power of 1,000 or of 1,024"
+        raise ValueError(
+            f"tms: the unit of {text!r} could mean {other}. "
+            f'Write "{prefix.upper()}B" or "{prefix.upper()}iB"'
+        )
+    power = " kmgt".index(prefix.lower() or " ")
+    return float(Decimal(digits + exponent) * (1024 if is_binary else 1000) ** power)
+
+
+def size(nbytes: SupportsIndex | Size) -> int:
+    """A number of bytes, which may be written as `4e9`, `"4GB"` or `"4GiB"`."""
+    if isinstance(nbytes, str):
+        nbytes = _bytes_in(nbytes)
     if isinstance(nbytes, SupportsIndex):
         nbytes = operator.index(nbytes)
     elif not isinstance(nbytes, numbers.Real):

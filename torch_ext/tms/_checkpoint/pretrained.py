@@ -14,7 +14,7 @@ import torch
 
 from .._access.replay import check_replays
 from .._adopt import adopted
-from .._base.arguments import Device, device_of, size, tag_name
+from .._base.arguments import Device, Size, device_of, size, tag_name
 from .._base.library import ops
 from .._base.logs import logged
 from .._base.tensors import Search
@@ -39,7 +39,7 @@ def from_pretrained(
     tag: str | None = None,
     device: Device = None,
     paused: bool = False,
-    budget_bytes: float | None = None,
+    budget_bytes: Size | None = None,
     **kwargs: Any,
 ) -> Any:
     """What `cls.from_pretrained(name_or_path, **kwargs)` gives, on `device` and in `tag`.

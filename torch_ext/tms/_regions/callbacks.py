@@ -11,7 +11,7 @@ from typing import Generic, Literal, TypeVar
 
 import torch
 
-from .._base.arguments import size, tag_name
+from .._base.arguments import Size, size, tag_name
 from .._base.library import ops
 from .._base.logs import logged, logger
 from .regions import outside
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 @logged
-def set_limit(tag: str, nbytes: float | None) -> None:
+def set_limit(tag: str, nbytes: Size | None) -> None:
     """An allocation that would take the tag's live bytes over `nbytes` runs out of memory.
 
     `None` lifts the limit. tms warns if the tag is not known yet. Torch's

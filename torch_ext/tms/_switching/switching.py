@@ -16,7 +16,7 @@ from .._access import replay
 from .._access.methods import storage_of, tags_with_addresses
 from .._adopt import adopted, exports
 from .._adopt.adopt import move
-from .._base.arguments import Tags, size, tag_names
+from .._base.arguments import Size, Tags, size, tag_names
 from .._base.library import ops, unseen
 from .._base.logs import forward_log, logged, warn
 from .._base.tensors import Tensors, plain_tensors
@@ -88,7 +88,7 @@ def _pause_first_if_strayed(leaving: list[str], arriving: list[str]) -> Report:
     return Report(*ops.pause_tags(leaving)) + _pause_strays(strays, adoptions)
 
 
-def pause(*tags: Tags, nbytes: float | None = None) -> Report:
+def pause(*tags: Tags, nbytes: Size | None = None) -> Report:
     """Wait for queued work on every stream, back `tags` up and give their memory back.
 
     Each argument is a tag or a list of tags. No arguments means all tags, but an empty list means
