@@ -265,12 +265,18 @@ impl Offload {
                 self.rebuild(state, state.budget, state.least_ring)?;
             }
         }
-        if state
-            .pipeline
-            .as_ref()
-            .is_some_and(|pipeline| pipeline.ring_len_of(weights) > pipeline.split.ring)
-        {
-            self.rebuild(state, state.budget, state.weights.len_of(weights))?;
+        let Some(pipeline) = &state.pipeline else { return Ok(()) };
+        let (passing, ring) = (pipeline.ring_len_of(weights), pipeline.split.ring);
+        let at_once = state.weights.len_of(weights);
+        // The ring should also hold the next op's weights, so that they load while this op runs.
+        let is_tight = weights.len() > 1 && passing * 2 > ring && at_once > state.least_ring;
+        let may_grow = || {
+            state.changing_until.is_none()
+                && self.can_rebuild()
+                && self.split(state, state.budget, at_once).is_ok()
+        };
+        if passing > ring || (is_tight && may_grow()) {
+            self.rebuild(state, state.budget, at_once)?;
         }
         Ok(())
     }

@@ -120,6 +120,8 @@ impl Split {
         sizes.sort_unstable_by(|a, b| b.cmp(a));
         let typical = median_by_bytes(&sizes, total);
         let deep = (total / 8).clamp(typical * RING_DEPTH.0, typical * RING_DEPTH.1);
+        // Two ops of many weights fit, although the ring wastes up to a weight where it wraps around.
+        let deep = deep.max(least_ring * 2 + typical);
         sizes.dedup();
         let with_largest = |&largest: &Bytes| {
             let tier = |weight: &Weight| {

@@ -22,19 +22,16 @@ struct Throws : Private<c10::StorageImpl, bool> {};
 struct Refresh : Private<c10::StorageImpl, void()> {};
 struct Pointer : Private<c10::DataPtr, c10::detail::UniqueVoidPtr> {};
 struct Data : Private<c10::detail::UniqueVoidPtr, void*> {};
-struct Keys : Private<c10::TensorImpl, c10::DispatchKeySet> {};
 
 Throws::Type member(Throws /*name*/);
 Refresh::Type member(Refresh /*name*/);
 Pointer::Type member(Pointer /*name*/);
 Data::Type member(Data /*name*/);
-Keys::Type member(Keys /*name*/);
 
 template struct Expose<Throws, &c10::StorageImpl::throw_on_immutable_data_ptr_>;
 template struct Expose<Refresh, &c10::StorageImpl::refresh_has_data_ptr_check>;
 template struct Expose<Pointer, &c10::DataPtr::ptr_>;
 template struct Expose<Data, &c10::detail::UniqueVoidPtr::data_>;
-template struct Expose<Keys, &c10::TensorImpl::key_set_>;
 
 }  // namespace
 
@@ -64,13 +61,6 @@ bool is_sealed(c10::StorageImpl& storage) { return storage.*member(Throws{}); }
 
 void point(c10::StorageImpl& storage, void* data) {
   storage._mutable_data_ptr_no_checks().*member(Pointer{}).*member(Data{}) = data;
-}
-
-void set_marked(c10::TensorImpl& tensor, bool is_marked) {
-  // Higher-order ops fall through this key, and views do not inherit it.
-  constexpr auto kKey = c10::DispatchKey::PythonTLSSnapshot;
-  c10::DispatchKeySet& keys = tensor.*member(Keys{});
-  keys = is_marked ? keys.add(kKey) : keys.remove(kKey);
 }
 
 }  // namespace tms::access

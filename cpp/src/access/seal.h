@@ -6,7 +6,6 @@
 #pragma once
 
 #include <c10/core/StorageImpl.h>
-#include <c10/core/TensorImpl.h>
 
 #include <mutex>
 #include <string>
@@ -27,9 +26,5 @@ bool is_sealed(c10::StorageImpl& storage);
 
 /// Changes the storage's address, and keeps the owner of its memory.
 void point(c10::StorageImpl& storage, void* data);
-
-/// Sets a dispatch key that changes nothing for any op. The guards of `torch.compile` compare keys,
-/// so code that was compiled for an unmarked tensor is not used for a marked one.
-void set_marked(c10::TensorImpl& tensor, bool is_marked);
 
 }  // namespace tms::access

@@ -1,7 +1,6 @@
 /// Looking at an offload, resizing it and ending it.
 
 #include "access/hold.h"
-#include "access/seal.h"
 #include "base/internals.h"
 #include "cuda/support.h"
 #include "inspection/inspection.h"
@@ -66,9 +65,6 @@ void Offload::remove() const {
     empty_cache();
     resize(budget);
     throw;
-  }
-  for (const auto& tensor : set->marked.alive()) {
-    access::set_marked(*tensor, false);
   }
 }
 

@@ -29,6 +29,9 @@ void Loans::add(c10::StorageImpl& storage, access::Access access) {
 
 void Loans::take(std::string_view op) {
   lock_sets();
+  if (loans_.empty()) {
+    return;
+  }
   for (const Borrowed& weight : weights_) {
     const Weight& own = *Weight::of(weight.impl());
     TORCH_CHECK(!weight.is_written || !own.stream || own.is_writable, "tms: ", op,
@@ -42,7 +45,7 @@ void Loans::take(std::string_view op) {
     // A loan may wait for a resume, which may be queued behind a call that needs the GIL.
     python::without_gil([&] { open(loan); });
   }
-  if (!loans_.empty() && CastCollector::is_needed(op, loans_.front().set->device)) {
+  if (CastCollector::is_needed(op, loans_.front().set->device)) {
     casts_.emplace();
   }
   // Autocast would keep a converted copy of each weight until its scope ends.

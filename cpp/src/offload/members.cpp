@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "access/seal.h"
 #include "adopt/adopt.h"
 #include "base/storage.h"
 #include "copy/copy.h"
@@ -66,10 +65,6 @@ std::vector<core::Source> sources_of(const std::vector<Member>& members) {
 void make_weight(const Member& member, const std::shared_ptr<WeightSet>& set, std::size_t index) {
   attach(member.impl(), {set, index, checked([&] { return set->core->home(index); })});
   set->weights.add(member.shared());
-  for (const at::Tensor& tensor : member.tensors) {
-    access::set_marked(*tensor.unsafeGetTensorImpl(), true);
-    set->marked.add(tensor.getIntrusivePtr());
-  }
 }
 
 void make_ordinary(const std::set<SharedStorage>& storages, WeightSet& set) {

@@ -2,6 +2,8 @@
 
 #include <ATen/SavedTensorHooks.h>
 
+#include <algorithm>
+
 #include "access/seal.h"
 #include "access/storages.h"
 #include "adopt/tag_allocator.h"
@@ -18,6 +20,25 @@ bool may_be_in_saved_tensor_hook() {
 }
 
 }  // namespace
+
+void WeakStorages::add(const SharedStorage& storage) {
+  if (all_.size() == all_.capacity()) {
+    const auto is_dead = [](const auto& weak) { return weak.expired(); };
+    all_.erase(std::remove_if(all_.begin(), all_.end(), is_dead), all_.end());
+    all_.reserve(2 * all_.size());
+  }
+  all_.emplace_back(storage);
+}
+
+std::set<SharedStorage> WeakStorages::alive() const {
+  std::set<SharedStorage> storages;
+  for (const auto& weak : all_) {
+    if (SharedStorage storage = weak.lock()) {
+      storages.insert(std::move(storage));
+    }
+  }
+  return storages;
+}
 
 WeightSet::WeightSet(rust::Box<core::Offload> core, std::string tag, c10::Device device)
     : core(std::move(core)), tag(std::move(tag)), device(device) {

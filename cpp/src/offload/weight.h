@@ -7,7 +7,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <algorithm>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -18,36 +17,17 @@
 
 namespace tms {
 
-/// Objects that may die at any time.
-template <typename Strong>
-class WeakList {
- public:
-  void add(const Strong& object) {
-    if (all_.size() == all_.capacity()) {
-      const auto is_dead = [](const Weak& weak) { return weak.expired(); };
-      all_.erase(std::remove_if(all_.begin(), all_.end(), is_dead), all_.end());
-      all_.reserve(2 * all_.size());
-    }
-    all_.emplace_back(object);
-  }
+using SharedStorage = c10::intrusive_ptr<c10::StorageImpl>;
 
-  /// Each object comes once.
-  [[nodiscard]] std::set<Strong> alive() const {
-    std::set<Strong> objects;
-    for (const Weak& weak : all_) {
-      if (Strong object = weak.lock()) {
-        objects.insert(std::move(object));
-      }
-    }
-    return objects;
-  }
+/// Storages that may die at any time.
+class WeakStorages {
+ public:
+  void add(const SharedStorage& storage);
+  [[nodiscard]] std::set<SharedStorage> alive() const;
 
  private:
-  using Weak = decltype(c10::weak_intrusive_ptr(std::declval<Strong>()));
-  std::vector<Weak> all_;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> all_;
 };
-
-using SharedStorage = c10::intrusive_ptr<c10::StorageImpl>;
 
 /// What the weights of one offload share. It ends with the last of them.
 class WeightSet : Scoped {
@@ -66,11 +46,10 @@ class WeightSet : Scoped {
   c10::Device device;
   /// Held for the length of an op, and while the lists below are used.
   std::recursive_mutex mutex;
-  /// The storages that have been weights of the set, and the tensors that were marked for them.
-  WeakList<SharedStorage> weights;
-  WeakList<c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> marked;
+  /// The storages that have been weights of the set.
+  WeakStorages weights;
   /// The storages that have been given ordinary memory within the budget.
-  WeakList<SharedStorage> companions;
+  WeakStorages companions;
 
  private:
   access::InputDemand demand_;

@@ -1,11 +1,37 @@
 #include "base/internals.h"
 #include "offload/changes.h"
+#include "offload/loans.h"
 #include "ops/define.h"
 #include "regions/scopes.h"
 
 namespace tms::ops {
 
 using HeldOffload = c10::intrusive_ptr<Held<Offload>>;
+
+namespace {
+
+struct HeldLoans : torch::CustomClassHolder {
+  Loans loans;
+};
+
+/// The calling thread has the offloaded ones among the tensors on loan until it drops the result.
+c10::intrusive_ptr<HeldLoans> lend(at::TensorList read, at::TensorList written) {
+  auto held = c10::make_intrusive<HeldLoans>();
+  for (const auto& [tensors, access] :
+       {std::pair(read, access::Access::Read), std::pair(written, access::Access::Write)}) {
+    for (const at::Tensor& tensor : tensors) {
+      if (c10::StorageImpl* storage = storage_of(tensor);
+          storage != nullptr && is_offloaded(*storage)) {
+        held->loans.add(*storage, access);
+        access::before_use(*storage);
+      }
+    }
+  }
+  held->loans.take("inductor::graph");
+  return held;
+}
+
+}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tms, library) {
   library.class_<Held<Offload>>("Offload");
@@ -50,7 +76,10 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
       writes.require(tensor);
     }
   });
-  for (const char* op : {"offload", "_offload_add", "_require_writable"}) {
+  library.class_<HeldLoans>("_Loans");
+  define(library, "_lend(Tensor[] read, Tensor[] written) -> __torch__.torch.classes.tms._Loans",
+         &lend);
+  for (const char* op : {"offload", "_lend", "_offload_add", "_require_writable"}) {
     take_views_as_they_are(library, op);
   }
 }

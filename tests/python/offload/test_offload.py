@@ -71,6 +71,7 @@ def test_generate_gives_the_same_tokens_and_foresees_its_weights(cache, compute)
     model, handle, twin = offloaded(tied, compute)
     options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": cache}
     expected = twin.generate(tokens(compute), disable_compile=True, **options)
+    assert model.get_compiled_call(None) == model.__call__ != twin.get_compiled_call(None)
     assert torch.equal(model.generate(tokens(compute), **options), expected)
     before = handle.stats()
     assert torch.equal(model.generate(tokens(compute), **options), expected)
@@ -125,22 +126,6 @@ def test_threads_share_an_offload(compute):
     for thread in threads:
         thread.join()
     assert results == [True] * 9
-
-
-def test_compiled_code_reads_the_weights_eagerly(compute):
-    model, _, twin = offloaded(tied, compute)
-    assert torch.equal(answer(torch.compile(model)), answer(twin))
-    graphs = []
-
-    @torch.compile(backend=lambda graph, inputs: graphs.append(inputs) or graph)
-    def embed(model, ids):
-        return model.model.embed_tokens(ids + 1).neg() + model.lm_head.weight[0]
-
-    with torch.no_grad():
-        expected = embed(twin, tokens(compute))
-        graphs.clear()
-        assert torch.equal(embed(model, tokens(compute)), expected)
-    assert all(tensor.shape != model.lm_head.weight.shape for inputs in graphs for tensor in inputs)
 
 
 @pytest.mark.gpu
@@ -217,7 +202,7 @@ def test_resize_and_remove_keep_the_answer(compute):
     handle.remove()
     assert torch.equal(answer(model), answer(twin))
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert model._compiled_call_impl is None
+    assert "get_compiled_call" not in vars(type(model))
     model.load_state_dict(twin.state_dict())
     assert tms.coverage(model).untagged == {}
 

@@ -14,7 +14,7 @@ from .._base.patches import Patch
 from .._base.tensors import Tensors, parts_of, plain_tensors
 from .._overlap.overlap import tensors_have_moved
 from . import changes
-from .eager import break_graphs_at_weights, keep_eager, stop_keeping_eager
+from .compiled import eager_generation_of, support_compiling
 from .members import Contents, Members
 from .raw_reads import support_raw_reads
 
@@ -22,7 +22,7 @@ from .raw_reads import support_raw_reads
 @Patch
 def _patches(undo: ExitStack) -> None:
     support_raw_reads(undo)
-    break_graphs_at_weights(undo)
+    support_compiling(undo)
     changes.follow_changes(undo)
 
 
@@ -68,7 +68,6 @@ class Offload:
         """
         ops.offload_remove(self._handle)
         modules = self._members.end()
-        stop_keeping_eager(modules)
         tensors_have_moved(
             plain_tensors(weight for part in modules for weight in part.parameters(False))
         )
@@ -125,11 +124,14 @@ def offload(
         None if backup is None else str(backup),
     )
     pipelines = [] if isinstance(module, torch.nn.Module | torch.Tensor | Iterable) else [module]
-    patches = [_patches, changes.registrations, *map(changes.components_of, map(type, pipelines))]
+    generators = {
+        type(part) for part in contents.modules if hasattr(type(part), "get_compiled_call")
+    }
+    patches = [_patches, changes.registrations, *map(eager_generation_of, generators)]
+    patches += [changes.components_of(type(pipeline)) for pipeline in pipelines]
     members = Members(handle, weights[0].device, patches)
     members.follow([*contents.modules, *pipelines], weights + writable)
     tensors_have_moved(weights + writable)
-    keep_eager(contents.modules)
     check_replays(members.tag, members.device)
     return Offload(members)
 
