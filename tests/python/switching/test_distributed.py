@@ -1,4 +1,4 @@
-"""All ranks or none. Each test runs this file under torchrun."""
+"""All ranks or none. Some tests run this file under torchrun."""
 
 import os
 import subprocess
@@ -10,18 +10,16 @@ import torch.distributed as dist
 
 import tms
 from machine import MIB, environment
+from ranks import all_raise, on_ranks
 from tensors import empty, free_bytes, noise, same, tagged
 
 
 def fails_alike(switch, kind, message):
     """Every rank gets the same error, and every tag is as it was."""
     before = {tag: tms.is_paused(tag) for tag in tms.tags()}
-    with pytest.raises(kind, match=message) as raised:
+    with all_raise(kind, message):
         switch()
     assert {tag: tms.is_paused(tag) for tag in tms.tags()} == before
-    everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, str(raised.value))
-    assert len(set(everyone)) == 1
 
 
 def four_ranks():
@@ -103,6 +101,25 @@ def test_four_gloo_ranks():
 @pytest.mark.alone
 def test_nccl():
     torchrun(nccl, 1)
+
+
+def test_a_swap_is_on_all_ranks_or_none(device):
+    @on_ranks(2)
+    def _(rank):
+        source, swap = noise(4 * MIB), tms.distributed.swap
+        saved = tagged(source, device, "saved", backup="disk")
+        arriving = tagged(source, device, "arriving", backup="host")
+        cache = tagged(source, device, "cache", backup=None)
+        tms.pause("arriving")
+        wrong = "arriving" if rank == 0 else "cache"
+        fails_alike(lambda: swap("cache", wrong), ValueError, "rank 1 .* on both sides")
+        assert same(cache, source)
+        tms.configure(disk_backup_dir="/no/such/folder" * rank)
+        fails_alike(lambda: swap("saved", "arriving"), RuntimeError, "rank 1 could not swap")
+        assert same(saved, source)
+        tms.configure(disk_backup_dir="")
+        assert swap(pause=["saved", "cache"], resume="arriving").bytes == 12 * MIB
+        assert (tms.is_paused("saved"), same(arriving, source)) == (True, True)
 
 
 def test_it_needs_a_process_group():
