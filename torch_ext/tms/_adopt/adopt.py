@@ -4,9 +4,10 @@ import torch
 
 from .._access.replay import check_replays
 from .._base.arguments import AUTO, Backup, backup_name, retain_choice, tag_name
+from .._base.fsdp import shards_behind
 from .._base.library import ops
 from .._base.logs import logged, warn
-from .._base.tensors import Named, Search, Tensors, plain_tensors, unwrapped
+from .._base.tensors import Named, Search, Tensors, unwrapped
 from .._copy.other_state import entries_of, held_tensors
 from .._overlap.overlap import tensors_have_moved
 from . import adopted, exports
@@ -43,7 +44,7 @@ def adopt(
         on_module=modules.append,
         other_state=_held_or_reported,
     )
-    found = [tensor for _, tensor in unwrapped(search(module_or_tensors))]
+    found = _plain_with_shards(search(module_or_tensors))
     tensors = [tensor for tensor in found if not tensor.is_meta]
     move(tensors, tag, modules, backup_name(backup), retain_choice(retain))
     adopted.follow(modules, tag)
@@ -69,6 +70,12 @@ def move(
         tensors_have_moved(tensors)
     for device in {tensor.device for tensor in tensors}:
         check_replays(tag, device)
+
+
+def _plain_with_shards(named: Named) -> list[torch.Tensor]:
+    """An FSDP2 module's `parameters()` may be only copies of its weights."""
+    tensors = [tensor for _, tensor in named]
+    return [part for _, part in unwrapped(Search()(tensors + shards_behind(tensors)))]
 
 
 def _held_or_reported(prefix: str, part: torch.nn.Module) -> Named:
@@ -101,7 +108,8 @@ def _warn_of_stateless_optimizer(tag: str) -> None:
 
 def keep(module_or_tensors: Tensors) -> None:
     """Have pauses back these up in host RAM although their tag discards."""
-    tensors = plain_tensors(module_or_tensors, gradients=True)
+    found = _plain_with_shards(Search(gradients=True)(module_or_tensors))
+    tensors = [tensor for tensor in found if not tensor.is_meta]
     ops.keep(tensors)
     if tensors and not any(map(ops.tag_of, tensors)):
         warn("none of the tensors is in a tag, so there is nothing to keep")

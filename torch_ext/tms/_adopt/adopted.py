@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .._base.fsdp import shards_behind
 from .._base.library import ops, unseen
 from .._base.logs import warn
 from .._base.table import size_text
@@ -117,6 +118,7 @@ def _strays_of(adoption: Adoption) -> list[tuple[torch.Tensor, str]]:
     parts = list(itertools.chain.from_iterable(_levels(root, _tags)))
     attributes = list(map(vars, parts))
     found = [*_values(attributes, "_parameters"), *_values(attributes, "_buffers")]
+    found += shards_behind(found)
     if adoption.has_other_state or not set(map(type, found)) <= _PLAIN:
         others = (tensor for tensor in found if type(tensor) not in _PLAIN)
         wrapped = [tensor for tensor in others if not isinstance(tensor, _WITHOUT_MEMORY)]

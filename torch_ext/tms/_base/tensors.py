@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from .._access.methods import storage_of
+from .fsdp import hidden_shards
 from .library import ops, unseen
 
 Tensors: TypeAlias = Any
@@ -27,11 +28,13 @@ def joined(prefix: str, name: object) -> str:
 class Search:
     """Finds tensors and their dotted names. Wrappers are returned whole.
 
-    A module stands for its parameters and buffers, also the buffers that `state_dict` omits. An
-    optimizer stands for its state.
+    A module stands for its parameters and buffers, also the buffers that `state_dict` omits. Under
+    FSDP2 its parameters are the shards, even while it shows unsharded copies. An optimizer stands
+    for its state.
     """
 
     gradients: bool = False
+    """What training adds to a module's parameters: gradients, and FSDP2's unsharded copies."""
     attributes: bool = False
     """Tensors that a module holds as plain attributes."""
     host_counters: bool = False
@@ -73,9 +76,15 @@ class Search:
             )
 
     def _module(self, module: torch.nn.Module, prefix: str) -> Named:
+        shards = hidden_shards()
         for name, part in _parts(module, prefix, ()):
             self.on_module(part)
+            parameters: list[tuple[str, torch.Tensor]]
             parameters = list(part.named_parameters(name, recurse=False, remove_duplicate=False))
+            if shards:
+                copies = [(f"{key}.unsharded", own) for key, own in parameters if id(own) in shards]
+                parameters = [(key, shards.get(id(own), own)) for key, own in parameters]
+                parameters += copies if self.gradients else []
             yield from parameters
             yield from part.named_buffers(name, recurse=False, remove_duplicate=False)
             yield from self.other_state(name, part)

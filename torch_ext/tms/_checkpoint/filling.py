@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from .._adopt import adopted
+from .._base.fsdp import is_dtensor
 from .._base.library import ops
 from .._base.tensors import parts_of
 from .._copy.copy import copy_state
@@ -32,6 +33,11 @@ class Filling:
         if any(is_offloaded(target.tensor) for target in self._targets):
             raise ValueError(
                 "tms: cannot load into an offloaded module. Load into a new one, and offload that"
+            )
+        if any(is_dtensor(target.tensor) for target in self._targets):
+            raise ValueError(
+                "tms: cannot load into a sharded module. Load with paused=True and no `into`, and "
+                "copy_state the result into the module"
             )
         saved = [target.tensor for target in self._targets if target.is_saved]
         candidates = [

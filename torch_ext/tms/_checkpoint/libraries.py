@@ -30,6 +30,11 @@ def library_of(model: Any) -> str | None:
     return _library_that_defines("save_pretrained", type(unwrapped(model)))
 
 
+def gathers_its_shards(model: Any) -> bool:
+    """Transformers does so when it saves a model that it has sharded itself."""
+    return _field(getattr(unwrapped(model), "config", None), "distributed_config") is not None
+
+
 def _library_that_defines(method: str, cls: type) -> str | None:
     kinds = [kind for kind in getattr(cls, "__mro__", ()) if method in vars(kind)]
     packages = {kind.__module__.partition(".")[0] for kind in kinds}

@@ -41,7 +41,7 @@ def load(
 
     - Weights that are in the tag already keep their addresses. A paused module takes the checkpoint
       as its new backup. A resident one needs room for a second copy during the call, and gets an
-      ordinary backup. An offloaded module is refused.
+      ordinary backup. An offloaded or a sharded module is refused.
     - Names are read as the module's library reads them, and without the prefixes of wrappers.
     - What only the library's loader can get right is refused, also with `strict=False`: tensors
       that it fuses or splits, tied weights that differ in the checkpoint, quantized weights whose

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import torch
 
 from .._base.tensors import Search, joined, parts_of
-from .._copy.copy import WRAPPING
 from .._copy.other_state import EXTRA_STATE, other_state_of, overrides
 from .._copy.read_backup import read_backup
+from .._copy.state import WRAPPING
 from . import libraries
 
 _MOST_LISTED_OF_A_KIND = 40

@@ -7,11 +7,12 @@ from typing import Any, NoReturn
 import torch
 
 from .._access.backup_reads import reading_backups
+from .._base.fsdp import is_dtensor
 from .._base.library import ops
 from .._base.logs import logged
 from .._base.tensors import Named, Search, Tensors, by_name, joined, parts_of
-from .._copy.copy import WRAPPING
 from .._copy.other_state import entries_of
+from .._copy.state import WRAPPING
 from . import folders, libraries
 from .interrupts import run_job
 from .load import PathLike
@@ -31,7 +32,8 @@ def save(tensors: Tensors, path: PathLike, *, packed: bool = False) -> None:
 
     Of a module, a single file gets all that `state_dict` has, and tied weights under their first
     name. A value that is not a tensor is an error. So is a 4-bit layer that bitsandbytes has
-    repacked for the CPU, whose `state_dict` is wrong.
+    repacked for the CPU, whose `state_dict` is wrong. To save an FSDP2 model, `copy_state` it into
+    a whole one.
 
     A save replaces a checkpoint of the same name with all its shards, and keeps a `README.md`. It
     refuses a folder with another checkpoint that a loader could prefer, such as
@@ -51,6 +53,8 @@ def save(tensors: Tensors, path: PathLike, *, packed: bool = False) -> None:
         folders.require_no_index(target)
         return _write(_named(tensors), target, packed, {})
 
+    if has_library and not libraries.gathers_its_shards(tensors):
+        _refuse_shards(tensors)
     with folders.replacing(target) as staging:
 
         def write(named: dict[str, Any], file: Path, metadata: dict[str, str]) -> None:
@@ -73,6 +77,7 @@ def _named(source: Tensors) -> dict[str, Any]:
         search = Search(host_counters=True, other_state=_entries, on_other_value=_refuse)
         return by_name(search(source))
     libraries.require_true_state_dict(source.modules())
+    _refuse_shards(source)
     with reading_backups():
         state = source.state_dict(keep_vars=True)
     first_names = {id(value): name for name, value in reversed(state.items())}
@@ -90,10 +95,20 @@ def _without_wrapping(named: dict[str, Any]) -> dict[str, Any]:
     return by_name((WRAPPING.sub("", name), value) for name, value in named.items())
 
 
+def _refuse_shards(model: Tensors) -> None:
+    """FSDP2's `state_dict` reshards the model, which a save that is refused must not do."""
+    for name, tensor in Search()(model):
+        if is_dtensor(tensor):
+            _refuse(name, tensor)
+
+
 def _refuse(name: str, value: object) -> NoReturn:
+    remedy = "To save only those, pass them in a dict"
+    if isinstance(value, torch.Tensor) and is_dtensor(value):
+        remedy = "Use copy_state to gather the shards into a whole model, and save that"
     raise ValueError(
         f'tms: cannot save "{name}", which is a {type(value).__name__}; '
-        "safetensors holds only plain tensors. To save only those, pass them in a dict"
+        f"safetensors holds only plain tensors. {remedy}"
     )
 
 

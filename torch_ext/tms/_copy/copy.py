@@ -1,109 +1,155 @@
 """Copying the state of one model, which may be paused, into another."""
 
-import numbers
-import re
-from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .._access.backup_reads import reading_backups
+from .._base.fsdp import drop_stale_copies, hidden_shards, is_dtensor
 from .._base.library import ops
 from .._base.logs import logged, warn
-from .._base.tensors import Named, Search, Tensors, by_name, joined, parts_of
+from .._base.tensors import Tensors, unwrapped
 from .._regions.regions import outside
-from .other_state import EXTRA_STATE, held_tensors, other_state_of, overrides
-
-# What torch.compile, activation checkpointing and FSDP add to the name of a module that they wrap.
-WRAPPING = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+from .gather import Gather
+from .pairs import Pairs, is_gathered
+from .ranks import Ranks
+from .state import State, with_common_names
 
 
 @logged
-def copy_state(source: Tensors, target: Tensors) -> None:
+def copy_state(source: Tensors, target: Tensors, *, strict: bool = True) -> _IncompatibleKeys:
     """Copy the state of `source` into the tensors of the same names in `target`.
 
-    The source may be paused, resident or partly each, and stays so. Buffers that `state_dict` omits
-    are copied too, so pass modules and not their state dicts. So are a quantizer's scales and extra
-    state. State that cannot be written in place, such as a block size, has to be the same on both
-    sides, and a dict's value that is no tensor gets a warning if it differs.
+    The source may be paused, resident or partly each, and stays so. Either side may be a state
+    dict. Buffers that `state_dict` omits are copied if both sides have them. So are a quantizer's
+    scales and extra state. State that cannot be written in place, such as a block size, has to be
+    the same on both sides, and a dict's value that is no tensor gets a warning if it differs.
 
     Names are matched without the prefixes of `torch.compile`, DDP, FSDP and activation
     checkpointing, and one name is enough for tied weights. Dtypes, strides and devices are
     converted as by `copy_`, but nothing is broadcast and floats never become integers. A wrapper
     subclass is copied part by part, into one of the same class.
 
+    A DTensor, such as a weight under FSDP2, may also be copied from or into a whole tensor. A copy
+    into whole tensors gathers, so every rank of the mesh has to make the call, and if one fails all
+    raise its error. Any other copy is each rank's own. An FSDP2 target is resharded, as by
+    `load_state_dict`.
+
     For a target on a GPU, the packed backup crosses the link and is unpacked in the order of the
-    current stream. That takes 160 MiB of staging during the call, and up to 256 MiB more if dtypes
-    or strides differ.
+    current stream. That takes 160 MiB of staging during the call, up to 256 MiB more if dtypes or
+    strides differ, and 64 MiB more to gather.
+
+    Args:
+        strict: Whether both sides must have the same names. Otherwise a tensor that one side lacks
+            is left out, unless it is a quantizer's state and its weight is copied.
+
+    Returns:
+        The names that were left out, as `missing_keys` and `unexpected_keys`, like
+        `load_state_dict`.
 
     Raises:
         ValueError: Names, shapes or states do not match, a source was discarded or a target is
             paused. It lists them, and nothing is written.
     """
-    given, own = _State.of(source), _State.of(target)
-    if given.tensors.keys() != own.tensors.keys():
-        given, own = given.without_wrapping(), own.without_wrapping()
-    unmatched = sorted(given.extra_states.keys() ^ own.extra_states.keys())
-    if refused := unmatched + _differing(given.fixed, own.fixed):
+    try:
+        own = State.of(target)
+    except Exception as error:
+        Ranks(State.of(source).tensors).fail(error)
+    if shards := hidden_shards():
+        own.tensors = {name: shards.get(id(tensor), tensor) for name, tensor in own.tensors.items()}
+    given = State.of(source, keeps_extra_state_whole=bool(own.extra_states))
+    given, own = with_common_names(given, own)
+    ranks = Ranks(given.tensors if _gathers(given, own) else {})
+
+    def prepare() -> _Copy:
+        copy = _Copy(given, own, strict)
+        if ranks.are_several():
+            copy.pairs.check()
+        return copy
+
+    copy = ranks.agree(prepare, lambda copy: str(copy.gather))
+    ranks.agree(copy.write_own_pieces)
+    copy.gather.run()
+    copy.warn_of_omissions()
+    return copy.left_out
+
+
+def _gathers(given: State, own: State) -> bool:
+    """A rank whose target has the wrong names must also meet the others, to tell them so."""
+    return not any(map(is_dtensor, own.tensors.values())) or any(
+        is_gathered(tensor, own.tensors[name])
+        for name, tensor in given.tensors.items()
+        if name in own.tensors
+    )
+
+
+class _Copy:
+    """What one rank has to do. Making it writes nothing."""
+
+    def __init__(self, given: State, own: State, is_strict: bool) -> None:
+        self._given, self._own = given, own
+        for table in given.tensors, given.values:  # A state dict does not tell these apart.
+            given.fixed |= {name: table.pop(name) for name in own.fixed.keys() & table.keys()}
+        _require_same_fixed_state(given, own, is_strict)
+        sources, unexpected = _sorted_out(given, own, is_strict)
+        self._targets, missing = _sorted_out(own, given, is_strict)
+        self.left_out = _IncompatibleKeys(missing, unexpected)
+        self._extra_states = {
+            name: _extra_state_of(holder)
+            for name, holder in given.extra_states.items()
+            if name in own.extra_states
+        }
+        self.pairs = Pairs(sources, self._targets)
+        self.gather = Gather(self.pairs.wholes)
+
+    def write_own_pieces(self) -> None:
+        self.pairs.copy()
+        drop_stale_copies(self._targets.values())
+        for name, state in self._extra_states.items():
+            self._own.extra_states[name].set_extra_state(state)
+
+    def warn_of_omissions(self) -> None:
+        given, own = self._given, self._own
+        if skipped := _differing(given.values, own.values):
+            warn(f"copy_state copies only tensors, and so has not copied {_listed(skipped)}")
+        if self.left_out.unexpected_keys and not (self._targets or self._extra_states):
+            names = _listed(self.left_out.unexpected_keys)
+            warn(f"copy_state has copied nothing, because the target has none of {names}")
+        unsaved = (entry for entry in own.not_in(given).items() if id(entry[1]) in own.unsaved)
+        if (buffers := dict(unwrapped(unsaved))) and (lost := list(ops.coverage(buffers)[2])):
+            warn(
+                f"the source lacks {_listed(lost)}, whose contents a pause of the target discards; "
+                "pass the source's module, or call tms.keep(target.buffers()) before the pause"
+            )
+
+
+def _sorted_out(
+    side: State, other: State, is_strict: bool
+) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """The tensors that must have a partner on the `other` side, and the names that are left out."""
+    needed = {name: tensor for name, tensor in side.tensors.items() if name in other.tensors}
+    copied, left_out = set(map(id, needed.values())), []
+    for name, tensor in side.not_in(other).items():
+        if id(tensor) in side.unsaved:
+            continue
+        if is_strict or not copied.isdisjoint(side.weights_of.get(id(tensor), ())):
+            needed[name] = tensor
+        else:
+            left_out.append(name)
+    return needed, left_out + [name for name in side.extra_states if name not in other.extra_states]
+
+
+def _require_same_fixed_state(given: State, own: State, is_strict: bool) -> None:
+    unmatched = sorted(given.extra_states.keys() ^ own.extra_states.keys()) if is_strict else []
+    fixed = {name: value for name, value in given.fixed.items() if is_strict or name in own.fixed}
+    if refused := unmatched + _differing(fixed, own.fixed):
         raise ValueError(
             f"tms: nothing was copied, because the two sides differ in {_listed(refused)}, which "
             "cannot be written in place. To copy only tensors, pass them in a dict"
         )
-    extra_states = {name: _extra_state_of(part) for name, part in given.extra_states.items()}
-    ops.copy_state(given.tensors, own.tensors)
-    for name, state in extra_states.items():
-        own.extra_states[name].set_extra_state(state)
-    if skipped := _differing(given.values, own.values):
-        warn(f"copy_state copies only tensors, and so has not copied {_listed(skipped)}")
-
-
-@dataclass
-class _State:
-    """What one side of a copy has, by name."""
-
-    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    extra_states: dict[str, torch.nn.Module] = field(default_factory=dict)
-    """The modules that have `set_extra_state`."""
-    fixed: dict[str, Any] = field(default_factory=dict)
-    """The state of modules that cannot be written in place, such as a quantizer's block size."""
-    values: dict[str, Any] = field(default_factory=dict)
-    """The values of dicts that are not tensors."""
-
-    @classmethod
-    def of(cls, side: Tensors) -> "_State":
-        state = cls()
-        search = Search(
-            host_counters=True, other_state=state._sort, on_other_value=state.values.__setitem__
-        )
-        state.tensors = by_name(_described(search(side)))
-        return state
-
-    def _sort(self, prefix: str, part: torch.nn.Module) -> Named:
-        """Yields the tensors of a module's other state, and notes the rest of that state."""
-        if not (entries := other_state_of(part)):
-            return
-        if overrides(part, "set_extra_state"):
-            self.extra_states[joined(prefix, EXTRA_STATE)] = part
-            entries.pop(EXTRA_STATE, None)
-        writable = {id(tensor) for _, tensor in held_tensors(prefix, part)}
-        for name, value in entries.items():
-            if id(value) in writable:
-                yield joined(prefix, name), value
-            else:
-                self.fixed[joined(prefix, name)] = value
-
-    def without_wrapping(self) -> "_State":
-        # DistributedDataParallel puts this before every name.
-        is_parallel = all(WRAPPING.sub("", name).startswith("module.") for name in self.tensors)
-
-        def renamed(table: dict[str, Any]) -> dict[str, Any]:
-            names = (WRAPPING.sub("", name).removeprefix("module." * is_parallel) for name in table)
-            return by_name(zip(names, table.values(), strict=True))
-
-        return _State(*map(renamed, vars(self).values()))
 
 
 def _differing(given: dict[str, Any], own: dict[str, Any]) -> list[str]:
@@ -114,7 +160,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(f'"{name}"' for name in names[:5]) + " and others" * (len(names) > 5)
 
 
-def _extra_state_of(part: torch.nn.Module) -> Any:
+def _extra_state_of(holder: Any) -> Any:
     """A copy, because `set_extra_state` may keep what it is given."""
 
     def copy(leaf: Any) -> Any:
@@ -124,7 +170,7 @@ def _extra_state_of(part: torch.nn.Module) -> Any:
         return new
 
     with reading_backups(device=None):
-        state = part.get_extra_state()
+        state = holder.get_extra_state() if isinstance(holder, torch.nn.Module) else holder
     with outside():
         return tree_map(copy, state)
 
@@ -139,21 +185,3 @@ def _are_equal(first: Any, second: Any) -> bool:
 
     leaves = tree_leaves(first), tree_leaves(second)
     return len(leaves[0]) == len(leaves[1]) and all(map(same, *leaves))
-
-
-def _described(tensors: Named) -> Named:
-    """Unwraps wrappers, under names that match only those of a wrapper of the same kind."""
-    for name, tensor in tensors:
-        if parts := parts_of(tensor):
-            traits = type(tensor).__name__, list(tensor.shape), *_settings_of(tensor)
-            kind = " ".join(map(str, traits))
-            yield from _described((f"{name} ({kind}).{key}", part) for key, part in parts.items())
-        else:
-            yield name, tensor
-
-
-def _settings_of(tensor: torch.Tensor) -> Iterator[object]:
-    """What gives a wrapper's parts their meaning, such as a scale that is a Python number."""
-    yield from getattr(tensor, "placements", ())
-    context = tensor.__tensor_flatten__()[1] if hasattr(tensor, "__tensor_flatten__") else None
-    yield from (leaf for leaf in tree_leaves(context) if isinstance(leaf, numbers.Number))

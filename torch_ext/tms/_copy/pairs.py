@@ -1,0 +1,88 @@
+"""Turning the tensors of both sides into plain ones, which the native library copies by name."""
+
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from .._base.fsdp import is_dtensor
+from .._base.library import ops
+from .._base.tensors import Named, by_name, parts_of
+from .gather import Whole
+from .shards import cuts_of, own_piece
+
+
+def is_gathered(source: torch.Tensor, target: torch.Tensor) -> bool:
+    return is_dtensor(source) and not parts_of(target)
+
+
+class Pairs:
+    """Where one side is a DTensor and the other whole, the pair is this rank's piece of each."""
+
+    def __init__(self, sources: dict[str, torch.Tensor], targets: dict[str, torch.Tensor]) -> None:
+        self.wholes: dict[str, Whole] = {}
+        """The targets that also need the pieces of other ranks."""
+        sources, targets = dict(sources), dict(targets)
+        for name in sorted(sources.keys() & targets.keys()):
+            source, target = sources[name], targets[name]
+            if is_gathered(source, target):
+                sources[name], targets[name] = self._pieces(name, source, target, gathers=True)
+            elif is_gathered(target, source):
+                targets[name], sources[name] = self._pieces(name, target, source, gathers=False)
+        self._sources = by_name(_described(iter(sources.items())))
+        self._targets = by_name(_described(iter(targets.items())))
+
+    def _pieces(
+        self, name: str, dtensor: Any, whole: torch.Tensor, *, gathers: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if dtensor.shape != whole.shape:
+            return _placeholder(dtensor), whole  # It is listed with all else that does not match.
+        cuts, whole = cuts_of(name, dtensor), whole.detach()
+        if cuts and gathers:
+            self.wholes[name] = Whole(whole, cuts, dtensor.device_mesh.device_type)
+        return dtensor._local_tensor, own_piece(whole, cuts)
+
+    def copy(self) -> None:
+        ops.copy_state(self._sources, self._targets)
+
+    def check(self) -> None:
+        """Raises what `copy` would, and writes nothing.
+
+        The op lists every mismatch before it writes, so this adds one and then leaves its line out.
+        """
+        # A rank whose own piece is empty has to be able to write the pieces of the others.
+        idle = (name for name in self.wholes if self._targets[name].numel() == 0)
+        targets = {name: self.wholes[name].tensor for name in idle}
+        sources = {name: _placeholder(tensor) for name, tensor in targets.items()}
+        misfit = {"": torch.empty(0, device="meta")}
+        try:
+            ops.copy_state(misfit | self._sources | sources, misfit | self._targets | targets)
+        except ValueError as error:
+            heading, *problems = str(error).split("\n")
+            if len(problems) != 1:
+                raise ValueError("\n".join([heading, *problems[1:]])) from None
+
+
+def _placeholder(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor of the same shape and dtype, which takes next to no memory."""
+    return torch.empty((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+
+def _described(tensors: Named) -> Named:
+    """Unwraps wrappers, under names that match only those of a wrapper of the same kind."""
+    for name, tensor in tensors:
+        if parts := parts_of(tensor):
+            traits = type(tensor).__name__, list(tensor.shape), *_settings_of(tensor)
+            kind = " ".join(map(str, traits))
+            yield from _described((f"{name} ({kind}).{key}", part) for key, part in parts.items())
+        else:
+            yield name, tensor
+
+
+def _settings_of(tensor: torch.Tensor) -> Iterator[object]:
+    """What gives a wrapper's parts their meaning, such as a scale that is a Python number."""
+    yield from getattr(tensor, "placements", ())
+    context = tensor.__tensor_flatten__()[1] if hasattr(tensor, "__tensor_flatten__") else None
+    yield from (leaf for leaf in tree_leaves(context) if isinstance(leaf, numbers.Number))
