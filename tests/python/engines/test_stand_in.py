@@ -10,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 
 import tms
 from machine import MIB, import_stand_in, run
-from tensors import empty, free_bytes, noise, same
+from tensors import empty, free_bytes, noise, same, tagged
 
 stand_in = import_stand_in()
 saver = stand_in.torch_memory_saver
@@ -78,6 +78,40 @@ def test_retaining_can_be_turned_on_and_off_at_any_time():
         saver.resume()
         assert (tms.stats()["host_bytes"], saver.retain_cpu_backup) == (held * MIB, retains)
     assert same(tensor, source)
+
+
+def test_retaining_is_read_at_the_resume(device):
+    source = noise(4 * MIB)
+    tensor = tagged(source, device, backup="host", retain=False)
+    saver.pause()
+    held = saver.get_cpu_backup(tensor, zero_copy=True)
+    saver.retain_cpu_backup = True
+    saver.resume()
+    assert same(tensor, source)
+    tensor.copy_(noise(4 * MIB))
+    view, copy = (saver.get_cpu_backup(tensor, zero_copy) for zero_copy in (True, False))
+    assert view.data_ptr() == held.data_ptr() != copy.data_ptr()
+    assert same(view, source)
+    assert same(copy, source)
+    saver.pause()
+    saver.retain_cpu_backup = False
+    saver.resume()
+    assert saver.get_cpu_backup(tensor) is None
+
+
+def test_retaining_late_loses_no_tensor_that_was_made_meanwhile(device):
+    _old = tagged(noise(MIB), device, backup="host", retain=False)
+    saver.pause()
+    saver.retain_cpu_backup = True
+    new = tagged(source := noise(8 * MIB), device, backup=None)
+    saver.resume()
+    assert same(new, source)
+
+
+def test_the_variable_for_retaining_may_be_unset_after_the_first_call():
+    with stand_in.utils.change_env("TMS_RETAIN_CPU_BACKUP", "1"), saver.region():
+        pass
+    assert saver.retain_cpu_backup
 
 
 @pytest.mark.alone

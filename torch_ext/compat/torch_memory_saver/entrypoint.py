@@ -14,6 +14,7 @@ from tms._access.methods import tags_with_addresses
 from tms._base.library import ops
 from tms._base.tensors import parts_of, plain_tensors
 
+from . import _retention
 from ._segments import without_expandable_segments
 from .binary_wrapper import BinaryWrapper
 
@@ -73,6 +74,9 @@ class _TorchMemorySaverImpl:
         name = "TMS_INIT_CPU_BACKUP_BACKEND"
         _require_backend(os.environ.get(name), name)
         self._binary_wrapper = BinaryWrapper()
+        # The original reads TMS_RETAIN_CPU_BACKUP once, so a program may unset it later.
+        if self._binary_wrapper.cdll.tms_get_retain_cpu_backup():
+            self._binary_wrapper.cdll.tms_set_retain_cpu_backup(True)
         # Engines register their tensors with such a device, as they can under the original.
         if any(Path("/sys/class/infiniband").glob("*")):
             ops._prefer_whole_blocks()
@@ -153,7 +157,7 @@ class TorchMemorySaver:
     def resume(self, tag: str | None = None) -> None:
         self._ensure_initialized()
         if tags := _known(tag):
-            tms.resume(*tags)
+            _retention.resume(tags)
 
     def get_cpu_backup(self, x: torch.Tensor, zero_copy: bool = False) -> torch.Tensor | None:
         """The contents of `x` at its last pause, or None if it is resident and they are gone.
@@ -164,7 +168,10 @@ class TorchMemorySaver:
         if zero_copy and (view := _view_of_backup(x)) is not None:
             return view
         storages = (part.untyped_storage() for part in plain_tensors(x))
-        return tms.read_backup(x) if any(map(ops._paused_tag, storages)) else None
+        if any(map(ops._paused_tag, storages)):
+            return tms.read_backup(x)
+        with tms.outside():
+            return None if (view := _view_of_backup(x)) is None else view.clone()
 
     def set_disk_backup_dir(self, path: str | os.PathLike[str]) -> None:
         """It is created if it is missing."""
@@ -207,6 +214,7 @@ class TorchMemorySaver:
     @retain_cpu_backup.setter
     def retain_cpu_backup(self, retains: bool) -> None:
         self._cdll.tms_set_retain_cpu_backup(retains)
+        _retention.turn(retains)
 
     def _ensure_initialized(self) -> _TorchMemorySaverImpl:
         self._impl = self._impl or _TorchMemorySaverImpl()
