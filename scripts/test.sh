@@ -5,7 +5,7 @@ source "$(dirname "$0")/environment.sh"
 [ $# -gt 0 ] || set -- 2.11
 
 # The tests use a few modules of each engine.
-install_engines() { uv pip install --quiet --no-deps --only-binary :all: sglang==1.0.1 vllm==0.35.0; }
+install_engines() { uv pip install --quiet --no-deps --only-binary :all: sglang==1.0.1 vllm==0.36.0; }
 
 run_pytest() {
   # Each core has a worker, and torch's idle threads would spin against the others.

@@ -1,6 +1,7 @@
 """Test data that needs no kernel on its device."""
 
 import contextlib
+import ctypes
 
 import torch
 
@@ -46,6 +47,13 @@ def used(device):
         return machine.rss()
     free, total = torch.cuda.mem_get_info()
     return total - free
+
+
+def is_in_one_allocation(tensor):
+    start, size = ctypes.c_size_t(), ctypes.c_size_t()
+    ask = ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2
+    assert ask(ctypes.byref(start), ctypes.byref(size), ctypes.c_size_t(tensor.data_ptr())) == 0
+    return tensor.data_ptr() + tensor.nbytes <= start.value + size.value
 
 
 def free_bytes():

@@ -1,4 +1,4 @@
-"""A sleep-mode back end for vLLM 0.35.
+"""A sleep-mode back end for vLLM 0.36.
 
 vllm serve MODEL --enable-sleep-mode --sleep-mode-backend tms --worker-cls tms.vllm.Worker
 """
@@ -29,6 +29,10 @@ _SCRATCH = "kv_cache", "workspace"
 """The tags whose contents do not survive a sleep."""
 
 
+_CONNECTORS = "kv_transfer_config", "ec_transfer_config", "weight_transfer_config"
+"""The settings under which vLLM may register the engine's tensors for RDMA."""
+
+
 class Worker(gpu_worker.Worker):
     """vLLM's GPU worker, with its memory in tms's tags."""
 
@@ -38,6 +42,8 @@ class Worker(gpu_worker.Worker):
             raise ValueError(f"tms: this worker needs all of {_FLAGS}")
         if config.sleep_mode_offload_cudagraph:
             warn("vLLM offloads CUDA graphs only with its own back end, so they stay on the GPU")
+        if any(getattr(vllm_config, name) is not None for name in _CONNECTORS):
+            ops._prefer_whole_blocks()
         super().__init__(vllm_config, *args, **kwargs)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[object]:

@@ -15,10 +15,10 @@ import torch
 
 import tms
 from machine import MIB, run
-from tensors import noise, same, used, weights
+from tensors import empty, is_in_one_allocation, noise, same, used, weights
 
 if not (VLLM := importlib.util.find_spec("vllm")):
-    pytest.skip("needs `pip install --no-deps vllm==0.35.0`", allow_module_level=True)
+    pytest.skip("needs `pip install --no-deps vllm==0.36.0`", allow_module_level=True)
 
 # vLLM's worker fails a sleep during which the card's free memory falls, whoever has taken it.
 pytestmark = pytest.mark.alone
@@ -29,6 +29,8 @@ FLAGS = {
     "sleep_mode_offload_cudagraph": False,
     "sleep_preserve_parameter_names": [],
 }
+
+CONNECTORS = "kv_transfer_config", "ec_transfer_config", "weight_transfer_config"
 
 REAL = {
     "vllm.device_allocator",
@@ -61,12 +63,14 @@ class TheRestOfVllm:
         module.__getattr__ = mock
 
 
-def new_worker(name="tms.vllm", **options):
+def new_worker(name="tms.vllm", connector=None, **options):
     sys.meta_path.insert(0, TheRestOfVllm())
     envs = importlib.import_module("vllm.envs")
     envs.VLLM_PLUGINS, envs.VLLM_FLOAT32_MATMUL_PRECISION = ["tms"], "highest"
     importlib.import_module("vllm.plugins").load_general_plugins()
-    config = MagicMock()
+    config = MagicMock(
+        **{setting: MagicMock() if setting == connector else None for setting in CONNECTORS}
+    )
     config.model_config.configure_mock(**FLAGS | options)
     worker = importlib.import_module(name).Worker(config, 0, 0, "")
     worker.model_runner, worker.get_draft_model = types.SimpleNamespace(), lambda: None
@@ -170,6 +174,13 @@ def test_only_weights_and_the_cache_can_be_left_asleep():
 def test_the_worker_alone_names_the_other_flags(options):
     with pytest.raises(ValueError, match="--enable-sleep-mode --sleep-mode-backend tms"):
         new_worker(**options)
+
+
+@pytest.mark.parametrize("connector", [None, *CONNECTORS])
+def test_a_connector_gets_tensors_that_rdma_can_register(connector):
+    with new_worker(connector=connector)._maybe_get_memory_pool_context("kv_cache"):
+        caches = [empty(37 * MIB, "cuda") for _ in range(4)]
+    assert all(map(is_in_one_allocation, caches)) == (connector is not None)
 
 
 def test_a_flag_that_has_no_effect_is_reported():

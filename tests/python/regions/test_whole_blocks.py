@@ -1,20 +1,12 @@
 """`TMS_WHOLE_BLOCKS`, under which RDMA can register each tensor."""
 
-import ctypes
 import random
 
 import pytest
 
 import tms
 from machine import MIB, call
-from tensors import noise, same, tagged
-
-
-def is_in_one_allocation(tensor):
-    start, size = ctypes.c_size_t(), ctypes.c_size_t()
-    ask = ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2
-    assert ask(ctypes.byref(start), ctypes.byref(size), ctypes.c_size_t(tensor.data_ptr())) == 0
-    return tensor.data_ptr() + tensor.nbytes <= start.value + size.value
+from tensors import is_in_one_allocation, noise, same, tagged
 
 
 def churn():
