@@ -52,8 +52,9 @@ def test_fp32_masters_become_a_bf16_generator(compute):
 
 
 def test_a_state_dict_is_not_enough_to_refill_a_model():
-    with pytest.raises(ValueError, match=r"rotary_emb\.inv_freq: missing from the source"):
-        tms.copy_state(decoder().state_dict(), decoder())
+    tms.adopt(target := decoder(), "a", backup=None)
+    with pytest.warns(UserWarning, match=r"lacks .*rotary_emb\.inv_freq.*tms\.keep"):
+        tms.copy_state(decoder().state_dict(), target)
 
 
 def load(device):

@@ -36,12 +36,6 @@ def test_a_state_dict_may_lack_the_unsaved_buffers(device):
         tms.copy_state({name: own for name, own in expected.items() if name != "body.bias"}, target)
 
 
-def test_a_discarded_buffer_that_stays_unfilled_is_reported():
-    tms.adopt(target := Model(), "a", backup=None)
-    with pytest.warns(UserWarning, match=r'lacks "rotary".*tms\.keep'):
-        tms.copy_state(Model().state_dict(), target)
-
-
 def test_without_strict_the_rest_is_left_out_and_named(device):
     target, reference = Model().to(device), Model()
     reference.load_state_dict(target.state_dict())

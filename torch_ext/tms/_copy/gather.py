@@ -36,12 +36,8 @@ class Gather:
     def __init__(self, wholes: dict[str, Whole]) -> None:
         names = {view_of(whole.tensor): name for name, whole in sorted(wholes.items())}
         self._wholes = {name: wholes[name] for name in names.values()}
-        # The threads of a back end could not write to an inference tensor.
-        with outside(), torch.inference_mode(False):
-            self._buffers = {
-                device: torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=device)
-                for device in {whole.device_type for whole in wholes.values()}
-            }
+        devices = {whole.device_type for whole in wholes.values()}
+        self._buffers = {device: _new_buffer(device) for device in devices}
 
     def __str__(self) -> str:
         """It differs between ranks whose collectives would not match."""
@@ -59,9 +55,15 @@ class Gather:
             for depth, cut in enumerate(whole.cuts):
                 pieces = cut.pieces(own_piece(whole.tensor, whole.cuts[:depth]))
                 rounds[depth, cut.group, whole.device_type].append(pieces)
-        with outside():
-            for depth, group, device in sorted(rounds, key=lambda key: -key[0]):
+        for depth, group, device in sorted(rounds, key=lambda key: -key[0]):
+            with outside():
                 _exchange(rounds[depth, group, device], group, self._buffers[device])
+
+
+def _new_buffer(device: str) -> torch.Tensor:
+    """The threads of a back end could not write to an inference tensor."""
+    with outside(), torch.inference_mode(False):
+        return torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=device)
 
 
 def _exchange(tensors: Iterable[_Pieces], group: "dist.ProcessGroup", buffer: torch.Tensor) -> None:
