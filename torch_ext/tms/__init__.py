@@ -43,7 +43,8 @@ from ._regions.callbacks import (
     set_limit,
 )
 from ._regions.regions import Backup, capture_all, graph, outside, region, stop_capture
-from ._residency import AsyncLease, Lease, Residency
+from ._residency.lease import AsyncLease, Lease
+from ._residency.residency import Residency
 from ._switching.guard import guard
 from ._switching.switching import (
     Pending,

@@ -19,8 +19,8 @@ from torch.utils.hooks import RemovableHandle
 
 from .._base.library import ops, unseen
 from .._base.logs import forward_log, warn
-from .._base.patches import on_registration
 from .._base.tensors import plain_tensors
+from .follower import Follower, followers, tags_of
 from .opaque import is_opaque, is_scripted, stored_tensors
 from .waiting_state import WaitingState
 
@@ -53,7 +53,8 @@ def release_abandoned_leases() -> None:
             unseen(ops._end, opened.lease)
 
 
-def _lease(tags: list[str]) -> torch.ScriptObject:
+def lease_for_pass(tags: list[str]) -> torch.ScriptObject:
+    """Waits until the tags have their room. They may still be paused, or be resuming."""
     lease: torch.ScriptObject = unseen(ops._begin_pass, tags)
     try:
         while unseen(ops._step, lease):
@@ -64,15 +65,13 @@ def _lease(tags: list[str]) -> torch.ScriptObject:
     return lease
 
 
-class Overlap:
+class Overlap(Follower):
     """What `overlap` returns. The overlap lasts until you call `remove`."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._module = weakref.ref(module)
+        super().__init__(module)
         self._lock = threading.RLock()
         self._tags: list[str] = []
-        self._contents: set[int] = set()
-        """The ids of the module's parts and tensors at the last scan."""
         self._is_armed = False
         self._has_seen_a_pass = False
         self._passes: dict[int, _Pass] = {}
@@ -83,8 +82,6 @@ class Overlap:
         self._pre_hooks: list[RemovableHandle] = []
         self._post_hooks: dict[int, RemovableHandle] = {}
         self._root_hook = module.register_forward_pre_hook(_Hook(self, "_before"), prepend=True)
-        _registrations.use(user := object())
-        self._stop_listening = weakref.finalize(self, _registrations.release, user)
 
     def remove(self) -> None:
         """Take the hooks off the module. A paused module stays paused."""
@@ -92,21 +89,27 @@ class Overlap:
             _all.discard(self)
             _changed.discard(self)
             self._root_hook.remove()
-            self._stop_listening()
+            self._stop_following()
             self._set_tags([])
             self._update()
 
     def _parts(self) -> list[torch.nn.Module]:
-        module = self._module()
+        module = self._model()
         return [] if module is None else list(module.modules())
+
+    def _will_change(self) -> None:
+        _changed.add(self)
+
+    def _have_moved(self, ids: set[int]) -> None:
+        if self in _changed or not ids.isdisjoint(self._contents):
+            self._scan()
+            self._has_seen_a_pass = False
 
     def _scan(self) -> None:
         """Finds the module's tags. If it has new tags, its order of use is learnt anew."""
         _changed.discard(self)
-        parts = self._parts()
-        tensors = plain_tensors(parts[:1])
-        self._contents = {*map(id, parts), *map(id, tensors)}
-        tags = [tag for tag in dict.fromkeys(map(ops.tag_of, tensors)) if tag is not None]
+        _, tensors = self._search()
+        tags = tags_of(tensors)
         if not set(tags) <= set(self._tags):
             ops.set_order(tensors)
             self._has_seen_a_pass = False
@@ -166,7 +169,7 @@ class Overlap:
             self._begin_pass(part, sys._getframe(2))
 
     def _wait_for_all(self) -> None:
-        lease = _lease(self._tags)
+        lease = lease_for_pass(self._tags)
         try:
             unseen(ops.wait, unseen(ops.wake, unseen(ops._tags_to_wake, self._tags)))
         finally:
@@ -175,7 +178,7 @@ class Overlap:
         self._update()
 
     def _begin_pass(self, part: torch.nn.Module, frame: FrameType) -> None:
-        opened = _Pass(part, frame, threading.get_ident(), _lease(self._tags))
+        opened = _Pass(part, frame, threading.get_ident(), lease_for_pass(self._tags))
         _open_passes.add(opened)
         with self._lock:
             self._passes[opened.thread] = opened
@@ -290,18 +293,15 @@ def overlap(module: torch.nn.Module) -> Overlap:
     }
     if ops.coverage(parameters)[2]:
         warn("the module has parameters with no backup, so a pass that wakes it will read garbage")
-    hooks = (hook for hook in module._forward_pre_hooks.values() if isinstance(hook, _Hook))
-    handle = next((hook.overlap for hook in hooks if hook.overlap is not None), None) or Overlap(
-        module
-    )
+    handle = overlap_of(module) or Overlap(module)
     _all.add(handle)
     handle._scan()
     return handle
 
 
-@on_registration
-def _registrations(module: torch.nn.Module, name: str, value: object) -> None:
-    _changed.update(handle for handle in list(_all) if id(module) in handle._contents)
+def overlap_of(module: torch.nn.Module) -> Overlap | None:
+    hooks = (hook for hook in list(module._forward_pre_hooks.values()) if isinstance(hook, _Hook))
+    return next((hook.overlap for hook in hooks if hook.overlap is not None), None)
 
 
 def tags_have_switched(tags: Iterable[str] | None) -> None:
@@ -318,9 +318,7 @@ def tags_have_switched(tags: Iterable[str] | None) -> None:
 
 
 def tensors_have_moved(tensors: list[torch.Tensor]) -> None:
-    """Tells the overlaps of `tensors` that their modules may now lie at other addresses."""
+    """Tells the followers of `tensors` that their models may now lie at other addresses."""
     ids = set(map(id, tensors))
-    for handle in list(_all):
-        if handle in _changed or not ids.isdisjoint(handle._contents):
-            handle._scan()
-            handle._has_seen_a_pass = False
+    for follower in followers():
+        follower._have_moved(ids)

@@ -1,85 +1,37 @@
-"""Letting tms decide which tags are resident."""
+"""Keeping the tags and the models that are in use resident, within a budget."""
 
 import asyncio
 import math
 import time
-from collections.abc import Callable, Coroutine, Generator, Iterable
-from typing import Any
+from typing import Any, overload
 
 import torch
 
-from ._adopt import adopted
-from ._base.arguments import Device, Tags, device_of, size, tag_names
-from ._base.library import ops
-from ._base.logs import forward_log, logged
-from ._base.tensors import Tensors, plain_tensors
-from ._overlap.overlap import release_abandoned_leases, tags_have_switched
-from ._switching.completions import until_over
+from .._base.arguments import Device, Tags, device_of, size, tag_names
+from .._base.library import ops
+from .._base.logs import forward_log, logged
+from .._overlap.overlap import release_abandoned_leases, tags_have_switched
+from .._switching.completions import until_over
+from . import served
+from .lease import AsyncLease, Lease
+from .newcomer import Newcomer, ample_room, is_model
 
 _SLICE_SECONDS = 0.05
 """A wait is cut into slices, because Python handles signals between calls."""
-
-
-class Lease:
-    """Keeps tags resident until you release it, leave its `with` block or drop it.
-
-    Pausing a leased tag is a `RuntimeError`.
-    """
-
-    def __init__(self, handle: torch.ScriptObject, tags: Iterable[str] = ()) -> None:
-        self._handle, self._tags, self._is_released = handle, list(tags), False
-
-    def wait_for(self, tensors: Tensors, stream: torch.Stream | None = None) -> None:
-        """As `Pending.wait_for`, for a lease that was asked for with `overlap=True`."""
-        self._require_held()
-        ops.wait_for(ops.wake(self._tags), plain_tensors(tensors), stream)
-
-    def release(self) -> None:
-        """GPU work that is queued already still finishes before any pause."""
-        self._is_released = True
-        ops.lease_release(self._handle)
-
-    def _require_held(self) -> None:
-        if self._is_released:
-            raise RuntimeError("tms: the lease has been released; call use again for a new one")
-
-    def __enter__(self) -> "Lease":
-        self._require_held()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.release()
-
-
-class AsyncLease:
-    """A lease to come. Use it in `async with`, or await it to get the `Lease`."""
-
-    def __init__(self, acquire: Callable[[], Coroutine[Any, Any, Lease]]) -> None:
-        self._acquire = acquire
-        self._leases: list[Lease] = []
-
-    def __await__(self) -> Generator[Any, None, Lease]:
-        return self._acquire().__await__()
-
-    async def __aenter__(self) -> Lease:
-        self._leases.append(lease := await self)
-        return lease
-
-    async def __aexit__(self, *exception: object) -> None:
-        self._leases.pop().release()
 
 
 class Residency:
     """Keeps the tags that are in use resident, and the least recently used paused.
 
     It manages each tag that you name in one of its methods, each of which takes a tag or a list of
-    tags. A managed tag with no lease and no open region may be evicted at any moment.
+    tags. A managed tag with no lease and no open region may be evicted at any moment. A model that
+    you `add` takes its own lease for each call.
 
     Args:
         budget_bytes: The most `resident_bytes` that its tags may have on each device, in pages of 2
             MiB. Activations and a swap's staging of at most 328 MiB lie outside it. A direct
-            `resume`, a tag that grows, or memory that another process maps can exceed it until idle
-            tags have been evicted.
+            `resume`, a tag that grows or is added while resident, or memory that another process
+            maps can exceed it until idle tags have been evicted.
         device: By default every CUDA device if there is one, and otherwise the CPU.
         idle_timeout: A tag that has had no lease for this many seconds is paused.
         host_budget_bytes: Beyond this much RAM, the coldest backups move to disk. One switch's
@@ -107,9 +59,11 @@ class Residency:
         if not isinstance(shared, str | None):
             raise TypeError(f"tms: `shared` takes a name, not {type(shared).__name__}")
         host = None if host_budget_bytes is None else size(host_budget_bytes)
+        self._budget, self._device = size(budget_bytes), device_of(device)
         self._handle = ops.residency(
-            size(budget_bytes), device_of(device), idle_timeout, host, bool(partial), shared
+            self._budget, self._device, idle_timeout, host, bool(partial), shared
         )
+        self._is_shared, self._is_closed = shared is not None, False
         self._named: set[str] = set()
 
     def use(self, tag: Tags, *, timeout: float | None = None, overlap: bool = False) -> Lease:
@@ -171,26 +125,75 @@ class Residency:
         is_hit = _is_granted(handle, 0.0)
         if not is_hit or not self._named.issuperset(tags):
             self._named.update(tags)
-            _warn_of_strays(tags)
+            served.warn_of_strays(tags)
         return is_hit
 
     def prefetch(self, tag: Tags) -> None:
         """Resume `tag` in the background, once no one is waiting, if idle tags can make room."""
         ops.residency_prefetch_all(self._handle, tag_names(tag))
 
-    def add(self, tag: Tags, *, may_discard: bool = False) -> None:
-        """Manage `tag` without resuming it.
+    @overload
+    def add(self, tag: str | list[str], *, may_discard: bool = False) -> None: ...
 
-        A tag with no backup is evicted only if `may_discard`. A change in
-        `tms.stats(tag)["pauses"]` then tells you to fill it again.
+    @overload
+    def add(self, tag: Any, *, may_discard: bool = False) -> str: ...
+
+    @logged
+    def add(self, tag: Any, *, may_discard: bool = False) -> str | None:
+        """Manage a tag without resuming it, or serve a module or a pipeline and return its tag.
+
+        Each call of a served model, on any thread, waits for room, wakes the model and holds a
+        lease until it ends. That covers `forward`, `generate`, `save_pretrained`,
+        `load_state_dict`, copying, pickling and the public methods of the model's own class. It
+        also covers the parts that have a `from_pretrained`, such as an encoder or the base of a
+        PEFT model. For anything else, such as a backward pass, take a lease with `use`. A call
+        has no timeout, but one inside a call of another model raises if the two cannot fit.
+
+        Tensors that are in no tag join the model's tag, or else a new one that is named after the
+        model. A new tag starts paused, unless the budget has ample room for every tag at once.
+
+        Until it is removed, the model has a subclass of its class as its type, and keeps the
+        residency alive. Its copies are ordinary models. Adding it to another residency takes it
+        out of this one. `torch.compile(model)` compiles whole, but a compiled function that calls
+        the model has a graph break there.
+
+        Args:
+            may_discard: A tag with no backup is evicted only if this is true. A change in
+                `tms.stats(tag)["pauses"]` then tells you to fill it again.
+
+        Raises:
+            torch.OutOfMemoryError: It can never fit.
         """
-        for name in tag_names(tag):
-            ops.residency_add(self._handle, name, may_discard)
-            _warn_of_strays([name])
+        if not is_model(tag):
+            self._manage(tag_names(tag), may_discard)
+            return None
+        if self._is_closed:
+            raise RuntimeError("tms: the residency has been closed")
+        newcomer = Newcomer(tag)
+        newcomer.require_place(self._device, self._budget)
+        tags = newcomer.adopt(self._spare_bytes())
+        self._manage(tags, may_discard)
+        served.serve(newcomer.models, self._handle, tags)
+        return tags[0]
 
-    def remove(self, tag: Tags) -> None:
-        """Stop managing `tag`, which stays as it is. Its leases stay good, and its waits fail."""
-        for name in tag_names(tag):
+    def _manage(self, tags: list[str], may_discard: bool) -> None:
+        for tag in tags:
+            ops.residency_add(self._handle, tag, may_discard)
+            served.warn_of_strays([tag])
+
+    def _spare_bytes(self) -> int:
+        """The part of the budget that would be free even if every tag were resident."""
+        live = ops.stats(None)["live_bytes"]
+        return 0 if self._is_shared else self._budget - ample_room(live, len(ops.tags()))
+
+    def remove(self, tag: Any) -> None:
+        """Stop managing a tag or serving a model. Leases stay good, and waits for the tag fail.
+
+        The tag stays as it is, which may be paused, and its models are ordinary models again.
+        Removing a model leaves the residency any tag that another served model needs.
+        """
+        for name in served.withdraw(tag, self._handle) if is_model(tag) else tag_names(tag):
+            served.withdraw_all(self._handle, name)
             ops.residency_remove(self._handle, name)
             self._named.discard(name)
             tags_have_switched([name])
@@ -205,8 +208,13 @@ class Residency:
 
     @logged
     def close(self) -> None:
-        """Fail all waits and stop. Tags stay as they are, and leases stay good."""
+        """Fail all waits and stop. Tags stay as they are, and leases stay good.
+
+        The models that it has served are ordinary models again.
+        """
+        self._is_closed = True
         ops.residency_close(self._handle)
+        served.withdraw_all(self._handle)
         tags_have_switched(None)
 
     def __enter__(self) -> "Residency":
@@ -214,11 +222,6 @@ class Residency:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _warn_of_strays(tags: list[str]) -> None:
-    cause = "a Residency cannot move tensors that may be in use; adopt the module again"
-    adopted.find_strays(adopted.adoptions_of(tags), cause)
 
 
 def _granted(handle: torch.ScriptObject, tags: list[str]) -> Lease:

@@ -1,0 +1,1 @@
+"""Letting tms decide which tags are resident."""

@@ -1,0 +1,139 @@
+"""Putting a model that is added to a residency into a tag, without going over the budget."""
+
+import itertools
+import threading
+from collections import Counter
+from typing import Any
+
+import torch
+
+from .._access.replay import check_replays
+from .._adopt import adopted
+from .._adopt.adopt import move
+from .._base.library import ops
+from .._base.table import size_text
+from .._base.tensors import Search, unwrapped
+from .._checkpoint.load import removing_if_unused
+from .._checkpoint.moving import Others
+from .._copy.other_state import held_tensors
+from .._overlap.follower import tags_of
+from .._overlap.opaque import is_scripted
+from .._overlap.overlap import tensors_have_moved
+
+_PAGE, _BLOCK = 2 << 20, 512
+
+_WRAPPED = "_orig_mod", "base_model"
+"""Where `torch.compile` and PEFT keep the module whose methods they pass on."""
+
+_naming = threading.Lock()
+"""Held from the choice of a new tag's name until the tag exists."""
+
+
+def is_model(value: object) -> bool:
+    kinds = type(value).__mro__
+    return torch.nn.Module in kinds or any(kind.__name__.endswith("Pipeline") for kind in kinds)
+
+
+def ample_room(live_bytes: int, tags: int = 1) -> int:
+    """Enough for tags with that much in tensors, and for the gaps between the tensors."""
+    return live_bytes + live_bytes // 8 + tags * 2 * _PAGE
+
+
+class Newcomer:
+    """A module or a pipeline, some or all of whose tensors may be in no tag."""
+
+    def __init__(self, model: Any) -> None:
+        if is_scripted(model):
+            raise TypeError("tms: to serve a TorchScript module, wrap it in an nn.Sequential")
+        self._model, self._parts = model, list[torch.nn.Module]()
+        search = Search(gradients=True, on_module=self._parts.append, other_state=held_tensors)
+        found = {id(tensor): tensor for _, tensor in unwrapped(search(model))}
+        self._tensors = [tensor for tensor in found.values() if not tensor.is_meta]
+        if not self._tensors:
+            cause = "its tensors are on the meta device" if found else "it has no tensors"
+            raise ValueError(f"tms: cannot serve this {type(model).__name__}, because {cause}")
+        self._loose = [tensor for tensor in self._tensors if ops.tag_of(tensor) is None]
+        self._dense = list(filter(torch._C._has_storage, self._loose))
+        storages = {_storage_id(tensor): tensor for tensor in self._dense}
+        self._loose_bytes = Counter[torch.device]()
+        for tensor in storages.values():
+            self._loose_bytes[tensor.device] += _round_up(tensor.untyped_storage().nbytes(), _BLOCK)
+
+    @property
+    def models(self) -> list[Any]:
+        """The model, and those of its parts that a program is likely to call by themselves."""
+        wrapped = [part._modules.get(name) for part in self._parts for name in _WRAPPED]
+        pretrained = [part for part in self._parts if hasattr(type(part), "from_pretrained")]
+        found = {id(model): model for model in (self._model, *wrapped, *pretrained)}
+        return [model for model in found.values() if model is not None and not is_scripted(model)]
+
+    def require_place(self, device: torch.device | None, budget: int) -> None:
+        """Raises now what the core would raise only after the adoption."""
+        kind, index = ops._one_device(device).type, device and device.index
+        places = {tensor.device for tensor in self._tensors}
+        covered = [place for place in places if place.type == kind and index in (None, place.index)]
+        if not covered:
+            raise ValueError(
+                f"tms: the model is on {self._tensors[0].device}, which this residency does not "
+                "cover; move the model, or pass that device to Residency"
+            )
+        for place in covered:
+            if (needed := _round_up(self._loose_bytes[place], _PAGE)) > budget:
+                raise torch.OutOfMemoryError(
+                    f"tms: the model needs {size_text(needed)} on {place}, "
+                    f"and the budget is {size_text(budget)}"
+                )
+
+    def adopt(self, spare_bytes: int) -> list[str]:
+        """Returns the model's tags. A new one is paused if it needs more than `spare_bytes`."""
+        if tags := tags_of(self._tensors):
+            if self._loose_bytes.total():
+                self._move(tags[0], [])
+            return tags
+        with _naming, removing_if_unused(tag := self._new_name()):
+            if ample_room(self._loose_bytes.total()) <= spare_bytes:
+                self._move(tag, [])
+            else:
+                self._move(tag, _unaliased(self._dense))
+                ops.pause_tags([tag])
+        return [tag]
+
+    def _new_name(self) -> str:
+        paths = (getattr(model, "name_or_path", None) for model in (self._model, self._parts[0]))
+        name = str(next(filter(None, paths), type(self._model).__name__))
+        names = itertools.chain([name], (f"{name} {number}" for number in itertools.count(2)))
+        taken = set(ops.tags())
+        return next(name for name in names if name not in taken)
+
+    def _move(self, tag: str, stored: list[torch.Tensor]) -> None:
+        """The tensors in `stored` go straight to a backup, and take none of the tag's memory."""
+        ids = set(map(id, stored))
+        move([tensor for tensor in self._loose if id(tensor) not in ids], tag, self._parts)
+        for device in {tensor.device for tensor in stored}:
+            here = [tensor for tensor in stored if tensor.device == device]
+            ops._move_loaded(here, tag, device, Others.STORED)
+            check_replays(tag, device)
+        if any(tensor.is_cuda for tensor in stored):
+            torch.cuda.empty_cache()
+        tensors_have_moved(stored)
+        adopted.follow(self._parts, tag)
+
+
+def _round_up(nbytes: int, unit: int) -> int:
+    return -(-nbytes // unit) * unit
+
+
+def _storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _unaliased(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that can be given new storages, because nothing else refers to their old ones."""
+    own = Counter(
+        _storage_id(tensor)
+        for tensor in tensors
+        if tensor._use_count() == 1 and not (tensor.is_cpu and tensor.is_shared())  # type: ignore[attr-defined]
+    )
+    # A storage's Python object is one more user.
+    alone = {key for key, count in own.items() if torch._C._storage_Use_Count(key) == count + 1}
+    return [tensor for tensor in tensors if _storage_id(tensor) in alone]
