@@ -1,18 +1,19 @@
-"""Serve two hub models from one event loop, in the room of one, and replace a model meanwhile."""
+"""Stream text from two hub models in the room of one, and replace a model meanwhile."""
 
 import argparse
 import asyncio
 import itertools
+import threading
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 from transformers.utils import logging
 
 import tms
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @dataclass
@@ -22,12 +23,21 @@ class Version:
     tag: str
     tokenizer: Any
     model: Any
-    requests: set[asyncio.Task[str]] = field(default_factory=set)
+    requests: set[asyncio.Task[None]] = field(default_factory=set)
+    threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(4))
 
-    def complete(self, prompt: str) -> str:
-        inputs = self.tokenizer(prompt, return_tensors="pt").to(DEVICE)
-        tokens = self.model.generate(**inputs, max_new_tokens=6, do_sample=False)
-        return f"{self.tag}: {self.tokenizer.decode(tokens[0])!r}"
+    def generate(
+        self, prompt: str, tokens: int, send: Callable[[str], object], stop: threading.Event
+    ) -> None:
+        streamer = TextStreamer(self.tokenizer, skip_prompt=True)
+        streamer.on_finalized_text = lambda text, stream_end=False: send(text)
+        self.model.generate(
+            **self.tokenizer(prompt, return_tensors="pt").to(self.model.device),
+            max_new_tokens=tokens,
+            do_sample=False,
+            streamer=streamer,
+            stopping_criteria=[lambda *_: stop.is_set()],
+        )
 
 
 class Server:
@@ -36,16 +46,32 @@ class Server:
         self._versions: dict[str, Version] = {}
         self._numbers = itertools.count(1)
 
-    async def complete(self, name: str, prompt: str) -> str:
-        async def serve(version: Version) -> str:
-            async with self.residency.use_async(version.tag, timeout=300):
-                return await asyncio.to_thread(version.complete, prompt)
+    async def stream(self, name: str, prompt: str, tokens: int) -> AsyncGenerator[str, None]:
+        """Yields text as it is generated. Closing or cancelling the stream stops the model."""
+        version, loop = self._versions[name], asyncio.get_running_loop()
+        pieces, stop = asyncio.Queue[str | None](), threading.Event()
 
-        version = self._versions[name]
-        version.requests.add(request := asyncio.create_task(serve(version)))
+        def send(text: str) -> None:
+            loop.call_soon_threadsafe(pieces.put_nowait, text)
+
+        async def serve() -> None:
+            # `generate` has its own lease. With this one, a request waits for room without a
+            # thread, and one that is cancelled in the queue wakes nothing.
+            async with self.residency.use_async(version.tag, timeout=300):
+                await loop.run_in_executor(
+                    version.threads, version.generate, prompt, tokens, send, stop
+                )
+
+        version.requests.add(request := asyncio.create_task(serve()))
         request.add_done_callback(version.requests.discard)
-        # Cancelling cannot stop a thread, so the lease has to outlast a client that gives up.
-        return await asyncio.shield(request)
+        request.add_done_callback(lambda _: pieces.put_nowait(None))
+        try:
+            while (piece := await pieces.get()) is not None:
+                yield piece
+            await request
+        finally:
+            stop.set()
+            request.cancel()
 
     async def publish(self, name: str, repository: str) -> None:
         """Loads a model, sends it the new requests for `name`, and removes the one before it."""
@@ -53,18 +79,14 @@ class Server:
         old, self._versions[name] = self._versions.get(name), new
         if old is not None:
             await asyncio.gather(*old.requests, return_exceptions=True)
+            await asyncio.to_thread(old.threads.shutdown)
             del old.model
             await asyncio.to_thread(tms.remove, old.tag)
 
     def _load(self, tag: str, repository: str) -> Version:
-        tokenizer = AutoTokenizer.from_pretrained(repository)
-        # The tag counts toward the budget as it grows, and is not evicted while its region is open.
-        with tms.region(tag, threads=True):
-            self.residency.add(tag)
-            model = AutoModelForCausalLM.from_pretrained(repository, device_map=DEVICE)
-            # On the CPU, the loader leaves the weights in a mapping of the file.
-            tms.adopt(model, tag)
-        return Version(tag, tokenizer, model)
+        model = tms.from_pretrained(AutoModelForCausalLM, repository, tag=tag, paused=True)
+        self.residency.add(model)
+        return Version(tag, AutoTokenizer.from_pretrained(repository), model)
 
 
 async def main() -> None:
@@ -80,16 +102,23 @@ async def main() -> None:
     server = Server(options.budget)
     await server.publish("chat", options.chat)
     await server.publish("story", options.story)
-    replacement = asyncio.create_task(server.publish("story", options.next_story))
 
-    async def client(name: str) -> None:
-        is_last = False
-        while not is_last:
-            is_last = replacement.done()
-            print(await server.complete(name, "Once upon a time"))
+    async def ask(name: str) -> None:
+        pieces = [piece async for piece in server.stream(name, "Once upon a time", 6)]
+        print(f"{name}: {''.join(pieces)!r}")
 
-    await asyncio.gather(replacement, *map(client, ["chat", "story"] * 3))
-    print(f"tags {tms.tags()}, {server.residency.stats()['evictions']} evictions")
+    async def hang_up(name: str) -> None:
+        async with aclosing(server.stream(name, "Once upon a time", 1000)) as stream:
+            await anext(stream)
+
+    def clients() -> list[asyncio.Task[None]]:
+        names = "chat", "story"
+        return [asyncio.create_task(act(name)) for act in (ask, hang_up, ask) for name in names]
+
+    await asyncio.gather(*clients(), server.publish("story", options.next_story))
+    await asyncio.gather(*clients())
+    evictions, peak = server.residency.stats()["evictions"], tms.stats()["peak_resident_bytes"]
+    print(f"tags {tms.tags()}, {evictions} evictions, at most {peak / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

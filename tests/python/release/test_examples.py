@@ -24,12 +24,11 @@ def test_the_asyncio_server_replaces_a_hub_model_while_it_serves():
     require_hub()
     *answers, last = python("examples/asyncio_server.py").splitlines()
     # Each version gives one answer, however often it was evicted.
-    assert sorted(text.split(":")[0] for text in set(answers)) == [
-        "chat v1",
-        "story v2",
-        "story v3",
-    ]
-    assert re.fullmatch(r"tags \['chat v1', 'story v3'\], [1-9]\d* evictions", last)
+    assert sorted(text.split(":")[0] for text in set(answers)) == ["chat", "story", "story"]
+    peak = re.fullmatch(
+        r"tags \['chat v1', 'story v3'\], [1-9]\d* evictions, at most (\d+) MB", last
+    )
+    assert int(peak[1]) <= 550
 
 
 def test_a_hub_model_gives_one_text_under_every_budget():
