@@ -100,6 +100,17 @@ def test_adopt_and_keep_take_the_shards_and_the_copies(compute, view):
         assert all(map(torch.equal, shards_of(model), expected.parameters()))
 
 
+def test_copies_survive_a_tag_that_discards(compute):
+    with one_rank(compute) as mesh:
+        model = sharded(expected := whole(1, compute), mesh)
+        with tms.region("activations", backup=None, device=compute), torch.no_grad():
+            output(model)
+        for _ in range(2):
+            tms.pause()
+        tms.resume()
+        assert torch.equal(output(model), output(expected))
+
+
 def test_a_pause_finds_the_gradients_of_hidden_shards(compute):
     with one_rank(compute) as mesh:
         tms.adopt(model := sharded(whole(1, compute), mesh), "a")

@@ -4,10 +4,10 @@ import torch
 
 from .._access.replay import check_replays
 from .._base.arguments import AUTO, Backup, backup_name, retain_choice, tag_name
-from .._base.fsdp import shards_behind
+from .._base.fsdp import copies_and_shards, shards_behind
 from .._base.library import ops
 from .._base.logs import logged, warn
-from .._base.tensors import Named, Search, Tensors, unwrapped
+from .._base.tensors import Named, Search, Tensors, plain_tensors, unwrapped
 from .._copy.other_state import entries_of, held_tensors
 from .._overlap.overlap import tensors_have_moved
 from . import adopted, exports
@@ -113,3 +113,10 @@ def keep(module_or_tensors: Tensors) -> None:
     ops.keep(tensors)
     if tensors and not any(map(ops.tag_of, tensors)):
         warn("none of the tensors is in a tag, so there is nothing to keep")
+
+
+def keep_unsharded_copies() -> None:
+    """A forward pass in a region that discards leaves FSDP2's copies there, for the next to use."""
+    if copies := [copy for copy, _ in copies_and_shards()]:
+        parts = plain_tensors(copies)
+        ops.keep([part for part in parts if not ops._paused_tag(part.untyped_storage())])

@@ -31,15 +31,19 @@ def _groups_with_copies() -> Iterator[Any]:
                     yield group
 
 
-def hidden_shards() -> dict[int, torch.Tensor]:
-    """Each shard that a copy has replaced in its module, by the id of that copy."""
-    return {
-        id(copy): parameter.sharded_param
+def copies_and_shards() -> list[tuple[torch.Tensor, torch.Tensor]]:
+    return [
+        (copy, parameter.sharded_param)
         for group in _groups_with_copies()
         for parameter in group.fsdp_params
         for name in ("_unsharded_param", "_sharded_post_forward_param")
         if (copy := getattr(parameter, name, None)) is not None
-    }
+    ]
+
+
+def hidden_shards() -> dict[int, torch.Tensor]:
+    """Each shard that a copy has replaced in its module, by the id of that copy."""
+    return {id(copy): shard for copy, shard in copies_and_shards()}
 
 
 def shards_behind(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:

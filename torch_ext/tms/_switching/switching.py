@@ -15,7 +15,7 @@ import torch
 from .._access import replay
 from .._access.methods import storage_of, tags_with_addresses
 from .._adopt import adopted, exports
-from .._adopt.adopt import move
+from .._adopt.adopt import keep_unsharded_copies, move
 from .._base.arguments import Size, Tags, size, tag_names
 from .._base.library import ops, unseen
 from .._base.logs import forward_log, logged, warn
@@ -60,6 +60,7 @@ def _before_pause(tags: list[str] | None) -> list[adopted.Adoption]:
     """Returns the adoptions of `tags`. None is all tags."""
     release_abandoned_leases()
     exports.release()
+    keep_unsharded_copies()
     adoptions = adopted.adoptions_of(tags)
     missed_weights.check_before_pause(tags, lambda: adopted.modules_of(adoptions))
     return adoptions
