@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::capture::CaptureGate;
 use super::{Backend, DeviceId, Lane, Ledger, NoCapture, OwnedStream, Pinned, Traits};
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, MISUSE, Result};
 use crate::base::units::Bytes;
 
 pub(crate) struct Device {
@@ -52,8 +52,10 @@ impl Device {
     /// Loads the kernels, the first time.
     pub fn has_kernels(&self) -> bool {
         *self.has_kernels.get_or_init(|| {
-            let warn =
-                |error: &Error| tracing::warn!("{} will copy backups whole: {error}", self.id);
+            let warn = |error: &Error| {
+                let cause = if let Error::NoDriver(lack) = error { lack } else { &error.to_string() };
+                tracing::warn!(target: MISUSE, "{} will copy backups whole, which is slower: {cause}", self.id);
+            };
             self.backend.load_kernels().inspect_err(warn).is_ok()
         })
     }

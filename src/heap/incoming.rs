@@ -10,6 +10,7 @@ use crate::base::span_set::SpanSet;
 use crate::base::units::{Bytes, PAGE, Span};
 use crate::driver::NoCapture;
 use crate::pages::{Extent, PageState, Supply, Tiling};
+use crate::store::Backup;
 use crate::transfer::{Needs, Options, Progress, Restore, Transfers};
 
 pub(crate) struct Incoming<'a> {
@@ -65,7 +66,11 @@ impl Checkout {
     pub(super) fn drop_spent_backup(&mut self, options: &Options) {
         let is_needed = self.is_backup_needed();
         let retains = options.retains(self.heap.kind.policy).unwrap_or(true);
-        self.backup.take_if(|backup| !(is_needed || retains && backup.is_retained));
+        // The setting may have been turned on since the pause.
+        let is_kept = |backup: &Backup| {
+            backup.is_retained || options.retains_host_backups && !backup.store().is_disk()
+        };
+        self.backup.take_if(|backup| !(is_needed || retains && is_kept(backup)));
     }
 }
 

@@ -32,7 +32,7 @@ use crate::base::error::{Error, Result};
 use crate::base::system::parallel;
 use crate::base::units::Bytes;
 use crate::base::watch::{Completion, Watcher};
-use crate::driver::Devices;
+use crate::driver::{DeviceId, Devices};
 use crate::group::Group;
 use crate::runtime::core::Core;
 
@@ -112,6 +112,8 @@ pub struct Occupancy {
 
 struct Shared {
     core: Arc<Core>,
+    /// The name and the device of its group.
+    group: Option<(String, DeviceId)>,
     table: Mutex<LeaseTable>,
     clock: Arc<dyn Clock>,
     /// Wakes the scheduler.
@@ -140,7 +142,13 @@ impl Residency {
         let (identity, watcher) =
             (core.device(device)?.backend.identity()?, Arc::<Watcher>::default());
         let group = Group::join(name, identity, terms.budget, watcher.clone())?;
-        Self::start(core, terms, watcher, Arc::new(SystemClock), Some(group))
+        Self::start(
+            core,
+            terms,
+            watcher,
+            Arc::new(SystemClock),
+            Some(((name.into(), device), group)),
+        )
     }
 
     fn start(
@@ -148,10 +156,12 @@ impl Residency {
         terms: Terms,
         watcher: Arc<Watcher>,
         clock: Arc<dyn Clock>,
-        group: Option<Group>,
+        group: Option<((String, DeviceId), Group)>,
     ) -> Result<Self> {
         let table = Mutex::new(LeaseTable::new(terms, watcher.clone(), clock.clone()));
-        let shared = Arc::new(Shared { core, table, clock, watcher, answered: Condvar::new() });
+        let (key, group) = group.unzip();
+        let shared =
+            Arc::new(Shared { core, group: key, table, clock, watcher, answered: Condvar::new() });
         let own = shared.clone();
         let scheduler = parallel::named().spawn(move || scheduler::run(&own, group));
         let scheduler = scheduler.map_err(Error::system("pthread_create"))?;
@@ -252,11 +262,21 @@ impl Shared {
         };
         fit().or_else(fit_when_trimmed).map_err(|error| error.during(using(names)))?;
 
+        // A tag that two members of a group managed would count twice.
+        for tag in tags.iter().filter(|_| self.group.is_some()) {
+            let is_peer =
+                |other: &Arc<Self>| !Arc::ptr_eq(other, self) && other.group == self.group;
+            if let Some(peer) = pass::manager_of(tag).filter(is_peer) {
+                peer.table.lock().ceded.insert(tag.name.clone());
+                peer.watcher.wake();
+            }
+        }
         let mut table = self.table.lock();
         if table.is_closed {
             return Err(closed());
         }
         for tag in &tags {
+            table.ceded.remove(&tag.name);
             table.tags.add(tag);
             *tag.manager.lock() = Some(Arc::<Self>::downgrade(self));
         }

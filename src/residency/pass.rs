@@ -43,7 +43,7 @@ impl PassLease {
     }
 }
 
-fn manager_of(tag: &Tag) -> Option<Arc<Shared>> {
+pub(super) fn manager_of(tag: &Tag) -> Option<Arc<Shared>> {
     let manager = tag.manager.lock().clone()?.upgrade()?.downcast::<Shared>().ok()?;
     let table = manager.table.lock();
     let is_managed = !table.is_closed && table.tags.get(&tag.name).is_some();

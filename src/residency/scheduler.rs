@@ -72,6 +72,7 @@ pub(super) fn run(shared: &Shared, group: Option<Group>) {
 impl Scheduler<'_> {
     fn step(&mut self) {
         self.exchange(None);
+        self.table.remove_ceded();
         self.table.tags.refresh();
         self.setbacks.expire(self.now());
         let (action, review) = decide(self.state());

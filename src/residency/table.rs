@@ -51,6 +51,8 @@ pub(super) struct LeaseTable {
     /// The tags whose room is wanted. They take leases only from owners that
     /// [are in the way](Self::is_in_the_way).
     pub draining: BTreeSet<Name>,
+    /// The tags that another member of the group has taken over, until no request waits for them.
+    pub ceded: BTreeSet<Name>,
     /// Oldest first.
     pub prefetches: VecDeque<Names>,
     /// Only the counts of events are kept here.
@@ -75,6 +77,7 @@ impl LeaseTable {
             is_closed: false,
             tags,
             draining,
+            ceded: BTreeSet::new(),
             prefetches,
             counts,
             reports_next_use: false,
@@ -185,6 +188,17 @@ impl LeaseTable {
 
     pub fn is_waited_for(&self, tag: &Tag) -> bool {
         self.waiters.values().any(|waiter| waiter.tags.contains(&tag.name))
+    }
+
+    /// Stops managing the ceded tags that no request waits for. Their leases stay good.
+    pub fn remove_ceded(&mut self) {
+        self.ceded.retain(|name| {
+            let is_wanted = self.waiters.values().any(|waiter| waiter.tags.contains(name));
+            if !is_wanted {
+                self.tags.remove(name);
+            }
+            is_wanted
+        });
     }
 
     /// Gives a lease to every waiter whose tags take one, and says whether any waiter got one.

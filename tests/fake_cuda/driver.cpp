@@ -19,6 +19,9 @@ struct Properties {
   int type;
   int handle_types;
   Location location;
+  void* windows_data;
+  unsigned char compression;
+  unsigned char is_for_rdma;
 };
 
 struct Grant {
@@ -61,6 +64,17 @@ Status unsafe_in_capture(const Call& call) {
 /// Such a GPU takes the host's memory, and reports none as free while the page cache has it all.
 bool is_integrated() { return std::getenv("FAKE_CUDA_INTEGRATED") != nullptr; }
 
+/// WSL2's driver has its own addresses for host memory, and offers RDMA that it cannot give.
+bool is_wsl() { return std::getenv("FAKE_CUDA_WSL") != nullptr; }
+
+int setting(const char* name, int otherwise) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? std::stoi(value) : otherwise;
+}
+
+int capability() { return setting("FAKE_CUDA_CAPABILITY", 9); }
+int driver_version() { return setting("FAKE_CUDA_DRIVER", 13000); }
+
 }  // namespace
 
 extern "C" {
@@ -71,9 +85,7 @@ Status cuInit(unsigned /*flags*/) {
 }
 int fakeIsDriverStarted() { return fake::is_driver_started ? 1 : 0; }
 
-Status cuDriverGetVersion(int* version) {
-  return give(version, std::getenv("FAKE_CUDA_OLD_DRIVER") != nullptr ? 12080 : 13000);
-}
+Status cuDriverGetVersion(int* version) { return give(version, driver_version()); }
 Status cuDeviceGetCount(int* count) { return give(count, kDevices); }
 Status cuDeviceGet(int* device, int index) { return give(device, index); }
 
@@ -90,7 +102,11 @@ Status cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
   constexpr int kHostPointers = 91;
   constexpr int kVirtualMemory = 102;
   constexpr int kDescriptors = 103;
-  std::set<int> supported{kHostPointers, kVirtualMemory, kDescriptors};
+  constexpr int kRdma = 110;
+  if (constexpr int kCapability = 75; attribute == kCapability) {
+    return give(value, capability());
+  }
+  std::set<int> supported{is_wsl() ? kRdma : kHostPointers, kVirtualMemory, kDescriptors};
   if (is_integrated()) {
     supported.insert(kIntegrated);
   }
@@ -159,6 +175,9 @@ Status cuMemAddressFree(Address start, std::size_t len) { return Access()->unres
 
 Status cuMemCreate(std::uint64_t* handle, std::size_t len, const Properties* properties,
                    std::uint64_t /*flags*/) {
+  if (is_wsl() && properties->is_for_rdma != 0) {
+    return kInvalidValue;
+  }
   const Location location = properties->location;
   const int device = location.type == kLocationDevice ? location.id : kOnHost;
   return unsafe_in_capture([&](const Access& machine) {
@@ -305,7 +324,9 @@ Status cuMemsetD8Async(Address start, unsigned char byte, std::size_t len, void*
 }
 
 Status cuModuleLoadData(Address* module, const char* image) {
-  return std::strstr(image, ".entry tms_survey") != nullptr ? give<Address>(module, 1) : kNotFound;
+  const bool compiles = capability() >= 7 && driver_version() >= 12010;
+  return compiles && std::strstr(image, ".entry tms_survey") != nullptr ? give<Address>(module, 1)
+                                                                        : kNotFound;
 }
 
 Status cuModuleGetFunction(Kernel* kernel, Address /*module*/, const char* name) {

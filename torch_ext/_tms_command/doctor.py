@@ -145,8 +145,11 @@ def _trial() -> Iterator[Finding]:
                 expected = torch.rand(1 << 20)
             with tms.region("doctor", backup="disk", device=device):
                 tensor = expected.to(device, copy=True)
-            tms.pause("doctor")
-            tms.resume("doctor")
+            with warnings.catch_warnings(record=True) as warned:
+                warnings.filterwarnings("always", "tms: .* will copy backups whole")
+                tms.pause("doctor")
+                tms.resume("doctor")
+            yield from (Finding("note", str(warning.message)) for warning in warned)
             if not torch.equal(tensor.cpu(), expected):
                 raise RuntimeError(f"a {device} tensor came back changed; please report this")
             yield Finding("ok", f"a {device} tensor went to disk and came back")

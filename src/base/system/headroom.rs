@@ -90,10 +90,19 @@ fn least_in_groups(root: &Path, measure: fn(&Controller, &Path) -> Option<Bytes>
 
 fn available_under(root: &Path, binding: impl FnOnce() -> Option<Nodes>) -> Bytes {
     let machine = field(&read(&root.join("proc/meminfo")), "MemAvailable:");
-    let machine =
-        machine.map(|kib| Bytes::kib(kib).saturating_sub(numa::out_of_reach(root, binding)));
+    let machine = machine.map(|kib| Bytes::kib(kib) + zfs_cache_under(root).unwrap_or_default());
+    let machine = machine.map(|len| len.saturating_sub(numa::out_of_reach(root, binding)));
     let groups = least_in_groups(root, Controller::room_in);
     groups.into_iter().chain(machine).min().unwrap_or(Bytes::MAX)
+}
+
+/// What ZFS's cache gives up under pressure. It is no page cache, so `MemAvailable` leaves it out.
+fn zfs_cache_under(root: &Path) -> Option<Bytes> {
+    let table = read(&root.join("proc/spl/kstat/zfs/arcstats"));
+    // A row has a name, a type and a value.
+    let size =
+        |name| table.split_whitespace().skip_while(|&word| word != name).nth(2)?.parse().ok();
+    Some(Bytes(size("size")?).saturating_sub(Bytes(size("c_min")?)))
 }
 
 impl Controller {
@@ -155,6 +164,12 @@ mod tests {
     #[test]
     fn without_a_cgroup_the_machine_decides() {
         assert_eq!(available_with(&[]), Bytes::kib(1000));
+    }
+
+    #[test]
+    fn zfs_s_cache_is_room_down_to_its_least_size() {
+        let table = "name type data\nc_min 4 1024\nc_max 4 9999\nsize 4 4096\ndata_size 4 7\n";
+        assert_eq!(available_with(&[("proc/spl/kstat/zfs/arcstats", table)]), Bytes::kib(1003));
     }
 
     #[test]

@@ -13,6 +13,10 @@ use crate::codec::{Chunk, MAX_TASKS, Task};
 
 const PTX: &str = concat!(include_str!("../../codec/kernels.ptx"), "\0");
 
+/// What the PTX's `.target sm_70` and `.version 8.1` need. Driver 530 reports CUDA 12.1.
+pub(super) const LEAST_CAPABILITY: i32 = 7;
+pub(super) const LEAST_DRIVER: i32 = 12_010;
+
 /// These are `kThreads`, `kUnpackThreads` and `kPullBlocks` in the kernels' source.
 const THREADS_PER_CHUNK: u32 = 512;
 const UNPACK_THREADS: u32 = 128;

@@ -333,12 +333,25 @@ impl Backend for CudaBackend {
         if self.kernels.get().is_some() {
             return Ok(());
         }
+        let lacks = |what: &str| Err(Error::NoDriver(format!("tms's kernels need {what}")));
         // With no room for staging, a kernel reads pinned memory at its host address.
-        let unified = Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
-        if attribute(self.device(), unified)? == 0 {
-            return Err(Error::NoDriver("the device has its own addresses for host memory".into()));
+        if !shares_host_addresses(self.device())? {
+            return lacks("a device that reads pinned memory at its host address, unlike WSL2's");
         }
-        self.context.run(Kernels::load).map(|kernels| _ = self.kernels.set(kernels))
+        let Err(error) = self.context.run(Kernels::load).map(|all| _ = self.kernels.set(all))
+        else {
+            return Ok(());
+        };
+        let major = Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+        if attribute(self.device(), major)? < kernels::LEAST_CAPABILITY {
+            return lacks("a card of compute capability 7.0 or later");
+        }
+        // SAFETY: the call only writes its output.
+        if output(|version| unsafe { call!(cuDriverGetVersion(version)) })? < kernels::LEAST_DRIVER
+        {
+            return lacks("driver 530 or later");
+        }
+        Err(error)
     }
 }
 
@@ -371,6 +384,11 @@ fn attribute(device: CUdevice, which: Attribute) -> Result<i32> {
     output(|value| unsafe { call!(cuDeviceGetAttribute(value, which, device)) })
 }
 
+fn shares_host_addresses(device: CUdevice) -> Result<bool> {
+    let shares = Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+    Ok(attribute(device, shares)? != 0)
+}
+
 fn on_device(device: CUdevice) -> CUmemLocation {
     CUmemLocation { type_: Location::CU_MEM_LOCATION_TYPE_DEVICE, id: device }
 }
@@ -378,6 +396,8 @@ fn on_device(device: CUdevice) -> CUmemLocation {
 fn properties(device: CUdevice) -> Result<sys::CUmemAllocationProp> {
     // Network cards can read what `cudaMalloc` returns, and NCCL counts on that.
     let rdma = Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+    // WSL2's driver may offer that and then fail to map the memory. Its host addresses give it away.
+    let has_rdma = attribute(device, rdma)? != 0 && shares_host_addresses(device)?;
     // Memory cannot be made shareable later.
     let descriptors = Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
     let is_shareable = attribute(device, descriptors)? != 0;
@@ -392,7 +412,7 @@ fn properties(device: CUdevice) -> Result<sys::CUmemAllocationProp> {
         win32HandleMetaData: std::ptr::null_mut(),
         allocFlags: sys::CUmemAllocationProp_st__bindgen_ty_1 {
             compressionType: 0,
-            gpuDirectRDMACapable: (attribute(device, rdma)? != 0).into(),
+            gpuDirectRDMACapable: has_rdma.into(),
             usage: 0,
             reserved: [0; 4],
         },

@@ -46,6 +46,10 @@ impl Backing for Stored {
         let vacant = state.addresses.vacant().clone();
         drop(state);
 
+        if !outgoing.checkout.is_backup_needed() {
+            // A backup that was made to be used once has no fingerprints, and is not pinned.
+            outgoing.checkout.backup.take_if(|backup| !backup.is_retained);
+        }
         if options.must_spill && heap.kind.policy.backup == BackupKind::Auto {
             outgoing.checkout.spill(options)?;
         }

@@ -109,3 +109,20 @@ def test_a_model_that_has_run_is_saved_right_or_refused(tmp_path):
         assert torch.equal(answer(tms_load(tmp_path / "saved", device="cpu")), expected)
     assert torch.equal(answer(model), expected)
     assert torch.equal(answer(target), expected)
+
+
+def test_a_quantized_model_is_offloaded_with_its_scales(config, compute, tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 4}
+    decoder(**sizes).bfloat16().save_pretrained(tmp_path)
+    model, twin = (
+        AutoModelForCausalLM.from_pretrained(
+            tmp_path, quantization_config=config(), device_map=place
+        )
+        for place in ("cpu", compute)
+    )
+    handle = tms.offload(model, "16MiB", device=compute)
+    assert not tms.coverage(model).untagged
+    for _ in range(2):
+        assert torch.equal(answer(model), answer(twin))
+    assert handle.stats()["streamed_bytes"] > 0
+    assert tms.stats(handle.tag)["peak_resident_bytes"] <= 16 << 20

@@ -99,13 +99,14 @@ def test_retaining_is_read_at_the_resume(device):
     assert saver.get_cpu_backup(tensor) is None
 
 
-def test_retaining_late_loses_no_tensor_that_was_made_meanwhile(device):
-    _old = tagged(noise(MIB), device, backup="host", retain=False)
-    saver.pause()
-    saver.retain_cpu_backup = True
-    new = tagged(source := noise(8 * MIB), device, backup=None)
-    saver.resume()
-    assert same(new, source)
+def test_a_backup_that_was_retained_late_comes_to_skip_what_is_unchanged():
+    tensor = tagged(source := noise(4 * MIB), "cuda", backup="host", retain=False)
+    for _ in range(2):
+        saver.pause()
+        saver.retain_cpu_backup = True
+        saver.resume()
+    assert same(tensor, source)
+    assert tms.pause().bytes_copied == 0
 
 
 def test_the_variable_for_retaining_may_be_unset_after_the_first_call():

@@ -243,13 +243,14 @@ def test_bad_arguments_are_named(device):
             call()
 
 
-def test_a_wrapper_is_offloaded_by_its_parts():
+def test_a_wrapper_is_offloaded_by_its_parts(device):
     source = noise(8 * MIB)
     wrappers = [Quantised(source.clone(), torch.ones(1)) for _ in range(3)]
-    with pytest.raises(ValueError, match="cannot move such a wrapper"):
-        tms.offload(wrappers, BUDGET, device="cuda")
-    assert tms.offload(wrappers, BUDGET, device="cpu").stats()["streamed_bytes"] == 24 * MIB
-    assert all(same(wrapper.codes, source) for wrapper in wrappers)
+    handle = tms.offload(wrappers, 14 * MIB, device=device)
+    assert handle.stats()["streamed_bytes"] == 24 * MIB
+    assert all(
+        wrapper.device.type == device and same(wrapper.codes, source) for wrapper in wrappers
+    )
 
 
 def captured(tensors):

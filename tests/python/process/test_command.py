@@ -10,7 +10,8 @@ import pytest
 
 import tms
 from _tms_command import preload
-from machine import HAS_GPU, environment, execute
+from machine import HAS_GPU, MIB, environment, execute
+from tensors import same, tagged, weights
 
 TMS = [sys.executable, "-c", "from _tms_command import main; main()"]
 SHIM = Path(tms.library_path).with_name("libtms_preload.so")
@@ -80,7 +81,27 @@ def test_doctor_finds_nothing_wrong():
 
 @pytest.mark.skipif(HAS_GPU, reason="only the fake's driver can be made old")
 def test_doctor_notices_an_old_driver():
-    assert "12.8 is too old" in execute(*TMS, "doctor", status=1, FAKE_CUDA_OLD_DRIVER="1")
+    assert "12.8 is too old" in execute(*TMS, "doctor", status=1, FAKE_CUDA_DRIVER="12080")
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the fake can pose as another GPU")
+@pytest.mark.parametrize(
+    ("variables", "lack"),
+    [
+        ({"FAKE_CUDA_WSL": "1"}, "unlike WSL2's"),
+        ({"FAKE_CUDA_CAPABILITY": "6"}, "compute capability 7.0"),
+        ({"FAKE_CUDA_DRIVER": "12000"}, "driver 530"),
+    ],
+)
+def test_a_gpu_that_cannot_run_the_kernels_works_and_says_what_it_lacks(variables, lack):
+    os.environ.update(variables)
+    tensor = tagged(source := weights(8 * MIB), "cuda")
+    with pytest.warns(UserWarning, match=f"cuda:0 will copy backups whole.*{lack}"):
+        tms.pause()
+    tms.resume()
+    assert same(tensor, source)
+    if "FAKE_CUDA_WSL" in variables:
+        assert lack in execute(*TMS, "doctor")
 
 
 @pytest.mark.parametrize(

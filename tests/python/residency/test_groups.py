@@ -299,3 +299,15 @@ def test_ps_shows_what_a_process_has_outside_the_budget(group, tmp_path):
     program.chmod(0o700)
     os.environ["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
     assert find()["processes"][0]["outside_bytes"] == 500 * MIB
+
+
+def test_a_tag_in_two_members_counts_once(group):
+    with tms.region("a", device="cpu"):
+        tensor = torch.ones(SIZE, dtype=torch.uint8)
+    members = [tms.Residency(SIZE * 1.5, device="cpu", shared=group) for _ in range(2)]
+    for member in members * 2:
+        with member.use("a", timeout=30):
+            assert tensor.all()
+    with members[0].use("a"), members[1].use("a", timeout=30):
+        until(lambda: sum(member.stats()["resident_bytes"] for member in members) == SIZE)
+    assert [member.stats()["evictions"] for member in members] == [0, 0]

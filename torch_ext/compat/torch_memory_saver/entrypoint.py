@@ -14,7 +14,6 @@ from tms._access.methods import tags_with_addresses
 from tms._base.library import ops
 from tms._base.tensors import parts_of, plain_tensors
 
-from . import _retention
 from ._segments import without_expandable_segments
 from .binary_wrapper import BinaryWrapper
 
@@ -157,7 +156,7 @@ class TorchMemorySaver:
     def resume(self, tag: str | None = None) -> None:
         self._ensure_initialized()
         if tags := _known(tag):
-            _retention.resume(tags)
+            tms.resume(*tags)
 
     def get_cpu_backup(self, x: torch.Tensor, zero_copy: bool = False) -> torch.Tensor | None:
         """The contents of `x` at its last pause, or None if it is resident and they are gone.
@@ -214,7 +213,6 @@ class TorchMemorySaver:
     @retain_cpu_backup.setter
     def retain_cpu_backup(self, retains: bool) -> None:
         self._cdll.tms_set_retain_cpu_backup(retains)
-        _retention.turn(retains)
 
     def _ensure_initialized(self) -> _TorchMemorySaverImpl:
         self._impl = self._impl or _TorchMemorySaverImpl()

@@ -167,6 +167,17 @@ def rebuilt(wrapper: torch.Tensor, parts: dict[str, torch.Tensor]) -> torch.Tens
     return new
 
 
+def follow_parts(wrapper: torch.Tensor) -> None:
+    """A wrapper subclass keeps its own note of its device, and only a new wrapper has a new one."""
+    parts = parts_of(wrapper)
+    for part in parts.values():
+        follow_parts(part)
+    if parts and all(part.device != wrapper.device for part in parts.values()):
+        new = rebuilt(wrapper, parts).requires_grad_(wrapper.requires_grad)
+        vars(new).update(vars(wrapper) | vars(new))
+        torch.utils.swap_tensors(wrapper, new)
+
+
 def _has_memory(tensor: torch.Tensor) -> bool:
     return (storage := storage_of(tensor)) is not None and unseen(ops._has_memory, storage)
 

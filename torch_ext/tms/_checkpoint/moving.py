@@ -6,7 +6,7 @@ import torch
 
 from .._adopt.adopt import move
 from .._base.library import ops
-from .._base.tensors import parts_of, plain_tensors, rebuilt
+from .._base.tensors import follow_parts, plain_tensors
 from .._overlap.overlap import tensors_have_moved
 
 
@@ -38,16 +38,5 @@ def move_loaded(
     if others != Others.STAY:
         move(in_place, tag, modules)
     for tensor in tensors:
-        _follow_parts(tensor)
+        follow_parts(tensor)
     tensors_have_moved(plain)
-
-
-def _follow_parts(wrapper: torch.Tensor) -> None:
-    """A wrapper subclass keeps its own note of its device, and only a new wrapper has a new one."""
-    parts = parts_of(wrapper)
-    for part in parts.values():
-        _follow_parts(part)
-    if parts and all(part.device != wrapper.device for part in parts.values()):
-        new = rebuilt(wrapper, parts).requires_grad_(wrapper.requires_grad)
-        vars(new).update(vars(wrapper) | vars(new))
-        torch.utils.swap_tensors(wrapper, new)

@@ -11,7 +11,7 @@ from .._base.arguments import Device, Size, device_of, size, tag_name
 from .._base.library import ops
 from .._base.logs import logged
 from .._base.patches import Patch
-from .._base.tensors import Tensors, parts_of, plain_tensors
+from .._base.tensors import Tensors, follow_parts, plain_tensors
 from .._overlap.overlap import tensors_have_moved
 from . import changes
 from .compiled import eager_generation_of, support_compiling
@@ -112,17 +112,17 @@ def offload(
     for name, tensor in contents.named:
         if tensor.is_meta:
             raise ValueError(f'tms: cannot offload "{name}", which is on the meta device')
-    target = device_of(device)
-    _require_wrappers_on(target, contents.named)
     weights, writable = plain_tensors(contents.weights), plain_tensors(contents.writable)
     handle = ops.offload(
         weights,
         size(budget_bytes),
         writable,
         None if tag is None else tag_name(tag),
-        target,
+        device_of(device),
         None if backup is None else str(backup),
     )
+    for tensor in contents.weights + contents.writable:
+        follow_parts(tensor)
     pipelines = [] if isinstance(module, torch.nn.Module | torch.Tensor | Iterable) else [module]
     generators = {
         type(part) for part in contents.modules if hasattr(type(part), "get_compiled_call")
@@ -134,16 +134,3 @@ def offload(
     tensors_have_moved(weights + writable)
     check_replays(members.tag, members.device)
     return Offload(members)
-
-
-def _require_wrappers_on(
-    device: torch.device | None, found: list[tuple[str, torch.Tensor]]
-) -> None:
-    """A wrapper subclass keeps its own note of its device, which would not follow its parts."""
-    kind = ops._one_device(device).type
-    for name, tensor in found:
-        if tensor.device.type != kind and parts_of(tensor):
-            raise ValueError(
-                f'tms: "{name}" is a {type(tensor).__name__} on {tensor.device}, and offload '
-                f"cannot move such a wrapper. Move it to {kind} first, or pass its own device."
-            )

@@ -42,8 +42,8 @@ class Residency:
             and release of tms. The group has one device, by default the current GPU, which is
             matched by UUID. Tag names, `partial`, `idle_timeout`, `host_budget_bytes` and `stats`
             concern each process alone. A member leaves when it calls `close`, or drops the
-            residency and its leases, and its tags then no longer count. A tag in two residencies of
-            a group counts twice.
+            residency and its leases, and its tags then no longer count. A tag counts for the
+            member that has last added it or had to ask for it.
     """
 
     def __init__(
