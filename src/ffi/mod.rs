@@ -141,7 +141,8 @@ mod bridge {
 
     /// As in [`crate::OffloadTerms`].
     struct OffloadTerms {
-        budget: usize,
+        /// It is negative for none, here and in the offload's calls.
+        budget: i64,
         device: i16,
         backup: Backup,
         companions: Vec<usize>,
@@ -446,7 +447,9 @@ mod bridge {
         fn make_room(self: &Offload, largest: usize, companions: &[usize]) -> Result<()>;
         unsafe fn add(self: &Offload, sources: &[Source]) -> Result<Vec<usize>>;
         fn forget(self: &Offload, weight: usize);
-        fn resize(self: &Offload, budget: usize) -> Result<()>;
+        fn resize(self: &Offload, budget: i64) -> Result<()>;
+        fn budget(self: &Offload) -> Result<i64>;
+        fn give_way(self: &Offload, wanted: usize) -> Result<bool>;
         fn unload(self: &Offload) -> Result<()>;
         fn stats(self: &Offload) -> Result<Vec<Figure>>;
     }

@@ -21,15 +21,18 @@ pub(super) unsafe fn open_offload(
     let sources = sources_of(sources);
     let companions: Vec<_> = terms.companions.iter().copied().map(Bytes).collect();
     let terms = OffloadTerms {
-        budget: Bytes(terms.budget),
+        budget: budget_of(terms.budget),
         device: DeviceId::from_index(terms.device),
         backup: terms.backup.into(),
         companions: &companions,
     };
     // SAFETY: as the caller promises.
-    let offload =
-        enter(|core| unsafe { offload::Offload::new(core.clone(), tag, &sources, &terms) })?;
+    let offload = enter(|core| unsafe { offload::Offload::new(core, tag, &sources, &terms) })?;
     Ok(Box::new(Offload(Owned::new(offload))))
+}
+
+fn budget_of(len: i64) -> Option<Bytes> {
+    len.try_into().ok().map(Bytes)
 }
 
 fn sources_of(sources: &[bridge::Source]) -> Vec<Source> {
@@ -85,8 +88,16 @@ impl Offload {
         let _ = self.0.get().map(|offload| offload.forget(weight));
     }
 
-    pub(super) fn resize(&self, budget: usize) -> Result<()> {
-        enter(|_| self.0.get()?.resize(Bytes(budget)))
+    pub(super) fn resize(&self, budget: i64) -> Result<()> {
+        enter(|_| self.0.get()?.resize(budget_of(budget)))
+    }
+
+    pub(super) fn budget(&self) -> Result<i64> {
+        enter(|_| Ok(self.0.get()?.budget().map_or(-1, |budget| budget.0.cast_signed() as i64)))
+    }
+
+    pub(super) fn give_way(&self, wanted: usize) -> Result<bool> {
+        enter(|_| self.0.get()?.give_way(Bytes(wanted)))
     }
 
     pub(super) fn unload(&self) -> Result<()> {

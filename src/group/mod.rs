@@ -68,6 +68,8 @@ pub(crate) struct Group {
     medium: Box<dyn Medium>,
     clock: Arc<dyn Clock>,
     pub peers: Peers,
+    /// The name and the device that it was joined by.
+    pub key: Option<(String, String)>,
     /// A record has been published that the others have not been told of.
     has_news: bool,
     /// The members that were asked for something in the record before.
@@ -82,14 +84,18 @@ pub(crate) struct Group {
 impl Group {
     /// `watcher` is woken when another member has something to tell this one.
     pub fn join(name: &str, device: String, budget: Bytes, watcher: Arc<Watcher>) -> Result<Self> {
+        let key = Some((name.into(), device.clone()));
         let medium = SharedMemory::join(name, device, budget, watcher)?;
-        Ok(Self::over(medium, Arc::new(SystemClock)))
+        let mut group = Self::over(medium, Arc::new(SystemClock));
+        group.key = key;
+        Ok(group)
     }
 
     /// `medium` has published an empty record.
     pub fn over(medium: impl Medium + 'static, clock: Arc<dyn Clock>) -> Self {
         Self {
             peers: Peers { own_id: medium.own_id(), ..Peers::default() },
+            key: None,
             medium: Box::new(medium),
             has_news: true,
             were_asked: Vec::new(),

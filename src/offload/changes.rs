@@ -25,6 +25,7 @@ impl Offload {
             let ring = at_once.max(largest);
             let what = if ring > largest { "the weights of one op" } else { "the largest weight" };
             let beside = Image::least_room(device);
+            self.provide_for(state, ring, beside);
             room_in(state.budget, state.reserved, ring, beside, device, what)?;
             let _turn = self.core.take_turn(&self.route.tag);
             self.quiesce(state)?;
@@ -61,12 +62,17 @@ impl Offload {
         }
         let mut make = || {
             let ring = state.weights.largest().max(home_len(largest));
+            self.provide_for(
+                state,
+                ring,
+                reserved.saturating_sub(state.reserved) + Image::least_room(device),
+            );
             room_in(state.budget, reserved, ring, Bytes::ZERO, device, "the largest weight")?;
             let _turn = self.core.take_turn(&self.route.tag);
             self.quiesce(state)?;
             (state.reserved, state.least_ring) = (reserved, Bytes::ZERO);
             Self::note_change(state);
-            self.free_block(state)
+            self.free_blocks(state)
         };
         make().map_err(|error| self.failed(error, "change the tensors"))
     }
@@ -77,7 +83,7 @@ impl Offload {
     /// The sources stay where they are during this call, and nothing is writing to them.
     pub unsafe fn add(&self, sources: &[Source]) -> Result<Vec<usize>> {
         let (state, _turn) = (&mut *self.state.lock(), self.core.take_turn(&self.route.tag));
-        if state.block.is_some() {
+        if !state.blocks.is_empty() {
             return Err(Error::Internal("no room has been made for new weights".into()));
         }
         let room = Self::spare_room(state);
@@ -98,14 +104,13 @@ impl Offload {
     }
 
     fn note_change(state: &mut State) {
-        let total: Bytes = state.weights.all.iter().map(|weight| weight.plain).sum();
-        let reads = total.min(state.budget) / READS_AFTER_A_RUN;
+        let reads = state.weights.total().min(state.budget) / READS_AFTER_A_RUN;
         // Each change may read its own weight, however large that is.
         state.changing_until = Some(state.used + reads + state.weights.largest());
     }
 
     /// What the budget has beside the working set and the companions.
     fn spare_room(state: &State) -> Bytes {
-        state.budget - state.reserved - state.block.map_or(Bytes::ZERO, |block| block.len())
+        state.budget - state.reserved - state.taken()
     }
 }

@@ -1,7 +1,7 @@
 //! Guessing which weights come next, from the order in which they were used before.
 //!
-//! A guess rests on the last two weights. One weight would not do: a tied embedding is followed by
-//! something else at each of its uses, and a backward pass visits the same weights in reverse.
+//! A guess rests on the last weights of the last two ops. One would not do: a tied embedding is followed
+//! by something else at each of its uses, and a backward pass visits the same ops in reverse.
 #![deny(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -10,8 +10,13 @@ use rustc_hash::FxHashMap;
 
 type Context = [usize; 2];
 
+fn after(context: Context, weight: usize, begins_op: bool) -> Context {
+    [context[usize::from(begins_op)], weight]
+}
+
 struct Successor {
     weight: usize,
+    begins_op: bool,
     /// The guess has not been wrong at its last trial. Experts that are chosen at run time seldom
     /// pass this test, so the link is not spent on them.
     is_trusted: bool,
@@ -19,11 +24,11 @@ struct Successor {
 
 pub(super) struct Forecast {
     successors: FxHashMap<Context, Successor>,
-    /// The last two weights that were used.
+    /// The context of the weights that were used.
     past: Context,
     /// The weights that are expected next, in order.
     expected: VecDeque<usize>,
-    /// The last two weights of `past` and `expected` together.
+    /// The context after `past` and `expected`.
     horizon: Context,
     /// How often each weight is in `expected`.
     counts: Vec<u32>,
@@ -35,11 +40,10 @@ impl Forecast {
         Self { successors, past: none, expected, horizon: none, counts: vec![0; weights] }
     }
 
-    pub fn observe(&mut self, weight: usize) {
-        let known =
-            self.successors.entry(self.past).or_insert(Successor { weight, is_trusted: true });
-        *known = Successor { weight, is_trusted: known.weight == weight };
-        self.past = [self.past[1], weight];
+    pub fn observe(&mut self, weight: usize, begins_op: bool) {
+        let is_trusted = self.successors.get(&self.past).is_none_or(|known| known.weight == weight);
+        self.successors.insert(self.past, Successor { weight, begins_op, is_trusted });
+        self.past = after(self.past, weight, begins_op);
         if self.expected.front() == Some(&weight) {
             self.expected.pop_front();
             self.counts[weight] -= 1;
@@ -64,7 +68,7 @@ impl Forecast {
     pub fn expect(&mut self, weight: usize) {
         self.expected.push_back(weight);
         self.counts[weight] += 1;
-        self.horizon = [self.horizon[1], weight];
+        self.horizon = after(self.horizon, weight, self.successors[&self.horizon].begins_op);
     }
 
     pub fn expects(&self, weight: usize) -> bool {

@@ -1,10 +1,11 @@
 //! Running weights in less memory than they take.
 //!
-//! Every weight is written into an *image*, in host RAM or on disk. The budget goes to one block,
+//! Every weight is written into an *image*, in host RAM or on disk. The budget goes to
 //! the *working set*, which a [`Split`] divides among resident weights, packed weights, a ring and
 //! staging. The host brackets each op with [`Offload::acquire`] and [`Offload::release`].
 
 mod changes;
+mod elastic;
 mod forecast;
 mod pipeline;
 mod ring;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use self::elastic::Elastic;
 use self::forecast::Forecast;
 use self::pipeline::{Pipeline, Traffic};
 use self::split::{Room, Split, Tier};
@@ -34,8 +36,8 @@ const FIRST_REVIEW: usize = 4;
 
 /// What an offload may use.
 pub struct OffloadTerms<'a> {
-    /// The most memory on `device`.
-    pub budget: Bytes,
+    /// The most memory on `device`. With none, the offload takes what is free, and gives way.
+    pub budget: Option<Bytes>,
     /// Where the weights are used.
     pub device: DeviceId,
     /// Where the image goes. For `Auto` that is host RAM, unless the device is the CPU, the tag's
@@ -64,6 +66,8 @@ pub struct Offload {
 
 struct State {
     budget: Bytes,
+    /// It is there if the budget follows the free memory.
+    elastic: Option<Elastic>,
     /// The part of the budget that the companions take.
     reserved: Bytes,
     /// The most that one op has wanted at once, if the ring was too small for it.
@@ -71,6 +75,8 @@ struct State {
     weights: Weights,
     /// The weights of the ops that are running, innermost last.
     held: Vec<usize>,
+    /// Where those ops have them.
+    held_at: Vec<Address>,
     forecast: Forecast,
     traffic: Traffic,
     /// The bytes of all uses so far, and the figure at which the split is next reviewed.
@@ -78,8 +84,15 @@ struct State {
     next_review: Bytes,
     /// During a run of changes: the figure of `used` at which the run counts as over.
     changing_until: Option<Bytes>,
-    block: Option<Span>,
+    /// The memory of the working set.
+    blocks: Vec<Span>,
     pipeline: Option<Pipeline>,
+}
+
+impl State {
+    fn taken(&self) -> Bytes {
+        self.blocks.iter().map(|block| block.len()).sum()
+    }
 }
 
 impl Offload {
@@ -89,13 +102,13 @@ impl Offload {
     /// # Safety
     /// The sources stay where they are during this call, and nothing is writing to them.
     pub unsafe fn new(
-        core: Arc<Core>,
+        core: &Arc<Core>,
         tag: &str,
         sources: &[Source],
         terms: &OffloadTerms<'_>,
     ) -> Result<Self> {
         let lens = || sources.iter().map(|source| home_len(source.span.len()));
-        let (total, budget) = (lens().sum::<Bytes>(), terms.budget);
+        let total: Bytes = lens().sum();
         let create = || {
             if lens().min().is_none_or(|len| len == Bytes::ZERO) {
                 return Err(Error::InvalidArgument("there is no weight, or an empty one".into()));
@@ -103,31 +116,37 @@ impl Offload {
             let device = core.device(terms.device)?;
             let reserved = memory_for(terms.companions, device);
             let largest = lens().max().unwrap_or_default();
+            let elastic = terms.budget.is_none().then(|| Elastic::new(device, device.room()));
+            let least = least_budget(reserved, largest, Bytes::ZERO, device);
+            let free = elastic.as_ref().map(|elastic| elastic.budget_in(device.room()).max(least));
+            let budget = terms.budget.or(free).unwrap_or_default();
             let room =
                 room_in(budget, reserved, largest, Bytes::ZERO, device, "the largest weight")?;
             let policy =
-                Policy { backup: backup_for(&core, tag, terms, total)?, retain: Some(true) };
+                Policy { backup: backup_for(core, tag, terms, total)?, retain: Some(true) };
             let route = core.route(tag, policy)?;
             let _turn = core.take_turn(&route.tag);
-            let (heap, image, weights) = Weights::new(&core, &route, device)?;
+            let (heap, image, weights) = Weights::new(core, &route, device)?;
             let state = Mutex::new(State {
                 budget,
+                elastic,
                 reserved,
                 least_ring: Bytes::ZERO,
                 weights,
                 held: Vec::new(),
+                held_at: Vec::new(),
                 forecast: Forecast::new(sources.len()),
                 traffic: Traffic::default(),
                 used: Bytes::ZERO,
                 next_review: total * FIRST_REVIEW,
                 changing_until: None,
-                block: None,
+                blocks: Vec::new(),
                 pipeline: None,
             });
             let (forgotten, graphs) = Default::default();
             let offload = Self { core: core.clone(), route, heap, image, forgotten, graphs, state };
             // SAFETY: as the caller promises.
-            unsafe { offload.state.lock().weights.add(&core, sources, room.len) }?;
+            unsafe { offload.state.lock().weights.add(core, sources, room.len) }?;
             Ok(offload)
         };
         create().map_err(|error| error.during(format!("offload {total} into tag {tag:?}")))
@@ -147,9 +166,10 @@ impl Offload {
 
     /// Ends the innermost [`Self::acquire`], which was for `count` weights.
     pub fn release(&self, count: usize, stream: Stream) -> Result<()> {
-        let State { held, pipeline, forecast, traffic, changing_until, .. } =
+        let State { held, held_at, pipeline, forecast, traffic, changing_until, .. } =
             &mut *self.state.lock();
         let released = held.split_off(held.len() - count);
+        held_at.truncate(held.len());
         let Some(pipeline) = pipeline else { return Ok(()) };
         pipeline.release(&released, stream).map_err(|error| self.failed(error, "use a weight"))?;
         if changing_until.is_none() {
@@ -158,18 +178,31 @@ impl Offload {
         Ok(())
     }
 
-    /// Makes the working set anew for `budget`. If that fails, the old budget holds.
-    pub fn resize(&self, budget: Bytes) -> Result<()> {
+    /// Makes the working set anew for `budget`, or for the free memory. If that fails, the old budget holds.
+    pub fn resize(&self, budget: Option<Bytes>) -> Result<()> {
         let state = &mut *self.state.lock();
+        let (room, device) = (self.room(state), &self.image.device);
+        let elastic = budget.is_none().then(|| Elastic::new(device, room));
+        let ring = state.least_ring.max(state.weights.largest());
+        let least = least_budget(state.reserved, ring, Bytes::ZERO, device);
+        let free = elastic.as_ref().map(|elastic| elastic.budget_in(room).max(least));
+        let before = std::mem::replace(&mut state.elastic, elastic);
         state.changing_until = None;
-        let resized = self.rebuild(state, budget, state.least_ring);
+        let resized = self.rebuild(state, budget.or(free).unwrap_or_default(), state.least_ring);
+        let resized = resized.inspect_err(|_| state.elastic = before);
         resized.map_err(|error| self.failed(error, "change the budget"))
+    }
+
+    /// The budget, unless it follows the free memory.
+    pub fn budget(&self) -> Option<Bytes> {
+        let state = self.state.lock();
+        state.elastic.is_none().then_some(state.budget)
     }
 
     /// Gives the working set back, until the next use.
     pub fn unload(&self) -> Result<()> {
         let (state, _turn) = (&mut *self.state.lock(), self.core.take_turn(&self.route.tag));
-        let unloaded = self.quiesce(state).and_then(|()| self.free_block(state));
+        let unloaded = self.quiesce(state).and_then(|()| self.free_blocks(state));
         unloaded.map_err(|error| self.failed(error, "give back the memory"))
     }
 
@@ -218,8 +251,10 @@ impl Offload {
         if state.held.is_empty() {
             self.adapt(state, weights)?;
         }
-        let State { held, pipeline, forecast, traffic, .. } = state;
-        let pipeline = pipeline.as_mut().ok_or_else(|| Error::Internal("no working set".into()))?;
+        let State { held, held_at, pipeline, forecast, traffic, .. } = state;
+        let gone =
+            || Error::InvalidState("it has given way during the op that this one is in".into());
+        let pipeline = pipeline.as_mut().ok_or_else(gone)?;
         if held.is_empty() && pipeline.begin_op(stream, &self.graphs)? {
             forecast.restart();
         }
@@ -230,13 +265,14 @@ impl Offload {
             forecast.restart();
         }
         held.extend(weights);
+        held_at.extend(&addresses);
         state.used += state.weights.len_of(weights);
         // The order of a run of changes says nothing about the order of a step.
         if state.changing_until.is_some() {
             return Ok(addresses);
         }
         for &weight in weights {
-            forecast.observe(weight);
+            forecast.observe(weight, weight == weights[0]);
             state.weights.all[weight].uses += 1;
         }
         if self.image.device.traits.is_host {
@@ -250,7 +286,9 @@ impl Offload {
     /// much better one. A pipeline's denoiser, for example, is used far more than its text encoder.
     fn adapt(&self, state: &mut State, weights: &[usize]) -> Result<()> {
         let is_over = |until: &mut Bytes| state.used > *until && self.can_rebuild();
-        if state.changing_until.take_if(is_over).is_some() || state.pipeline.is_none() {
+        let has_ended = state.changing_until.take_if(is_over).is_some();
+        let has_moved = state.changing_until.is_none() && self.follow_free_memory(state);
+        if has_ended || has_moved || state.pipeline.is_none() {
             self.rebuild(state, state.budget, state.least_ring)?;
         }
         if state.used >= state.next_review && state.changing_until.is_none() {
@@ -276,6 +314,7 @@ impl Offload {
                 && self.split(state, state.budget, at_once).is_ok()
         };
         if passing > ring || (is_tight && may_grow()) {
+            self.provide_for(state, at_once, Bytes::ZERO);
             self.rebuild(state, state.budget, at_once)?;
         }
         Ok(())
@@ -344,18 +383,21 @@ impl Offload {
 
     /// The caller has the tag's turn, and has ended any earlier pipeline.
     fn build(&self, state: &mut State, split: Split) -> Result<()> {
-        let block = if let Some(block) = state.block.filter(|block| block.len() == split.len) {
-            block
-        } else {
-            self.free_block(state)?;
-            let (device, len) = (&self.image.device, split.len);
-            let stream = device.idle_stream()?.id();
-            let start = self.core.place(&self.route, device.id, stream, Class::Offload, len)?;
-            *state.block.insert(Span::new(start, len))
-        };
+        let count = if state.elastic.is_some() { elastic::BLOCKS } else { 1 };
+        let is_changing = state.changing_until.is_some();
+        let lens = split.blocks(&state.weights.all, if is_changing { 1 } else { count });
+        if !state.blocks.iter().map(|block| block.len()).eq(lens.iter().copied()) {
+            self.free_blocks(state)?;
+            let (device, stream) = (self.image.device.id, self.image.device.idle_stream()?.id());
+            for len in lens {
+                let start = self.core.place(&self.route, device, stream, Class::Offload, len);
+                let start = start.inspect_err(|_| _ = self.free_blocks(state))?;
+                state.blocks.push(Span::new(start, len));
+            }
+        }
         self.image.device.synchronize()?;
-        let pipeline = Pipeline::new(&self.image, &state.weights.all, split, block)?;
-        // SAFETY: the block is resident and ours, and the turn keeps it so.
+        let pipeline = Pipeline::new(&self.image, &state.weights.all, split, &state.blocks)?;
+        // SAFETY: the blocks are resident and ours, and the turn keeps them so.
         state.traffic.copied += unsafe { pipeline.set.fill() }?;
         self.heap
             .lock()
@@ -372,8 +414,8 @@ impl Offload {
         state.pipeline = None;
     }
 
-    fn free_block(&self, state: &mut State) -> Result<()> {
-        state.block.take().map(|block| self.core.free(block.start));
+    fn free_blocks(&self, state: &mut State) -> Result<()> {
+        state.blocks.drain(..).for_each(|block| _ = self.core.free(block.start));
         self.heap.check_out().trim()
     }
 
@@ -403,7 +445,7 @@ impl Drop for Offload {
         self.end_pipeline(state);
         let _image = self.heap.lock().offloaded.take();
         // A trim waits for the device. What fails to go now stays idle, for the next trim.
-        let _ = self.free_block(state);
+        let _ = self.free_blocks(state);
     }
 }
 
@@ -417,15 +459,19 @@ fn room_in(
     what: &str,
 ) -> Result<Room> {
     let len = budget.saturating_sub(reserved);
-    let room = Room { len, at_once, needs_staging: !device.traits.is_host };
-    let least = reserved + (room.least() + beside).max(Image::least_room(device));
+    let least = least_budget(reserved, at_once, beside, device);
     if budget < least {
         let others = format!(" and the small or writable tensors ({reserved})");
         let what =
             format!("{what} ({at_once}){}", if reserved > Bytes::ZERO { &others } else { "" });
         return Err(Error::BudgetTooSmall { budget, what, least });
     }
-    Ok(room)
+    Ok(Room { len, at_once, needs_staging: !device.traits.is_host })
+}
+
+fn least_budget(reserved: Bytes, at_once: Bytes, beside: Bytes, device: &Device) -> Bytes {
+    let room = Room { len: Bytes::ZERO, at_once, needs_staging: !device.traits.is_host };
+    reserved + (room.least() + beside).max(Image::least_room(device))
 }
 
 /// The most memory that new heaps take for blocks of these sizes. A heap grows by up to a

@@ -58,22 +58,35 @@ pub(super) struct Pipeline {
 }
 
 impl Pipeline {
-    /// Lays `split` out in `block`. The caller fills the working set.
-    pub fn new(image: &Arc<Image>, weights: &[Weight], split: Split, block: Span) -> Result<Self> {
-        let staging = block.head(split.staging);
-        let (mut next, mut addresses, mut lasting) = (staging.end, Vec::new(), Vec::new());
-        for (weight, &tier) in weights.iter().zip(&split.tiers) {
+    /// Lays `split` out in its [blocks](Split::blocks). The caller fills the working set.
+    pub fn new(
+        image: &Arc<Image>,
+        weights: &[Weight],
+        split: Split,
+        blocks: &[Span],
+    ) -> Result<Self> {
+        let (mut rest, mut later) = (blocks[0], blocks[1..].iter());
+        let mut place = |len| {
+            while rest.len() < len {
+                rest = *later.next().expect("the blocks hold all the parts");
+            }
+            let part = Span::new(rest.start, len);
+            rest.start = part.end;
+            part
+        };
+        let parts: Vec<_> = split.parts(weights).map(&mut place).collect();
+        let [staging, ref kept @ .., ring] = parts[..] else { unreachable!("both are parts") };
+        let (addresses, mut lasting) = (kept.iter().map(|span| span.start).collect(), Vec::new());
+        for ((weight, &tier), span) in weights.iter().zip(&split.tiers).zip(kept) {
             let path = if tier == Tier::Packed { Path::Cache } else { Path::Stream };
             let home = weight.span().non_empty().filter(|_| tier != Tier::Streamed);
-            lasting.extend(home.map(|home| Load { home, path, to: next }));
-            addresses.push(next);
-            next = next + weight.len_in(tier);
+            lasting.extend(home.map(|home| Load { home, path, to: span.start }));
         }
         let (image, generation) = (image.clone(), RwLock::default());
         let set = Arc::new(WorkingSet { image, staging, lasting, generation });
         Ok(Self {
             loader: Loader::new(&set, split.tiers.contains(&Tier::Streamed))?,
-            ring: Ring::new(Span::new(next, split.ring), Events::new()),
+            ring: Ring::new(ring, Events::new()),
             split,
             set,
             weights: weights.into(),

@@ -141,6 +141,24 @@ impl Split {
         splits.min_by_key(|split| split.cost(weights)).expect("the room holds the largest weight")
     }
 
+    /// The lengths of the staging, of what each weight keeps for itself, and of the ring, in their order.
+    pub fn parts(&self, weights: &[Weight]) -> impl Iterator<Item = Bytes> {
+        let kept = weights.iter().zip(&self.tiers).map(|(weight, &tier)| weight.len_in(tier));
+        [self.staging].into_iter().chain(kept).chain([self.ring])
+    }
+
+    /// The lengths of at most `count` blocks that hold the [parts](Self::parts) in their order.
+    pub fn blocks(&self, weights: &[Weight], count: usize) -> Vec<Bytes> {
+        let mut blocks = vec![Bytes::ZERO];
+        for part in self.parts(weights).filter(|&part| part > Bytes::ZERO) {
+            match blocks.last_mut() {
+                Some(last) if *last * count <= self.len => *last += part,
+                _ => blocks.push(part),
+            }
+        }
+        blocks.into_iter().map(|len| len.round_up(PAGE)).collect()
+    }
+
     /// Proportional to the time that loading takes, over all the uses so far.
     pub fn cost(&self, weights: &[Weight]) -> u128 {
         let cost = |(weight, tier): (&Weight, &Tier)| {

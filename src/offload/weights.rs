@@ -59,6 +59,10 @@ impl Weights {
         self.all.iter().map(|weight| weight.plain).max().unwrap_or_default()
     }
 
+    pub fn total(&self) -> Bytes {
+        self.all.iter().map(|weight| weight.plain).sum()
+    }
+
     pub fn len_of(&self, weights: &[usize]) -> Bytes {
         weights.iter().map(|&weight| self.all[weight].plain).sum()
     }

@@ -32,7 +32,7 @@ use crate::base::error::{Error, Result};
 use crate::base::system::parallel;
 use crate::base::units::Bytes;
 use crate::base::watch::{Completion, Watcher};
-use crate::driver::{DeviceId, Devices};
+use crate::driver::Devices;
 use crate::group::Group;
 use crate::runtime::core::Core;
 
@@ -113,7 +113,7 @@ pub struct Occupancy {
 struct Shared {
     core: Arc<Core>,
     /// The name and the device of its group.
-    group: Option<(String, DeviceId)>,
+    group: Option<(String, String)>,
     table: Mutex<LeaseTable>,
     clock: Arc<dyn Clock>,
     /// Wakes the scheduler.
@@ -142,13 +142,7 @@ impl Residency {
         let (identity, watcher) =
             (core.device(device)?.backend.identity()?, Arc::<Watcher>::default());
         let group = Group::join(name, identity, terms.budget, watcher.clone())?;
-        Self::start(
-            core,
-            terms,
-            watcher,
-            Arc::new(SystemClock),
-            Some(((name.into(), device), group)),
-        )
+        Self::start(core, terms, watcher, Arc::new(SystemClock), Some(group))
     }
 
     fn start(
@@ -156,10 +150,10 @@ impl Residency {
         terms: Terms,
         watcher: Arc<Watcher>,
         clock: Arc<dyn Clock>,
-        group: Option<((String, DeviceId), Group)>,
+        group: Option<Group>,
     ) -> Result<Self> {
         let table = Mutex::new(LeaseTable::new(terms, watcher.clone(), clock.clone()));
-        let (key, group) = group.unzip();
+        let key = group.as_ref().and_then(|group| group.key.clone());
         let shared =
             Arc::new(Shared { core, group: key, table, clock, watcher, answered: Condvar::new() });
         let own = shared.clone();

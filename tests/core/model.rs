@@ -286,12 +286,12 @@ impl<'a> Model<'a> {
             Step::Spill(tag) => rig.core.spill(&self.tags[tag]).unwrap(),
             Step::UseOffloaded(weight, budget) => {
                 rig.resume(&[&self.offload_tag]).unwrap();
-                budget.inspect(|&mib| self.offload.offload.resize(Bytes::mib(mib)).unwrap());
+                budget.inspect(|&mib| self.offload.offload.resize(Some(Bytes::mib(mib))).unwrap());
                 self.offload.try_op(&[weight]).unwrap();
             }
             Step::WriteOffloaded(weight, kind) => {
                 rig.resume(&[&self.offload_tag]).unwrap();
-                self.offload.offload.resize(Bytes::mib(18)).unwrap();
+                self.offload.offload.resize(Some(Bytes::mib(18))).unwrap();
                 self.offload.write(weight, Contents::ALL[kind], 0);
             }
             Step::SwapOffloadOut(tag) => {

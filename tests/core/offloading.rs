@@ -19,6 +19,9 @@ on_both_backends!(
     weights_are_written_added_and_forgotten_within_the_budget,
     a_run_of_writes_fills_the_working_set_once,
     a_failed_change_harms_no_other_weight,
+    without_a_budget_it_gives_way_during_an_op_and_takes_the_room_back,
+    without_a_budget_it_follows_the_free_memory,
+    an_op_of_many_weights_is_foreseen_in_both_directions,
 );
 
 pub struct Model<'a> {
@@ -63,14 +66,14 @@ impl<'a> Model<'a> {
     ) -> tms::Result<Self> {
         let sources: Vec<_> = weights.iter().map(|items| source(items)).collect();
         let terms = OffloadTerms {
-            budget,
+            budget: Some(budget),
             device: rig.device,
             backup: backup.unwrap_or(BackupKind::Auto),
             companions: &[],
         };
         // SAFETY: the vectors outlive the call.
-        let offload = unsafe { Offload::new(rig.core.clone(), tag, &sources, &terms) }?;
-        offload.resize(budget).map(|()| Self { rig, weights, offload })
+        let offload = unsafe { Offload::new(&rig.core, tag, &sources, &terms) }?;
+        offload.resize(Some(budget)).map(|()| Self { rig, weights, offload })
     }
 
     pub fn try_op(&self, weights: &[usize]) -> tms::Result<()> {
@@ -129,7 +132,7 @@ fn any_order_of_use_reads_the_right_bytes_within_the_budget(rig: &Rig) {
         let rig = rig.fresh();
         let model = Model::with(&rig, "model", usual(), Bytes::mib(12), Some(backup)).unwrap();
         for budget in [12, 20, 30].map(Bytes::mib) {
-            model.offload.resize(budget).unwrap();
+            model.offload.resize(Some(budget)).unwrap();
             model.step();
             model.step();
             for _ in 0..20 {
@@ -168,7 +171,7 @@ fn a_load_waits_for_the_ops_on_every_stream(rig: &Rig) {
     let (mut rng, mut held) = (Rng::with_seed(14), Vec::new());
     for (turn, weight) in (0..64).flat_map(|step| [step % 16; 2]).enumerate() {
         if turn == 64 {
-            model.offload.resize(Bytes::mib(20)).unwrap();
+            model.offload.resize(Some(Bytes::mib(20))).unwrap();
             assert!(rig.device == DeviceId::Cpu || model.stat("packed_bytes") > 0);
         }
         let (stream, expected) = (streams[rng.usize(..2)], model.weights[weight].clone());
@@ -241,7 +244,7 @@ fn an_offload_pauses_and_swaps_like_any_tag(rig: &Rig) {
 fn a_failed_resize_keeps_the_old_budget(rig: &Rig) {
     let model = Model::new(rig, usual(), Bytes::mib(12));
     rig.leave_room(Bytes::mib(2));
-    assert!(model.offload.resize(Bytes::mib(20)).unwrap_err().exhausted_device().is_some());
+    assert!(model.offload.resize(Some(Bytes::mib(20))).unwrap_err().exhausted_device().is_some());
     assert_eq!([model.stat("budget_bytes"), model.stat("device_bytes")], [12 << 20; 2]);
     model.step();
 }
@@ -259,7 +262,10 @@ fn a_failure_of_any_call_loses_nothing(rig: &Rig) {
         let job = || -> tms::Result<()> {
             [0, 1, 2, 3, 0, 1, 2].iter().try_for_each(|&weight| model.try_op(&[weight]))?;
             rig.pause(&[]).and_then(|_| rig.resume(&[]))?;
-            model.offload.resize(budget + Bytes::mib(2)).and_then(|()| model.offload.resize(budget))
+            model
+                .offload
+                .resize(Some(budget + Bytes::mib(2)))
+                .and_then(|()| model.offload.resize(Some(budget)))
         };
         let before = rig.probe.state().calls;
         job().unwrap();
@@ -350,4 +356,66 @@ fn a_failed_change_harms_no_other_weight(rig: &Rig) {
     model.step();
     drop(model);
     rig.check_nothing_leaks();
+}
+
+/// The model is whole, and the device has just the margin beside it.
+fn without_a_budget(rig: &Rig) -> (Model<'_>, Bytes) {
+    let noise = (0..24).map(|seed| Contents::Noise.generate(2 << 20, seed));
+    let model = Model::new(rig, noise.collect(), Bytes::mib(12));
+    assert!(!model.offload.give_way(Bytes::mib(1)).unwrap());
+    let margin = Bytes::mib(if rig.device == DeviceId::Cpu { 18 } else { 258 });
+    model.offload.unload().unwrap();
+    rig.leave_room(Bytes::mib(50) + margin);
+    model.offload.resize(None).unwrap();
+    assert_eq!(model.stat("streamed_bytes"), 0);
+    (model, margin)
+}
+
+fn without_a_budget_it_gives_way_during_an_op_and_takes_the_room_back(rig: &Rig) {
+    let (model, margin) = without_a_budget(rig);
+    let len = margin + Bytes::mib(30);
+    let start = model.offload.acquire(&[7], Stream::default()).unwrap()[0];
+    assert!(rig.allocate("cache", DISCARD, len).is_err());
+    assert!(model.offload.give_way(len).unwrap());
+    assert!(!model.offload.give_way(len).unwrap());
+    let cache = rig.allocate("cache", DISCARD, len).unwrap();
+    rig.check([&Block { start, expected: model.weights[7].clone() }]);
+    model.offload.release(1, Stream::default()).unwrap();
+    model.step();
+    assert!(model.stat("streamed_bytes") > 0);
+
+    rig.free(cache);
+    rig.core.trim(rig.device).unwrap();
+    let is_whole = (0..40).any(|_| {
+        model.step();
+        model.stat("streamed_bytes") == 0
+    });
+    assert!(is_whole);
+}
+
+fn without_a_budget_it_follows_the_free_memory(rig: &Rig) {
+    let (model, _) = without_a_budget(rig);
+    rig.leave_room(Bytes::mib(2));
+    (0..2).for_each(|_| model.step());
+    assert!(model.stat("streamed_bytes") > 0);
+    let calls = rig.core.stats(None).unwrap().activity.driver_calls;
+    (0..2).for_each(|_| model.step());
+    assert_eq!(rig.core.stats(None).unwrap().activity.driver_calls, calls);
+    model.try_op(&(0..20).collect::<Vec<_>>()).unwrap();
+    rig.leave_room(Bytes::gib(1));
+    (0..2).for_each(|_| model.step());
+    assert_eq!(model.stat("streamed_bytes"), 0);
+}
+
+fn an_op_of_many_weights_is_foreseen_in_both_directions(rig: &Rig) {
+    let noise = (0..24).map(|seed| Contents::Noise.generate(1 << 20, seed));
+    let model = Model::new(rig, noise.collect(), Bytes::mib(14));
+    let step = || {
+        for first in (0..8).chain((0..8).rev()).map(|block| block * 3) {
+            model.try_op(&[first, first + 1, first + 2]).unwrap();
+        }
+        model.stat("misses")
+    };
+    let misses = [step(), step(), step(), step()];
+    assert_eq!(misses[2], misses[3]);
 }

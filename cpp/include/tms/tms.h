@@ -392,7 +392,7 @@ class TMS_API Offload {
   [[nodiscard]] OffloadStats stats() const;
 
   /// Changes the budget. If it throws, the old budget holds.
-  void resize(std::int64_t budget_bytes) const;
+  void resize(std::optional<std::int64_t> budget_bytes) const;
 
   /// Makes the weights ordinary tensors of the tag. If it throws, they stay offloaded.
   void remove() const;
@@ -406,7 +406,10 @@ class TMS_API Offload {
 /// Runs `weights`, which are given in about the order of their use, in `budget_bytes` of the
 /// device. Any op can read or write them, and gives the same result as before. Asking for a
 /// weight's `data_ptr` outside an op throws.
-TMS_API Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
+///
+/// With no budget it takes the memory that is free, and gives way when the process runs out.
+TMS_API Offload offload(c10::ArrayRef<at::Tensor> weights,
+                        std::optional<std::int64_t> budget_bytes = std::nullopt,
                         const OffloadOptions& options = {});
 
 // Looking.

@@ -11,6 +11,7 @@
 #include "copy/copy.h"
 #include "cuda/support.h"
 #include "offload/members.h"
+#include "offload/shortages.h"
 #include "regions/scopes.h"
 
 namespace tms {
@@ -71,8 +72,7 @@ rust::Box<core::Offload> write_image(const std::vector<Member>& members, const s
       terms.companions.push_back(member.storage.nbytes());
     }
   }
-  return checked(
-      [&] { return core::open_offload(text(tag), {sources.data(), sources.size()}, terms); });
+  return core::open_offload(text(tag), {sources.data(), sources.size()}, terms);
 }
 
 c10::DataPtr copy_into(const WeightSet& set, const c10::Storage& storage) {
@@ -131,9 +131,9 @@ void warn_of_survivors(const std::vector<c10::weak_intrusive_ptr<c10::StorageImp
 
 }  // namespace
 
-Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
+Offload offload(c10::ArrayRef<at::Tensor> weights, std::optional<std::int64_t> budget_bytes,
                 const OffloadOptions& options) {
-  TORCH_CHECK_VALUE(budget_bytes >= 0, "tms: a budget cannot be negative");
+  const std::int64_t budget = core_budget(budget_bytes);
   std::vector<Member> members = members_of(weights, options.writable);
   const std::size_t largest = largest_weight(members);
   TORCH_CHECK_VALUE(largest > 0, "tms: there are no weights to offload");
@@ -154,13 +154,14 @@ Offload offload(c10::ArrayRef<at::Tensor> weights, std::int64_t budget_bytes,
 
   cuda::before_switch();
   const auto backup = static_cast<core::Backup>(options.backup.value_or(Backup::Auto));
-  const core::OffloadTerms terms{
-      static_cast<std::size_t>(budget_bytes), index_of(device), backup, {}};
-  const auto set = std::make_shared<WeightSet>(write_image(members, tag, terms), tag, device);
+  const core::OffloadTerms terms{budget, index_of(device), backup, {}};
+  const auto write = [&] { return write_image(members, tag, terms); };
+  const auto set = std::make_shared<WeightSet>(with_room(device, write), tag, device);
+  give_way_in_shortages(set);
   for (Member& member : members) {
     member.memory = member.is_weight ? c10::DataPtr() : copy_into(*set, member.storage);
   }
-  const auto load = [&] { checked([&] { set->core->resize(terms.budget); }); };
+  const auto load = [&] { with_room(device, [&] { set->core->resize(budget); }); };
   if (originals.empty()) {
     load();
   }

@@ -5,6 +5,7 @@
 #include "cuda/support.h"
 #include "inspection/inspection.h"
 #include "offload/members.h"
+#include "offload/shortages.h"
 
 namespace tms {
 namespace {
@@ -41,12 +42,12 @@ OffloadStats Offload::stats() const {
                                {"bytes_copied", &OffloadStats::bytes_copied}});
 }
 
-void Offload::resize(std::int64_t budget_bytes) const {
-  TORCH_CHECK_VALUE(budget_bytes >= 0, "tms: a budget cannot be negative");
+void Offload::resize(std::optional<std::int64_t> budget_bytes) const {
+  const std::int64_t budget = core_budget(budget_bytes);
   const std::shared_ptr<WeightSet> set = set_of(*this);
   const auto no_ops = set->lock();
   cuda::before_switch();
-  checked([&] { set->core->resize(budget_bytes); });
+  with_room(set->device, [&] { set->core->resize(budget); });
 }
 
 void Offload::remove() const {
@@ -55,7 +56,7 @@ void Offload::remove() const {
     return;
   }
   const auto no_ops = set->lock();
-  const std::int64_t budget = stats().budget_bytes;
+  const std::int64_t budget = checked([&] { return set->core->budget(); });
   const auto hold = access::hold({}, {set->tag});
   cuda::before_switch();
   checked([&] { set->core->unload(); });
@@ -63,7 +64,7 @@ void Offload::remove() const {
     make_ordinary(set->weights.alive(), *set);
   } catch (const c10::Error&) {
     empty_cache();
-    resize(budget);
+    checked([&] { set->core->resize(budget); });
     throw;
   }
 }

@@ -10,6 +10,7 @@
 #include "adopt/tag_allocator.h"
 #include "base/python.h"
 #include "cuda/support.h"
+#include "offload/shortages.h"
 
 namespace tms {
 
@@ -147,9 +148,10 @@ void Loans::open(Loan& loan) {
   const rust::Slice<const std::size_t> all(indices.data(), indices.size());
   if (begins_write) {
     loan.hold = access::hold({}, {loan.set->tag});
-    checked([&] { loan.set->core->prepare_write(all); });
+    with_room(loan.set->device, [&] { loan.set->core->prepare_write(all); });
   }
-  const auto addresses = checked([&] { return loan.set->core->acquire(all, loan.stream); });
+  const auto addresses =
+      with_room(loan.set->device, [&] { return loan.set->core->acquire(all, loan.stream); });
   loan.acquired = wanted.size();
   for (std::size_t index = 0; index < wanted.size(); ++index) {
     if (Weight& weight = *Weight::of(wanted[index]->impl()); !weight.stream) {

@@ -29,6 +29,12 @@ class WeakStorages {
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> all_;
 };
 
+/// The core's form of a budget.
+inline std::int64_t core_budget(std::optional<std::int64_t> budget) {
+  TORCH_CHECK_VALUE(budget.value_or(0) >= 0, "tms: a budget cannot be negative");
+  return budget.value_or(-1);
+}
+
 /// What the weights of one offload share. It ends with the last of them.
 class WeightSet : Scoped {
  public:

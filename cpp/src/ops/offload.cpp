@@ -39,11 +39,11 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
   const std::string self = "(" + handle + " offload";
 
   define(library,
-         "offload(Tensor[] weights, int budget_bytes, Tensor[] writable, str? tag=None, "
+         "offload(Tensor[] weights, int? budget_bytes, Tensor[] writable, str? tag=None, "
          "Device? device=None, str? backup=None) -> " +
              handle,
-         [](at::TensorList weights, std::int64_t budget, at::TensorList writable, MaybeName tag,
-            MaybeDevice device, MaybeName backup) {
+         [](at::TensorList weights, std::optional<std::int64_t> budget, at::TensorList writable,
+            MaybeName tag, MaybeDevice device, MaybeName backup) {
            const auto kind = parse_backup(backup);
            return HeldOffload::make(offload(weights, budget, {tag, device, kind, writable.vec()}));
          });
@@ -51,8 +51,10 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
          [](const HeldOffload& held) { return held->handle.tag(); });
   define(library, "offload_stats" + self + ") -> Dict(str, int)",
          [](const HeldOffload& held) { return figures(Internals::figures(held->handle)); });
-  define(library, "offload_resize" + self + ", int budget_bytes) -> ()",
-         [](const HeldOffload& held, std::int64_t budget) { held->handle.resize(budget); });
+  define(library, "offload_resize" + self + ", int? budget_bytes) -> ()",
+         [](const HeldOffload& held, std::optional<std::int64_t> budget) {
+           held->handle.resize(budget);
+         });
   define(library, "offload_remove" + self + ") -> ()",
          [](const HeldOffload& held) { held->handle.remove(); });
 

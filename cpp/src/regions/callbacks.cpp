@@ -9,6 +9,7 @@
 
 #include "access/storages.h"
 #include "cuda/support.h"
+#include "offload/shortages.h"
 #include "regions/cpu_allocator.h"
 
 namespace tms {
@@ -105,7 +106,8 @@ Subscription subscribe(RawRescuer callback) {
 
 bool should_retry(const Shortage& shortage, int attempt) {
   return attempt < kMostAttempts &&
-         Rescuers::get().any([&](const auto& rescuer) { return rescuer(shortage); });
+         (have_offloads_give_way(shortage.device, shortage.bytes) ||
+          Rescuers::get().any([&](const auto& rescuer) { return rescuer(shortage); }));
 }
 
 core::Block take_block(std::int16_t device, const void* stream, std::size_t len,

@@ -24,7 +24,7 @@ using RawRescuer = int (*)(const char* tag, std::size_t tag_size, int device, st
 /// The result is empty for null.
 Subscription subscribe(RawRescuer callback);
 
-/// Whether a callback has made room and asks for the attempt after this one.
+/// Whether an offload or a callback has made room, and asks for the attempt after this one.
 bool should_retry(const Shortage& shortage, int attempt);
 
 /// Runs `call` again each time that it runs out of memory, for as long as `make_room` returns true.

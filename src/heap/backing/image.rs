@@ -1,6 +1,6 @@
 //! The backing of an offload's heap.
 //!
-//! Its one block is the offload's working set, which pauses and resumes like any block but is never
+//! Its blocks are the offload's working set, which pauses and resumes like any memory but is never
 //! saved. The weights' own addresses, their *homes*, lie in ranges that have no pages.
 
 use std::sync::Arc;

@@ -130,6 +130,12 @@ impl Core {
         self.host.get().map_or(&(), AsRef::as_ref)
     }
 
+    /// Gives back the memory that the host and the heaps have cached, as far as that can be done now.
+    pub(crate) fn reclaim(&self, device: DeviceId) {
+        self.host().reclaim(device);
+        let _ = self.trim_all();
+    }
+
     /// Comes before work that the host has not asked for.
     pub(crate) fn prelude(&self) -> Result<()> {
         self.require_running().map(|()| self.host().settle())

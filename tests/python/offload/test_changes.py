@@ -1,4 +1,4 @@
-"""An offloaded model is written to, converted, extended and trained, and stays within its budget."""
+"""An offloaded model is written to, converted, extended and trained, all within its budget."""
 
 import copy
 import warnings

@@ -80,7 +80,7 @@ def test_blocks_compile_whole_and_their_weights_are_foreseen(backend, compute, c
 def test_a_graph_ends_where_its_weights_would_not_fit(compute, caplog):
     twin = copy.deepcopy(model := decoder()).to(compute)
     handle = tms.offload(model, BUDGET, device=compute)
-    with pytest.raises(Exception, match="has room for .* in one graph. Compile the model block"):
+    with pytest.raises(Exception, match=r"has room for .* in one graph\. Compile the model"):
         answer(torch.compile(model, fullgraph=True, backend="aot_eager"))
     torch.compiler.reset()
     counters.clear()

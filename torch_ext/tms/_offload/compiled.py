@@ -27,7 +27,7 @@ _STAGING = 4 << 20
 """The most that the least staging and the rounding to pages take from a budget."""
 
 _traced = weakref.WeakKeyDictionary[object, defaultdict[Members, dict[int, int]]]()
-"""For each graph's fake mode and each offload, the sizes of the graph's weights by their storages."""
+"""The sizes of each graph's weights, by its fake mode, their offload and their storages."""
 
 
 def _room_of_a_graph(owner: Members, *, may_break: bool) -> int:
@@ -124,5 +124,5 @@ def _get_compiled_call(original: Callable[..., Any], model: Any, *args: Any, **k
 
 @functools.cache
 def eager_generation_of(kind: type) -> Patch:
-    """With a static cache, transformers compiles a model unasked, as one graph of all its weights."""
+    """With a static cache, transformers would compile the whole model unasked, as one graph."""
     return Patch(lambda undo: wrap(undo, kind, "get_compiled_call", _get_compiled_call))

@@ -55,9 +55,9 @@ class Offload:
         return dict(ops.offload_stats(self._handle))
 
     @logged
-    def resize(self, budget_bytes: Size) -> None:
+    def resize(self, budget_bytes: Size | None) -> None:
         """Change the budget between two steps. If it raises, the old budget holds."""
-        ops.offload_resize(self._handle, size(budget_bytes))
+        ops.offload_resize(self._handle, None if budget_bytes is None else size(budget_bytes))
 
     @logged
     def remove(self) -> None:
@@ -76,7 +76,7 @@ class Offload:
 @logged
 def offload(
     module: Tensors,
-    budget_bytes: Size,
+    budget_bytes: Size | None = None,
     *,
     tag: str | None = None,
     device: Device = None,
@@ -94,7 +94,11 @@ def offload(
     disk cannot be captured.
 
     Args:
-        budget_bytes: It covers the weights, the ring and all staging, also during this call, but
+        budget_bytes: By default the offload takes the memory that is free, gives way when anything
+            else in the process runs out, and takes memory back when there is room again. It cannot
+            give way while a CUDA graph of the model exists.
+
+            A budget covers the weights, the ring and all staging, also during this call, but
             not activations or the few MiB that the driver takes for streams. It is at least 2 MiB
             on the CPU and 12 MiB on a GPU. It must hold the resident tensors and all the weights
             that one op takes, which shows only when that op runs: `nn.LSTM` takes all its layers,
@@ -115,7 +119,7 @@ def offload(
     weights, writable = plain_tensors(contents.weights), plain_tensors(contents.writable)
     handle = ops.offload(
         weights,
-        size(budget_bytes),
+        None if budget_bytes is None else size(budget_bytes),
         writable,
         None if tag is None else tag_name(tag),
         device_of(device),
@@ -124,11 +128,12 @@ def offload(
     for tensor in contents.weights + contents.writable:
         follow_parts(tensor)
     pipelines = [] if isinstance(module, torch.nn.Module | torch.Tensor | Iterable) else [module]
-    generators = {
-        type(part) for part in contents.modules if hasattr(type(part), "get_compiled_call")
-    }
-    patches = [_patches, changes.registrations, *map(eager_generation_of, generators)]
-    patches += [changes.components_of(type(pipeline)) for pipeline in pipelines]
+    patches = [_patches, changes.registrations]
+    kind: type
+    for kind in map(type, contents.modules):
+        patches += [eager_generation_of(kind)] if hasattr(kind, "get_compiled_call") else []
+    for kind in map(type, pipelines):
+        patches.append(changes.components_of(kind))
     members = Members(handle, weights[0].device, patches)
     members.follow([*contents.modules, *pipelines], weights + writable)
     tensors_have_moved(weights + writable)

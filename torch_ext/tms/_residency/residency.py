@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import torch
 
-from .._base.arguments import Device, Tags, device_of, size, tag_names
+from .._base.arguments import Device, Size, Tags, device_of, size, tag_names
 from .._base.library import ops
 from .._base.logs import forward_log, logged
 from .._overlap.overlap import release_abandoned_leases, tags_have_switched
@@ -48,11 +48,11 @@ class Residency:
 
     def __init__(
         self,
-        budget_bytes: float,
+        budget_bytes: Size,
         *,
         device: Device = None,
         idle_timeout: float | None = None,
-        host_budget_bytes: float | None = None,
+        host_budget_bytes: Size | None = None,
         partial: bool = False,
         shared: str | None = None,
     ) -> None:
