@@ -20,7 +20,8 @@ if(NOT httplib_FOUND)
   endif()
 endif()
 if(httplib_FOUND AND nlohmann_json_FOUND)
-  add_executable(server server/main.cpp server/models.cpp server/routes.cpp server/tensors.cpp)
+  add_executable(server server/main.cpp server/models.cpp server/package.cpp server/routes.cpp
+    server/tensors.cpp server/torchscript.cpp)
   target_link_libraries(server PRIVATE tms::tms httplib::httplib nlohmann_json::nlohmann_json)
 else()
   message(WARNING "The server needs cpp-httplib and nlohmann_json. Install libcpp-httplib-dev, "

@@ -5,10 +5,13 @@ import json
 import sys
 import warnings
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
+from package import compile_package
+from torch.export import Dim
 
 MODELS = {
     "embed": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
@@ -19,6 +22,7 @@ MODELS = {
     ),
     "next-token": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
 }
+MAX_BATCH, MAX_LENGTH = 32, 512
 
 
 class Served(torch.nn.Module):
@@ -36,33 +40,38 @@ class Served(torch.nn.Module):
 
 
 def export(model: Any, path: Path) -> None:
-    """A trace fixes its device, so it is made on the one that will serve."""
+    """Makes a .pt2 or a .pt. Either fixes its device, so it is made on the one that will serve."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    with torch.no_grad(), warnings.catch_warnings():
+    served = Served(model).to(device).eval()
+    example = torch.zeros(2, 7, dtype=torch.int64, device=device)
+    # A token that is out of range would end the CUDA context, or abort compiled CPU code.
+    tokens = {"min": 0, "max": model.config.vocab_size - 1}
+    with torch.no_grad(), warnings.catch_warnings(), TemporaryDirectory(dir=path.parent) as scratch:
         warnings.simplefilter("ignore")
-        example = torch.zeros(2, 7, dtype=torch.int64, device=device)
-        traced = torch.jit.trace(Served(model).to(device).eval(), example)
-    # On a GPU, a token that is out of range would end the CUDA context.
-    limits = {
-        "dtype": "int64",
-        "max_shape": [32, 512],
-        "min": 0,
-        "max": model.config.vocab_size - 1,
-    }
-    partial = path.with_suffix(".partial")
-    traced.save(partial, _extra_files={"limits.json": json.dumps([limits])})
-    partial.replace(path)
+        partial = Path(scratch, path.name)
+        if path.suffix == ".pt2":
+            sizes = Dim("batch", min=1, max=MAX_BATCH), Dim("length", min=1, max=MAX_LENGTH)
+            program = torch.export.export(served, (example,), dynamic_shapes=[sizes])
+            compile_package(program, partial, [tokens])
+        else:
+            limits = {"dtype": "int64", "max_shape": [MAX_BATCH, MAX_LENGTH], **tokens}
+            traced = torch.jit.trace(served, example)
+            traced.save(partial, _extra_files={"limits.json": json.dumps([limits])})
+        partial.replace(path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    if not hasattr(torch.jit, "trace"):
+    parser.add_argument("--torchscript", action="store_true", help="trace rather than compile")
+    arguments = parser.parse_args()
+    if arguments.torchscript and not hasattr(torch.jit, "trace"):
         sys.exit(f"torch {torch.__version__} cannot make TorchScript; export with torch 2.11.")
-    folder.mkdir(parents=True, exist_ok=True)
+    arguments.folder.mkdir(parents=True, exist_ok=True)
     for name, (source, kind) in MODELS.items():
-        if not (path := folder / f"{name}.pt").exists():
+        package, script = arguments.folder / f"{name}.pt2", arguments.folder / f"{name}.pt"
+        if not package.exists() and not script.exists():
+            path = script if arguments.torchscript else package
             export(
                 getattr(transformers, kind).from_pretrained(source, attn_implementation="eager"),
                 path,

@@ -1,4 +1,4 @@
-/// Serves more TorchScript models than fit.
+/// Serves more AOTInductor packages and TorchScript models than fit.
 
 #include <ATen/Context.h>
 
@@ -89,7 +89,7 @@ void serve(const std::string& folder, Options options, const sigset_t& stop_sign
   options.require_none_left();
   TORCH_CHECK(budget, "--budget-mib is missing\n", kUsage);
 
-  Models models(folder, device, tms::Residency(budget.value_or(0), terms), timeout);
+  Models models(folder, device, tms::Residency(budget.value_or(0), terms), timeout, threads);
   httplib::Server server;
   server.new_task_queue = [threads] { return new httplib::ThreadPool(threads); };
   add_routes(server, models, most_body_bytes);

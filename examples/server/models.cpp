@@ -1,8 +1,8 @@
 #include "models.h"
 
+#include <c10/core/GradMode.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <torch/csrc/jit/serialization/import.h>
 
 #include <regex>
 
@@ -26,6 +26,11 @@ void append_tensors(const c10::IValue& result, json& outputs) {
   }
 }
 
+std::string message_of(const std::exception& error) {
+  const auto* own = dynamic_cast<const c10::Error*>(&error);
+  return own != nullptr ? own->what_without_backtrace() : error.what();
+}
+
 /// TorchScript puts the cause after its traceback.
 std::string last_line(std::string text) {
   text.erase(text.find_last_not_of('\n') + 1);
@@ -35,31 +40,30 @@ std::string last_line(std::string text) {
 }  // namespace
 
 Models::Models(const std::filesystem::path& folder, c10::Device device, tms::Residency residency,
-               tms::Seconds timeout)
+               tms::Seconds timeout, std::size_t threads)
     : device_(device), residency_(std::move(residency)), timeout_(timeout) {
-  // A CPU model's backup would save nothing in RAM.
   for (const std::filesystem::path& path : std::filesystem::directory_iterator(folder)) {
-    if (path.extension() != ".pt") {
+    const bool is_package = path.extension() == ".pt2";
+    if (!is_package && path.extension() != ".pt") {
       continue;
     }
     const std::string name = path.stem();
     TORCH_CHECK(std::regex_match(name, std::regex("[\\w.-]+")), "cannot load ", path,
                 ": a model's name may have only letters, digits, '_', '.' and '-'");
+    TORCH_CHECK(models_.count(name) == 0, folder, " has both ", name, ".pt and ", name, ".pt2");
     try {
-      torch::jit::ExtraFilesMap extra{{"limits.json", "null"}};
       {
         const tms::Region region(name, tms::Backup::Auto, std::nullopt, device);
-        models_[name].module = torch::jit::load(path, device, extra);
+        models_[name] =
+            is_package ? load_package(path, device, threads) : load_torchscript(path, device);
       }
-      models_[name].module.eval();
-      models_[name].limits = json::parse(extra["limits.json"]);
       tms::pause(name);
       residency_.add(name);
-    } catch (const c10::Error& error) {
-      TORCH_CHECK(false, "cannot load ", path, ": ", error.what_without_backtrace());
+    } catch (const std::exception& error) {
+      TORCH_CHECK(false, "cannot load ", path, ": ", message_of(error));
     }
   }
-  TORCH_CHECK(!models_.empty(), "there is no NAME.pt in ", folder);
+  TORCH_CHECK(!models_.empty(), "there is no NAME.pt2 or NAME.pt in ", folder);
 }
 
 json Models::infer(const std::string& name, const json& inputs) {
@@ -73,21 +77,18 @@ json Models::infer(const std::string& name, const json& inputs) {
   thread_local const auto stream =
       device_.is_cuda() ? std::optional(backend.getStreamFromGlobalPool(device_)) : std::nullopt;
   const c10::OptionalStreamGuard on_stream(stream);
-  std::vector<c10::IValue> arguments;
-  for (const json& input : inputs) {
-    const json limits = model.limits.is_null() ? json::object() : model.limits[arguments.size()];
-    arguments.emplace_back(tensor_from(input, limits).to(device_));
+  std::vector<at::Tensor> arguments = tensors_from(inputs, model.limits);
+  for (at::Tensor& argument : arguments) {
+    argument = argument.to(device_);
   }
 
   const tms::Lease lease = residency_.use(name, timeout_);
   const c10::NoGradGuard no_gradients;
   c10::IValue result;
   try {
-    result = model.module.forward(arguments);
+    result = model.forward(arguments);
   } catch (const std::exception& error) {
-    const auto* own = dynamic_cast<const c10::Error*>(&error);
-    const std::string cause =
-        last_line(own != nullptr ? own->what_without_backtrace() : error.what());
+    const std::string cause = last_line(message_of(error));
     throw Refusal(cause.find("out of memory") == std::string::npos ? 422 : 503,
                   "the model failed on these inputs: " + cause);
   }
@@ -121,7 +122,7 @@ std::vector<std::string> Models::names() const {
   return names;
 }
 
-Models::Model& Models::find(const std::string& name) {
+Model& Models::find(const std::string& name) {
   const auto found = models_.find(name);
   if (found == models_.end()) {
     throw Refusal(404, "there is no model " + name + "; there are " + c10::Join(", ", names()));

@@ -1,18 +1,19 @@
-/// A folder of TorchScript models, each in its own tag. All that is tms's business is here.
+/// A folder of models, each in its own tag. All that is tms's business is here.
 #pragma once
 
 #include <tms/tms.h>
-#include <torch/csrc/jit/api/module.h>
 
 #include <filesystem>
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "model.h"
+
 class Models {
  public:
-  /// Loads each NAME.pt, one at a time, and leaves it paused.
+  /// Loads each NAME.pt2 and NAME.pt, one at a time, and leaves it paused.
   Models(const std::filesystem::path& folder, c10::Device device, tms::Residency residency,
-         tms::Seconds timeout);
+         tms::Seconds timeout, std::size_t threads);
 
   nlohmann::json infer(const std::string& name, const nlohmann::json& inputs);
   void pause(const std::string& name);
@@ -22,12 +23,6 @@ class Models {
   [[nodiscard]] const tms::Residency& residency() const { return residency_; }
 
  private:
-  struct Model {
-    torch::jit::Module module;
-    /// From the archive's extra file "limits.json": one entry for each input, or null.
-    nlohmann::json limits;
-  };
-
   Model& find(const std::string& name);
 
   c10::Device device_;

@@ -50,6 +50,9 @@ std::vector<std::int64_t> shape_of(const json& shape, std::size_t count, const j
   const auto most = limits.value("max_shape", sizes);
   require(std::equal(sizes.begin(), sizes.end(), most.begin(), most.end(), std::less_equal()),
           "\"shape\" must be within " + json(most).dump());
+  const auto least = limits.value("min_shape", sizes);
+  require(std::equal(sizes.begin(), sizes.end(), least.begin(), least.end(), std::greater_equal()),
+          "\"shape\" must be at least " + json(least).dump());
   return sizes;
 }
 
@@ -104,8 +107,6 @@ json data_of(const at::Tensor& tensor) {
   return c10::ArrayRef(flat.const_data_ptr<Number>(), flat.numel()).vec();
 }
 
-}  // namespace
-
 at::Tensor tensor_from(const json& tensor, const json& limits) {
   const auto name = field(tensor, "dtype", json::value_t::string).get<std::string>();
   const auto type = types().find(name);
@@ -115,6 +116,26 @@ at::Tensor tensor_from(const json& tensor, const json& limits) {
   const json& data = field(tensor, "data", json::value_t::array);
   const auto shape = shape_of(field(tensor, "shape", json::value_t::array), data.size(), limits);
   return values_of(data, limits, type->second).to(type->second).view(shape);
+}
+
+}  // namespace
+
+std::vector<at::Tensor> tensors_from(const json& tensors, const json& limits) {
+  std::vector<at::Tensor> inputs;
+  std::map<std::string, std::int64_t> named_sizes;
+  for (const json& tensor : tensors) {
+    const std::size_t index = inputs.size();
+    const json own_limits = limits.is_null() ? json::object() : limits.at(index);
+    const at::Tensor& input = inputs.emplace_back(tensor_from(tensor, own_limits));
+    std::int64_t dim = 0;
+    for (const json& name : own_limits.value("size_names", json::array())) {
+      const std::int64_t size = named_sizes.try_emplace(name, input.size(dim)).first->second;
+      require(input.size(dim) == size, c10::str("\"shape\"[", dim, "] of input ", index,
+                                                " must be ", size, ", to match an earlier size"));
+      ++dim;
+    }
+  }
+  return inputs;
 }
 
 json json_from(const at::Tensor& tensor) {

@@ -5,7 +5,9 @@
 
 #include <nlohmann/json.hpp>
 
-/// A CPU tensor. `limits` may have a "dtype", a "max_shape", and a "min" and "max" for the values.
-at::Tensor tensor_from(const nlohmann::json& tensor, const nlohmann::json& limits);
+/// CPU tensors. `limits` is null, or has an object for each tensor with any of a "dtype", a "min"
+/// and "max" for the values, a "min_shape" and "max_shape", and "size_names". Sizes that have the
+/// same name must be equal, in all the tensors.
+std::vector<at::Tensor> tensors_from(const nlohmann::json& tensors, const nlohmann::json& limits);
 
 nlohmann::json json_from(const at::Tensor& tensor);

@@ -3,9 +3,11 @@
 import contextlib
 import http.client
 import json
+import math
 import re
 import subprocess
 import uuid
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -34,6 +36,26 @@ EXPORT = """
     (folder / "answers.json").write_text(json.dumps(answers))
 """
 
+# Compiling is slow, so there is one small package, and the tests edit copies of it.
+COMPILE = """
+    import json, pathlib, sys, torch, transformers
+    sys.path.insert(0, "{root}/examples/server")
+    import export
+
+    folder = pathlib.Path("{folder}")
+    config = transformers.BertConfig(
+        vocab_size=4000, hidden_size=128, num_hidden_layers=0, attn_implementation="eager"
+    )
+    transformers.BertModel(config).save_pretrained(folder / "checkpoint")
+    model = transformers.BertModel.from_pretrained(folder / "checkpoint")
+    served, tokens = export.Served(model), torch.tensor([[5, 6, 7]])
+    answers = dict(p=served(tokens).flatten().tolist())
+    export.export(model, folder / "p.pt2")
+    torch.save(model.embeddings.word_embeddings.weight.detach().normal_(), folder / "q.words")
+    answers["q"] = served.cpu()(tokens).flatten().tolist()
+    (folder / "answers.json").write_text(json.dumps(answers))
+"""
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -41,6 +63,33 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     run(EXPORT.format(root=ROOT, folder=folder), cuda=HAS_GPU, TRANSFORMERS_VERBOSITY="error")
     return folder
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("packages")
+    # Inductor would otherwise compile and run a probe for each of the CPU's instruction sets.
+    quick = {"TORCHINDUCTOR_VEC_ISA_OK": "1"}
+    quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    run(COMPILE.format(root=ROOT, folder=folder), cuda=HAS_GPU, **quick, **quiet)
+    return folder / "p.pt2"
+
+
+def copy_package(source, target, suffix, edit):
+    """Passes each file whose name ends in `suffix` through `edit`. None leaves the file out."""
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        for name in old.namelist():
+            content = edit(old.read(name)) if name.endswith(suffix) else old.read(name)
+            if content is not None:
+                new.writestr(name, content)
+
+
+def with_limits(edit):
+    def edit_metadata(content):
+        metadata = json.loads(content)
+        return json.dumps(metadata | {"limits": json.dumps(edit(*json.loads(metadata["limits"])))})
+
+    return "metadata.json", edit_metadata
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +147,88 @@ def test_three_models_take_turns_in_room_for_two(program, folder):
         infer("a")
 
 
+def test_packages_and_torchscript_take_turns_in_room_for_one(program, folder, package, tmp_path):
+    answers = json.loads((folder / "answers.json").read_text())
+    answers |= json.loads(package.with_name("answers.json").read_text())
+    (tmp_path / "a.pt").symlink_to(folder / "a.pt")
+    (tmp_path / "p.pt2").symlink_to(package)
+    words = package.with_name("q.words").read_bytes()
+    copy_package(package, tmp_path / "q.pt2", "/weight_0", lambda _: words)
+    with serving(program, tmp_path, "--budget-mib", "5") as ask:
+
+        def infer(name, rows):
+            tokens = {**TOKENS, "shape": [rows, 3], "data": TOKENS["data"] * rows}
+            status, body = ask("POST", f"/models/{name}/infer", {"inputs": [tokens]})
+            assert (status, body["outputs"][0]["shape"]) == (200, [rows, 128])
+            assert body["outputs"][0]["data"] == pytest.approx(answers[name] * rows, abs=1e-3)
+
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(infer, "pppqqa" * 16, [*range(1, 33)] * 3))
+        for name in "pqap":
+            infer(name, 1)
+            models = ask("GET", "/models")[1]["models"]
+            [resident] = [model for model in models if model["resident_bytes"]]
+            assert resident["name"] == name
+            assert resident["live_bytes"] > 4000 * 128 * 4
+        assert ask("POST", "/models/p/pause")[1]["resident_bytes"] == 0
+        assert ask("POST", "/models/p/resume")[1]["paused"] is False
+        infer("p", 1)
+
+
+def test_a_package_runs_only_on_inputs_that_it_was_compiled_for(program, package, tmp_path):
+    def tokens(*shape, dtype="int64", value=5):
+        return {"dtype": dtype, "shape": shape, "data": [value] * math.prod(shape)}
+
+    (tmp_path / "p.pt2").symlink_to(package)
+    pair = with_limits(lambda limits: [limits | {"min_shape": [1, 2]}] * 2)
+    copy_package(package, tmp_path / "pair.pt2", *pair)
+    with serving(program, tmp_path, "--budget-mib", "9") as ask:
+
+        def refuse(name, inputs, status, cause):
+            answer = ask("POST", f"/models/{name}/infer", {"inputs": inputs})
+            assert (answer[0], cause in answer[1]["error"]) == (status, True), answer
+
+        refuse("p", [], 400, "takes 1 inputs, not 0")
+        refuse("p", [TOKENS] * 2, 400, "takes 1 inputs, not 2")
+        refuse("p", [tokens(1, 3, dtype="int32")], 400, '"dtype" must be int64')
+        for shape in [], [3], [1, 1, 3], [33, 1], [1, 513]:
+            refuse("p", [tokens(*shape)], 400, "within [32,512]")
+        for value in -1, 4000:
+            refuse("p", [tokens(1, 3, value=value)], 400, "from 0 to 3999")
+        refuse("pair", [tokens(1, 1)] * 2, 400, "at least [1,2]")
+        refuse("pair", [TOKENS, tokens(1, 2)], 400, '"shape"[1] of input 1 must be 3')
+        refuse("pair", [TOKENS] * 2, 422, "the model failed")
+        for shape in [1, 1], [32, 512]:
+            assert ask("POST", "/models/p/infer", {"inputs": [tokens(*shape)]})[0] == 200
+
+
+def test_it_says_what_is_wrong_with_a_package(program, package, tmp_path):
+    def refuse(cause):
+        command = program, tmp_path, "--budget-mib", "9", "--port", "0"
+        options = {"env": environment(cuda=HAS_GPU), "capture_output": True, "text": True}
+        done = subprocess.run(command, timeout=100, **options)
+        assert (done.returncode, cause in done.stderr) == (1, True), done.stderr
+
+    def without(key):
+        return with_limits(lambda limits: [{name: limits[name] for name in limits.keys() - {key}}])
+
+    bad = tmp_path / "bad.pt2"
+    for suffix, edit, cause in [
+        ("weights_config.json", lambda _: None, "with its weights outside its code"),
+        ("weights_config.json", lambda _: "{}", "lacks the weight model."),
+        ("weights_config.json", lambda text: text.replace(b"[4000,", b"[4001,"), "out of bounds"),
+        (".so", lambda _: "not a library", "bad.pt2"),
+        ("metadata.json", lambda _: '{"AOTI_DEVICE_KEY": "xpu"}', "compiled for xpu"),
+        (*with_limits(lambda _: None), "no limits"),
+        (*without("min_shape"), 'lack "min_shape"'),
+        (*without("max"), 'need a "min" and a "max"'),
+    ]:
+        copy_package(package, bad, suffix, edit)
+        refuse(cause)
+    bad.write_bytes(package.read_bytes()[:-1000])
+    refuse("bad.pt2")
+
+
 def test_two_servers_share_a_budget(program, folder):
     command = program, folder, "--budget-mib", "5", "--shared", str(uuid.uuid4())
     with serving(*command) as first, serving(*command) as second:
@@ -149,8 +280,11 @@ def test_bad_requests_get_their_cause(program, folder):
         ]
 
 
-def test_it_says_why_it_cannot_start(program, folder, tmp_path):
+def test_it_says_why_it_cannot_start(program, folder, package, tmp_path):
     (tmp_path / "broken.pt").write_text("not an archive")
+    (twice := tmp_path / "twice").mkdir()
+    (twice / "a.pt").symlink_to(folder / "a.pt")
+    (twice / "a.pt2").symlink_to(package)
     for arguments, cause in [
         ([], "usage:"),
         ([folder], "--budget-mib is missing"),
@@ -158,6 +292,7 @@ def test_it_says_why_it_cannot_start(program, folder, tmp_path):
         ([folder, "--budget-mib", "9", "--colour", "red"], "unknown option --colour"),
         ([folder, "--budget-mib", "1"], "and the budget is 1.00 MiB"),
         ([tmp_path, "--budget-mib", "9"], "broken.pt"),
+        ([twice, "--budget-mib", "9"], "has both a.pt and a.pt2"),
         ([tmp_path / "missing", "--budget-mib", "9"], "No such file"),
     ]:
         done = subprocess.run([program, *arguments], capture_output=True, text=True)
