@@ -439,6 +439,7 @@ mod bridge {
             sources: &[Source],
             terms: &OffloadTerms,
         ) -> Result<Box<Offload>>;
+        fn ask_for_room(device: i16, wanted: usize) -> bool;
         fn home(self: &Offload, weight: usize) -> Result<usize>;
         fn acquire(self: &Offload, weights: &[usize], stream: usize) -> Result<Vec<usize>>;
         fn release(self: &Offload, count: usize, stream: usize) -> Result<()>;
@@ -449,7 +450,6 @@ mod bridge {
         fn forget(self: &Offload, weight: usize);
         fn resize(self: &Offload, budget: i64) -> Result<()>;
         fn budget(self: &Offload) -> Result<i64>;
-        fn give_way(self: &Offload, wanted: usize) -> Result<bool>;
         fn unload(self: &Offload) -> Result<()>;
         fn stats(self: &Offload) -> Result<Vec<Figure>>;
     }

@@ -1,5 +1,7 @@
 //! The bridge's calls for offloads.
 
+use std::sync::Arc;
+
 use super::boundary::{enter, figures};
 use super::bridge;
 use crate::base::error::{Error, Result, log_panic};
@@ -8,7 +10,7 @@ use crate::driver::{DeviceId, Stream};
 use crate::offload::{self, OffloadTerms, Source};
 use crate::process::{self, Owned};
 
-pub(super) struct Offload(Owned<offload::Offload>);
+pub(super) struct Offload(Owned<Arc<offload::Offload>>);
 
 /// # Safety
 /// As for [`crate::Offload::new`].
@@ -29,6 +31,11 @@ pub(super) unsafe fn open_offload(
     // SAFETY: as the caller promises.
     let offload = enter(|core| unsafe { offload::Offload::new(core, tag, &sources, &terms) })?;
     Ok(Box::new(Offload(Owned::new(offload))))
+}
+
+pub(super) fn ask_for_room(device: i16, wanted: usize) -> bool {
+    enter(|core| Ok(core.ask_for_room(DeviceId::from_index(device), Bytes(wanted))))
+        .unwrap_or(false)
 }
 
 fn budget_of(len: i64) -> Option<Bytes> {
@@ -94,10 +101,6 @@ impl Offload {
 
     pub(super) fn budget(&self) -> Result<i64> {
         enter(|_| Ok(self.0.get()?.budget().map_or(-1, |budget| budget.0.cast_signed() as i64)))
-    }
-
-    pub(super) fn give_way(&self, wanted: usize) -> Result<bool> {
-        enter(|_| self.0.get()?.give_way(Bytes(wanted)))
     }
 
     pub(super) fn unload(&self) -> Result<()> {

@@ -8,6 +8,7 @@ use super::weights::home_len;
 use super::{Offload, Source, State, memory_for, room_in};
 use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes};
+use crate::driver::{Class, Memory};
 use crate::transfer::Image;
 
 /// A run of changes is over when ops have read the working set's size divided by this, with no change
@@ -31,7 +32,15 @@ impl Offload {
             self.quiesce(state)?;
             state.least_ring = Bytes::ZERO;
             Self::note_change(state);
-            self.build(state, self.split(state, state.budget, at_once)?)
+            let split = self.split(state, state.budget, at_once)?;
+            if state.taken() != split.len {
+                self.free_blocks(state)?;
+            }
+            let room =
+                self.core.with_room(true, || Memory::for_heap(device, beside, Class::Offload))?;
+            self.build(state, split)?;
+            state.room_to_store = (!weights.is_empty()).then_some(room);
+            Ok(())
         };
         prepare().map_err(|error| self.failed(error, "write to a weight"))
     }
@@ -58,6 +67,7 @@ impl Offload {
         let (state, device) = (&mut *self.state.lock(), &self.image.device);
         let reserved = memory_for(companions, device);
         if largest == Bytes::ZERO && reserved <= state.reserved {
+            state.reserved = reserved;
             return Ok(());
         }
         let mut make = || {

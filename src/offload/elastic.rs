@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use super::split::Tier;
 use super::{Offload, State, least_budget};
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::units::{Bytes, Span};
-use crate::driver::Device;
+use crate::driver::{Device, DeviceId};
+use crate::runtime::core::Yielder;
 
 /// How many blocks the working set is cut into. An op keeps only the blocks that have its weights.
 pub(super) const BLOCKS: usize = 16;
@@ -50,11 +51,21 @@ impl Elastic {
     }
 }
 
+impl Yielder for Offload {
+    fn give_way(&self, device: DeviceId, wanted: Bytes) -> bool {
+        // It has no working set while it asks for memory itself, and so never waits for its own lock.
+        let has_working_set = || self.heap.lock().working_set().is_some();
+        let warn = |error: &Error| tracing::warn!("{error}");
+        device == self.image.device.id
+            && has_working_set()
+            && self.free_unheld_blocks(wanted).inspect_err(warn).unwrap_or(false)
+    }
+}
+
 impl Offload {
     /// If the budget follows the free memory, frees all of the working set that no running op has, and
-    /// returns whether there was any. The next op makes a smaller one. `wanted` is what has been lacking.
-    /// Any thread may call this at any time.
-    pub fn give_way(&self, wanted: Bytes) -> Result<bool> {
+    /// returns whether there was any. The next op makes a smaller one.
+    fn free_unheld_blocks(&self, wanted: Bytes) -> Result<bool> {
         let Some(mut state) = self.state.try_lock_for(LONGEST_WAIT) else { return Ok(false) };
         let state = &mut *state;
         let is_held = |block: &Span| state.held_at.iter().any(|&address| block.contains(address));
@@ -62,7 +73,9 @@ impl Offload {
         if state.elastic.is_none() || freed.is_empty() || !self.can_rebuild() {
             return Ok(false);
         }
+        let room_to_store = state.room_to_store.take();
         self.end_pipeline(state);
+        state.room_to_store = room_to_store;
         self.image.device.synchronize()?;
         if let Some(elastic) = state.elastic.as_mut().filter(|_| !self.heap.footprint().is_paused) {
             let grown = elastic.margin - elastic.least_margin;
@@ -103,7 +116,10 @@ impl Offload {
         let (budget, is_short) = (elastic.budget_in(room), room - own < elastic.least_margin / 2);
         state.elastic = Some(elastic);
         let least = self.least_budget(state, state.least_ring, Bytes::ZERO);
-        let budget = budget.max(least);
+        // A residency has admitted the tag at its present size.
+        let is_managed =
+            self.route.tag.manager.lock().as_ref().is_some_and(|by| by.strong_count() > 0);
+        let budget = if is_managed { budget.min(state.budget) } else { budget }.max(least);
         // Making the working set anew costs as much as filling it, so small changes are not followed.
         let is_worth_it = if budget > own {
             !is_whole && budget > state.budget + state.budget / 8

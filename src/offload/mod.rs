@@ -26,7 +26,7 @@ use self::weights::{Weights, home_len};
 use crate::base::error::{Error, Result};
 use crate::base::policy::{BackupKind, Policy};
 use crate::base::units::{Address, Bytes, PAGE, Span};
-use crate::driver::{Class, Device, DeviceId, Stream};
+use crate::driver::{Class, Device, DeviceId, Memory, Stream};
 use crate::heap::Heap;
 use crate::runtime::core::{Core, Route};
 use crate::transfer::Image;
@@ -87,6 +87,8 @@ struct State {
     /// The memory of the working set.
     blocks: Vec<Span>,
     pipeline: Option<Pipeline>,
+    /// The memory for storing what the next op writes, which is kept from that op's own allocations.
+    room_to_store: Option<Memory>,
 }
 
 impl State {
@@ -106,7 +108,7 @@ impl Offload {
         tag: &str,
         sources: &[Source],
         terms: &OffloadTerms<'_>,
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>> {
         let lens = || sources.iter().map(|source| home_len(source.span.len()));
         let total: Bytes = lens().sum();
         let create = || {
@@ -142,11 +144,16 @@ impl Offload {
                 changing_until: None,
                 blocks: Vec::new(),
                 pipeline: None,
+                room_to_store: None,
             });
             let (forgotten, graphs) = Default::default();
             let offload = Self { core: core.clone(), route, heap, image, forgotten, graphs, state };
             // SAFETY: as the caller promises.
             unsafe { offload.state.lock().weights.add(core, sources, room.len) }?;
+            let offload = Arc::new(offload);
+            let mut yielders = core.yielders.lock();
+            yielders.retain(|yielder| yielder.strong_count() > 0);
+            yielders.push(Arc::<Self>::downgrade(&offload));
             Ok(offload)
         };
         create().map_err(|error| error.during(format!("offload {total} into tag {tag:?}")))
@@ -287,8 +294,11 @@ impl Offload {
     fn adapt(&self, state: &mut State, weights: &[usize]) -> Result<()> {
         let is_over = |until: &mut Bytes| state.used > *until && self.can_rebuild();
         let has_ended = state.changing_until.take_if(is_over).is_some();
+        if has_ended {
+            self.end_pipeline(state);
+        }
         let has_moved = state.changing_until.is_none() && self.follow_free_memory(state);
-        if has_ended || has_moved || state.pipeline.is_none() {
+        if has_moved || state.pipeline.is_none() {
             self.rebuild(state, state.budget, state.least_ring)?;
         }
         if state.used >= state.next_review && state.changing_until.is_none() {
@@ -411,7 +421,7 @@ impl Offload {
     fn end_pipeline(&self, state: &mut State) {
         let _set =
             self.heap.lock().offloaded.as_mut().and_then(|offloaded| offloaded.working_set.take());
-        state.pipeline = None;
+        (state.pipeline, state.room_to_store) = (None, None);
     }
 
     fn free_blocks(&self, state: &mut State) -> Result<()> {

@@ -154,7 +154,13 @@ impl Weights {
         };
         let options = core.options()?;
         // SAFETY: the heap keeps the homes' ranges with the image, and no pipeline exists.
-        core.with_room(true, || unsafe { self.image.write(homes, room, &options, &fill) })
+        let within = |room| unsafe { self.image.write(homes, room, &options, &fill) };
+        let least = Image::least_room(&self.image.device);
+        // A budget can be more than the device has free.
+        core.with_room(true, || match within(room.min(self.image.device.room()).max(least)) {
+            Err(error) if error.exhausted_device().is_some() => within(least),
+            written => written,
+        })
     }
 }
 

@@ -1,5 +1,7 @@
 //! Weights that run in less memory than they take.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 use tms::driver::{DeviceId, Stream, Work};
 use tms::{Address, BackupKind, Bytes, Error, Offload, OffloadTerms, Source, Span};
@@ -22,12 +24,13 @@ on_both_backends!(
     without_a_budget_it_gives_way_during_an_op_and_takes_the_room_back,
     without_a_budget_it_follows_the_free_memory,
     an_op_of_many_weights_is_foreseen_in_both_directions,
+    a_write_on_a_full_device_is_stored_or_refused_beforehand,
 );
 
 pub struct Model<'a> {
     rig: &'a Rig,
     weights: Vec<Vec<u8>>,
-    pub offload: Offload,
+    pub offload: Arc<Offload>,
 }
 
 fn weights(lens: impl IntoIterator<Item = Bytes>) -> Vec<Vec<u8>> {
@@ -362,7 +365,7 @@ fn a_failed_change_harms_no_other_weight(rig: &Rig) {
 fn without_a_budget(rig: &Rig) -> (Model<'_>, Bytes) {
     let noise = (0..24).map(|seed| Contents::Noise.generate(2 << 20, seed));
     let model = Model::new(rig, noise.collect(), Bytes::mib(12));
-    assert!(!model.offload.give_way(Bytes::mib(1)).unwrap());
+    assert!(!rig.core.ask_for_room(rig.device, Bytes::mib(1)));
     let margin = Bytes::mib(if rig.device == DeviceId::Cpu { 18 } else { 258 });
     model.offload.unload().unwrap();
     rig.leave_room(Bytes::mib(50) + margin);
@@ -375,10 +378,8 @@ fn without_a_budget_it_gives_way_during_an_op_and_takes_the_room_back(rig: &Rig)
     let (model, margin) = without_a_budget(rig);
     let len = margin + Bytes::mib(30);
     let start = model.offload.acquire(&[7], Stream::default()).unwrap()[0];
-    assert!(rig.allocate("cache", DISCARD, len).is_err());
-    assert!(model.offload.give_way(len).unwrap());
-    assert!(!model.offload.give_way(len).unwrap());
     let cache = rig.allocate("cache", DISCARD, len).unwrap();
+    assert!(rig.allocate("cache", DISCARD, len).is_err());
     rig.check([&Block { start, expected: model.weights[7].clone() }]);
     model.offload.release(1, Stream::default()).unwrap();
     model.step();
@@ -418,4 +419,17 @@ fn an_op_of_many_weights_is_foreseen_in_both_directions(rig: &Rig) {
     };
     let misses = [step(), step(), step(), step()];
     assert_eq!(misses[2], misses[3]);
+}
+
+fn a_write_on_a_full_device_is_stored_or_refused_beforehand(rig: &Rig) {
+    let mut model = Model::new(rig, weights([Bytes::mib(16); 2]), Bytes::mib(200));
+    let start = model.begin_write(0, Contents::Noise, 1);
+    rig.leave_room(Bytes::ZERO);
+    // SAFETY: the weight has been acquired.
+    unsafe { model.offload.store(0, start) }.unwrap();
+    model.offload.release(1, Stream::default()).unwrap();
+    rig.leave_room(Bytes::ZERO);
+    assert!(model.offload.prepare_write(&[1]).unwrap_err().exhausted_device().is_some());
+    rig.leave_room(Bytes::mib(200));
+    model.step();
 }

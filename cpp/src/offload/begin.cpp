@@ -11,7 +11,6 @@
 #include "copy/copy.h"
 #include "cuda/support.h"
 #include "offload/members.h"
-#include "offload/shortages.h"
 #include "regions/scopes.h"
 
 namespace tms {
@@ -156,12 +155,11 @@ Offload offload(c10::ArrayRef<at::Tensor> weights, std::optional<std::int64_t> b
   const auto backup = static_cast<core::Backup>(options.backup.value_or(Backup::Auto));
   const core::OffloadTerms terms{budget, index_of(device), backup, {}};
   const auto write = [&] { return write_image(members, tag, terms); };
-  const auto set = std::make_shared<WeightSet>(with_room(device, write), tag, device);
-  give_way_in_shortages(set);
+  const auto set = std::make_shared<WeightSet>(checked(write), tag, device);
   for (Member& member : members) {
     member.memory = member.is_weight ? c10::DataPtr() : copy_into(*set, member.storage);
   }
-  const auto load = [&] { with_room(device, [&] { set->core->resize(budget); }); };
+  const auto load = [&] { checked([&] { set->core->resize(budget); }); };
   if (originals.empty()) {
     load();
   }

@@ -25,6 +25,7 @@ CastCollector::~CastCollector() {
   innermost = outer_;
   for (auto& [copy, weight] : casts_) {
     if (const SharedStorage saved = copy.lock()) {
+      weight.set->casts.add(saved);
       attach(*saved, std::move(weight));
     }
   }
@@ -55,11 +56,12 @@ void CastCollector::observe(std::string_view op, c10::ArrayRef<const c10::IValue
   }
 }
 
-c10::DataPtr repeat(const Cast& cast) {
+bool is_current(const Cast& cast) {
   const Weight* source = Weight::of(*storage_of(cast.source));
-  TORCH_CHECK(source == nullptr || source->writes == cast.writes,
-              "tms: an offloaded weight was written to between a forward pass under autocast and "
-              "its backward pass, which needs the old values");
+  return source != nullptr && source->writes == cast.writes;
+}
+
+c10::DataPtr repeat(const Cast& cast) {
   // No mode, transform or tracer of this thread should see these ops.
   const c10::impl::ForceDispatchKeyGuard unseen(
       c10::DispatchKeySet(c10::DispatchKey::BackendSelect),

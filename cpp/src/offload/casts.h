@@ -27,6 +27,9 @@ class CastCollector : Scoped {
   std::vector<std::pair<c10::weak_intrusive_ptr<c10::StorageImpl>, Weight>> casts_;
 };
 
+/// Whether the cast's source is still offloaded, and has not been written to.
+bool is_current(const Cast& cast);
+
 /// New memory with the contents of the cast.
 c10::DataPtr repeat(const Cast& cast);
 

@@ -83,6 +83,10 @@ Excluded add_members(const std::shared_ptr<WeightSet>& set, c10::ArrayRef<at::Te
   for (const Member& member : members) {
     all.push_back(member.tensors.front());
     (member.is_weight ? lens : companions).push_back(member.storage.nbytes());
+    // A weight that leaves changes the working set too, which a CUDA graph may depend on.
+    if (is_offloaded(member.impl())) {
+      lens.push_back(std::max(member.storage.nbytes(), kLeastWeight));
+    }
   }
   const auto hold = access::hold(all, {set->tag});
   make_room(*set, lens, std::move(companions));

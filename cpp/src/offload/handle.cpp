@@ -4,8 +4,8 @@
 #include "base/internals.h"
 #include "cuda/support.h"
 #include "inspection/inspection.h"
+#include "offload/changes.h"
 #include "offload/members.h"
-#include "offload/shortages.h"
 
 namespace tms {
 namespace {
@@ -46,8 +46,8 @@ void Offload::resize(std::optional<std::int64_t> budget_bytes) const {
   const std::int64_t budget = core_budget(budget_bytes);
   const std::shared_ptr<WeightSet> set = set_of(*this);
   const auto no_ops = set->lock();
-  cuda::before_switch();
-  with_room(set->device, [&] { set->core->resize(budget); });
+  make_room(*set, {}, {});
+  checked([&] { set->core->resize(budget); });
 }
 
 void Offload::remove() const {

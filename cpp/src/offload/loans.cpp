@@ -10,7 +10,6 @@
 #include "adopt/tag_allocator.h"
 #include "base/python.h"
 #include "cuda/support.h"
-#include "offload/shortages.h"
 
 namespace tms {
 
@@ -110,7 +109,11 @@ void Loans::lock_sets() {
 
 /// A cast that is written to can no longer be made again, so it keeps its memory.
 void Loans::open_cast(Borrowed& borrowed, const Loan& loan) {
-  c10::DataPtr memory = repeat(*Weight::of(borrowed.impl())->cast);
+  const Cast& cast = *Weight::of(borrowed.impl())->cast;
+  TORCH_CHECK(is_current(cast),
+              "tms: an offloaded weight was written to between a forward pass under autocast and "
+              "its backward pass, which needs the old values");
+  c10::DataPtr memory = repeat(cast);
   if (borrowed.is_written) {
     detach(borrowed.impl(), std::move(memory));
     return;
@@ -148,10 +151,9 @@ void Loans::open(Loan& loan) {
   const rust::Slice<const std::size_t> all(indices.data(), indices.size());
   if (begins_write) {
     loan.hold = access::hold({}, {loan.set->tag});
-    with_room(loan.set->device, [&] { loan.set->core->prepare_write(all); });
+    checked([&] { loan.set->core->prepare_write(all); });
   }
-  const auto addresses =
-      with_room(loan.set->device, [&] { return loan.set->core->acquire(all, loan.stream); });
+  const auto addresses = checked([&] { return loan.set->core->acquire(all, loan.stream); });
   loan.acquired = wanted.size();
   for (std::size_t index = 0; index < wanted.size(); ++index) {
     if (Weight& weight = *Weight::of(wanted[index]->impl()); !weight.stream) {

@@ -6,6 +6,7 @@
 #include "base/storage.h"
 #include "copy/copy.h"
 #include "cuda/support.h"
+#include "offload/casts.h"
 
 namespace tms {
 namespace {
@@ -75,8 +76,23 @@ void make_ordinary(const std::set<SharedStorage>& storages, WeightSet& set) {
     }
   }
   checked([&] { core::finish_reads(index_of(set.device)); });
+  // Nothing would see a write to an ordinary tensor, so its casts get their memory back.
+  std::vector<SharedStorage> casts;
+  for (const SharedStorage& storage : set.casts.alive()) {
+    const Weight* own = Weight::of(*storage);
+    if (own != nullptr && own->cast && is_current(*own->cast) &&
+        storages.count(SharedStorage::reclaim_copy(storage_of(own->cast->source))) == 1) {
+      casts.push_back(storage);
+    }
+  }
   for (auto& [storage, memory] : copies) {
     detach(*storage, std::move(memory));
+  }
+  try {
+    for (const SharedStorage& storage : casts) {
+      detach(*storage, repeat(*Weight::of(*storage)->cast));  // NOLINT(*-optional-access)
+    }
+  } catch (const c10::OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch): their uses will raise.
   }
 }
 

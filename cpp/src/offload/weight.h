@@ -54,6 +54,7 @@ class WeightSet : Scoped {
   std::recursive_mutex mutex;
   /// The storages that have been weights of the set.
   WeakStorages weights;
+  WeakStorages casts;
   /// The storages that have been given ordinary memory within the budget.
   WeakStorages companions;
 

@@ -9,7 +9,6 @@
 
 #include "access/storages.h"
 #include "cuda/support.h"
-#include "offload/shortages.h"
 #include "regions/cpu_allocator.h"
 
 namespace tms {
@@ -105,9 +104,13 @@ Subscription subscribe(RawRescuer callback) {
 }
 
 bool should_retry(const Shortage& shortage, int attempt) {
-  return attempt < kMostAttempts &&
-         (have_offloads_give_way(shortage.device, shortage.bytes) ||
-          Rescuers::get().any([&](const auto& rescuer) { return rescuer(shortage); }));
+  if (attempt >= kMostAttempts) {
+    return false;
+  }
+  bool has_room = false;
+  python::without_gil(
+      [&] { has_room = core::ask_for_room(index_of(shortage.device), shortage.bytes); });
+  return has_room || Rescuers::get().any([&](const auto& rescuer) { return rescuer(shortage); });
 }
 
 core::Block take_block(std::int16_t device, const void* stream, std::size_t len,

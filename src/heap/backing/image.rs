@@ -70,7 +70,7 @@ impl HeapState {
         ranges.any(|range| range.span().contains(address))
     }
 
-    pub(in crate::heap) fn working_set(&self) -> Option<Arc<WorkingSet>> {
+    pub fn working_set(&self) -> Option<Arc<WorkingSet>> {
         self.offloaded.as_ref()?.working_set.clone()
     }
 

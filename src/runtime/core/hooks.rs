@@ -1,6 +1,7 @@
-//! The two ways in which the core calls the layers above it.
+//! The ways in which the core calls the layers above it.
 
 use crate::base::error::Result;
+use crate::base::units::Bytes;
 use crate::driver::{Device, DeviceId};
 
 /// The framework whose tensors the core serves. It is called with no lock held but the turns of tags.
@@ -27,4 +28,10 @@ pub(crate) trait Sharer: Send + Sync {
 
     /// Lets `peer` reach the memory that they have on `device`.
     fn share(&self, device: &Device, peer: DeviceId) -> Result<()>;
+}
+
+/// A client that holds memory which it can do without. It is called with no lock held but turns.
+pub(crate) trait Yielder: Send + Sync {
+    /// Returns whether it has freed any memory on `device`. `wanted` is what has been lacking.
+    fn give_way(&self, device: DeviceId, wanted: Bytes) -> bool;
 }

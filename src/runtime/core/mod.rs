@@ -21,7 +21,7 @@ use rustc_hash::FxHashSet;
 pub use self::access::{Closed, Hold};
 pub use self::blocks::{Freed, Route};
 pub use self::hooks::Host;
-pub(crate) use self::hooks::Sharer;
+pub(crate) use self::hooks::{Sharer, Yielder};
 pub(crate) use self::switching::heaps_of;
 pub use self::switching::{Side, Switch};
 use crate::base::error::{Error, Result};
@@ -59,6 +59,7 @@ pub struct Core {
     settings: Mutex<Settings>,
     host: OnceLock<Box<dyn Host>>,
     pub(crate) sharer: OnceLock<Weak<dyn Sharer>>,
+    pub(crate) yielders: Mutex<Vec<Weak<dyn Yielder>>>,
     /// Each resume that is under way has a clone.
     arrivals: Arc<()>,
     ram_gauge: Mutex<RamGauge>,
@@ -94,6 +95,7 @@ impl Core {
             settings: Mutex::default(),
             host: OnceLock::new(),
             sharer: OnceLock::new(),
+            yielders: Mutex::default(),
             arrivals: Arc::default(),
             ram_gauge: Mutex::new(Arc::new(HostRam::read)),
             is_watching_pressure: AtomicBool::new(false),
@@ -134,6 +136,12 @@ impl Core {
     pub(crate) fn reclaim(&self, device: DeviceId) {
         self.host().reclaim(device);
         let _ = self.trim_all();
+    }
+
+    /// Has an offload that has no fixed budget free its memory on `device`, and returns whether one did.
+    pub fn ask_for_room(&self, device: DeviceId, wanted: Bytes) -> bool {
+        let yielders = self.yielders.lock().clone();
+        yielders.iter().filter_map(Weak::upgrade).any(|yielder| yielder.give_way(device, wanted))
     }
 
     /// Comes before work that the host has not asked for.
@@ -273,7 +281,13 @@ impl Core {
                 // A failed trim is ignored, because the next attempt reports the shortage.
                 let _ = self.trim(device);
             } else {
-                return result;
+                let wanted = match result.as_ref().map_err(Error::cause) {
+                    Err(&Error::OutOfMemory { wanted, .. }) => wanted,
+                    _ => Bytes::ZERO,
+                };
+                if !(reclaim && self.ask_for_room(device, wanted)) {
+                    return result;
+                }
             }
         }
     }

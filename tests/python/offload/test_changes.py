@@ -280,3 +280,47 @@ def test_a_backward_pass_never_reads_newer_weights_than_its_forward_pass(compute
     (expected,), loss = torch.autograd.grad(loss_of(model, x), x), loss_of(model, x)
     handle.remove()
     assert torch.equal(torch.autograd.grad(loss, x)[0], expected)
+
+
+def test_a_backward_pass_after_an_optimizer_s_step_has_the_old_weights(compute):
+    twin = copy.deepcopy(model := frozen_stack()).to(compute)
+    tms.offload(model, 20 * MIB, device=compute)
+    x, gradients = torch.randn(256, 512, device=compute, requires_grad=True), []
+    for each in model, twin:
+        loss, weight = loss_of(each, x), each[20].weight
+        weight.grad = torch.ones_like(weight)
+        torch.optim.SGD(each.parameters(), lr=1).step()
+        gradients += torch.autograd.grad(loss, x)
+    assert torch.equal(*gradients)
+
+
+def test_a_weight_that_a_graph_reads_is_not_made_resident():
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
+    tms.offload(model, BUDGET, device="cuda")
+    graph, weight = torch.cuda.CUDAGraph(), model[0].weight
+    with torch.cuda.graph(graph), torch.no_grad():
+        weight.clone()
+    weight.grad = torch.empty_like(weight)
+    with pytest.raises(RuntimeError, match="a CUDA graph depends on its memory"):
+        torch.optim.SGD([weight]).step()
+
+
+def test_only_weights_with_gradients_become_resident_and_the_last_is_reported():
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
+    handle, optimizer = (
+        tms.offload(model, BUDGET, device="cpu"),
+        torch.optim.SGD(model.parameters()),
+    )
+    model[1](torch.ones(256)).sum().backward()
+    optimizer.step()
+    handle.resize(BUDGET)
+    assert handle.stats()["resident_bytes"] == model[0].weight.nbytes
+    model(torch.ones(256)).sum().backward()
+    with pytest.warns(UserWarning, match="has ended, because all its weights are trained"):
+        optimizer.step()
+
+
+def test_a_buffer_that_a_pass_sets_is_an_activation():
+    tms.offload(model := decoder(), BUDGET, device="cpu")
+    model.register_buffer("mask", torch.ones(2 * BUDGET, dtype=torch.bool))
+    assert tms.tag_of(model.mask) is None

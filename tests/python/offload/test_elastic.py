@@ -29,7 +29,7 @@ MORE_THAN_THE_MARGIN = 330 * MIB
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("asker", ["torch", "region", "resume", "op", "offload"])
+@pytest.mark.parametrize("asker", ["torch", "region", "resume", "residency", "op", "offload"])
 def test_it_gives_way_to_whatever_runs_out_and_takes_the_room_back(asker):
     def in_a_region():
         with tms.region("cache", backup=None, device="cuda"):
@@ -38,6 +38,10 @@ def test_it_gives_way_to_whatever_runs_out_and_takes_the_room_back(asker):
     def resume():
         tms.resume("cache")
         return paused.pop()
+
+    def lease():
+        with tms.Residency("1GB") as residency, residency.use("cache"):
+            return paused.pop()
 
     @torch.library.custom_op("test::hungry", mutates_args=())
     def hungry(weight: torch.Tensor) -> torch.Tensor:
@@ -50,7 +54,7 @@ def test_it_gives_way_to_whatever_runs_out_and_takes_the_room_back(asker):
         tms.offload(weights, MORE_THAN_THE_MARGIN, device="cuda")
         return weights
 
-    paused = [in_a_region()] if asker == "resume" else []
+    paused = [in_a_region()] if asker in ("resume", "residency") else []
     tms.pause()
     room, _ballast = empty(410 * MIB, "cuda"), fill_the_card()
     del room
@@ -68,9 +72,12 @@ def test_it_gives_way_to_whatever_runs_out_and_takes_the_room_back(asker):
         "torch": lambda: empty(MORE_THAN_THE_MARGIN, "cuda"),
         "region": in_a_region,
         "resume": resume,
+        "residency": lease,
         "op": lambda: hungry(tensors[5]),
         "offload": offload,
     }[asker]()
+    assert not is_whole_after_a_pass()
+    tensors[3].copy_(sources[3].fill_(99))
     assert not is_whole_after_a_pass()
     del taken
     assert any(is_whole_after_a_pass() for _ in range(12))

@@ -493,3 +493,13 @@ def test_what_cannot_be_served_is_refused_before_anything_changes():
         with pytest.raises(error, match=message):
             residency.add(argument)
     assert (tms.tags(), type(model)) == ([], Net)
+
+
+def test_another_pipeline_can_be_made_from_a_served_one():
+    pipeline = architectures.diffusion()
+    expected = answer(pipeline)
+    with tms.Residency("1GB", device="cpu") as residency:
+        tag = residency.add(pipeline)
+        other = type(pipeline).from_pipe(pipeline)
+        tms.pause(tag)
+        assert torch.equal(answer(other), expected)

@@ -15,7 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._base.library import ops, unseen
-from .._base.logs import warn
+from .._base.logs import logged
 from .._base.patches import Patch, on_registration, wrap
 from .._base.tensors import plain_tensors
 from .._overlap.overlap import tensors_have_moved
@@ -33,19 +33,21 @@ def _is_weight(tensor: torch.Tensor) -> bool:
 
 
 def _replace(owner: Members, old: torch.Tensor, new: torch.Tensor, *, are_new: bool) -> None:
+    owner.note_replacement(old, new)
     owner.add(*((new, ()) if _is_weight(old) else ((), new)), are_new=are_new)
 
 
-def _register(holder: object, _name: str, value: object) -> None:
-    if not isinstance(value, torch.nn.Module | torch.Tensor) or not (owner := owner_of(holder)):
+def _register(holder: object, name: str, value: object) -> None:
+    """A buffer stays out, because a forward pass may set one at every step."""
+    if not isinstance(value, torch.nn.Module | torch.nn.Parameter) or not (
+        owner := owner_of(holder)
+    ):
         return
-    contents = Contents(value, has_state=True)
-    # A forward pass may set a buffer at every step, as it would an activation.
-    is_state = isinstance(value, torch.Tensor) and not contents.weights
-    if not is_state:
-        writable = filterfalse(is_offloaded, plain_tensors(contents.writable))
-        owner.add(contents.weights, writable)
-        owner.follow(contents.modules)
+    if isinstance(value, torch.Tensor):
+        owner.note_replacement(vars(holder)["_parameters"].get(name, value), value)
+    contents = Contents(value)
+    owner.add(contents.weights, filterfalse(is_offloaded, plain_tensors(contents.writable)))
+    owner.follow(contents.modules)
 
 
 def _set_on_parameter(
@@ -72,12 +74,10 @@ class _Conversion:
 
     def __init__(self, owner: Members, convert: _Convert) -> None:
         self._owner, self._convert = owner, convert
-        self.has_left = False
 
     def __call__(self, old: torch.Tensor) -> torch.Tensor:
         new = self._convert(old)
         if new is not old:
-            self.has_left |= new.device != self._owner.device and is_offloaded(old)
             _replace(self._owner, old, new, are_new=True)
         return new
 
@@ -107,15 +107,10 @@ def _apply(
         return original(module, fn, recurse)
     conversion = _Conversion(owner, fn)
     conversion.make_room([*module.parameters(recurse), *module.buffers(recurse)])
-    original(module, conversion, recurse)
-    if conversion.has_left:
-        warn(
-            f'weights that move off {owner.device} leave the offload in tag "{owner.tag}", and are '
-            "whole. To free the device and keep the offload, pause the tag"
-        )
-    return module
+    return original(module, conversion, recurse)
 
 
+@logged
 def _load_state_dict(
     original: Callable[..., Any],
     module: torch.nn.Module,
@@ -128,11 +123,13 @@ def _load_state_dict(
     given = state_dict if isinstance(state_dict, Mapping) else {}
     replaced = defaultdict[Members, dict[str, torch.Tensor]](dict)
     for name, tensor in own:
-        if torch.is_tensor(given.get(name)) and (owner := owner_of(tensor)) and _is_weight(tensor):
+        owner = owner_of(tensor) if torch.is_tensor(given.get(name)) else None
+        if owner and given[name].shape == tensor.shape:
             replaced[owner][name] = tensor
     for owner, tensors in replaced.items():
         if kwargs.get("assign", any(args[1:])):
-            owner.add([given[name] for name in tensors])
+            weights = [given[name] for name in tensors if _is_weight(tensors[name])]
+            owner.add(weights, [given[name] for name in tensors if not _is_weight(tensors[name])])
         else:
             unseen(ops._require_writable, plain_tensors(tensors))
     return original(module, state_dict, *args, **kwargs)
@@ -145,10 +142,10 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     trained = defaultdict[Members, list[torch.Tensor]](list)
     for group in optimizer.param_groups:
         for weight in group["params"]:
-            if weight.requires_grad and is_offloaded(weight) and (owner := owner_of(weight)):
+            if weight.grad is not None and is_offloaded(weight) and (owner := owner_of(weight)):
                 trained[owner].append(weight)
     for owner, weights in trained.items():
-        owner.add(writable=weights)
+        owner.make_resident(weights)
         tensors_have_moved(weights)
 
 

@@ -78,6 +78,7 @@ class Members:
         self.handle, self.device, self._patches = handle, device, patches
         self.tag = str(ops.offload_tag(handle))
         self._weights: dict[int, Any] = {}
+        self._has_reported_a_move = False
         for patch in patches:
             patch.use(self)
 
@@ -116,6 +117,23 @@ class Members:
         for cause in dict.fromkeys(cause for _, cause in stuck):
             size = size_text(sum(tensor.nbytes for tensor, own in stuck if own == cause))
             warn(f'{size} stay outside the budget of the offload in tag "{self.tag}": {cause}')
+
+    def make_resident(self, weights: list[torch.Tensor]) -> None:
+        self.add(writable=weights)
+        for weight in weights:
+            if finalizer := self._weights.get(id(weight.untyped_storage())):
+                finalizer()
+        if not self._weights:
+            warn(f'the offload in tag "{self.tag}" has ended, because all its weights are trained')
+
+    def note_replacement(self, old: torch.Tensor | None, new: torch.Tensor) -> None:
+        has_moved = old is not None and new.device != self.device and is_offloaded(old)
+        if has_moved and not self._has_reported_a_move:
+            self._has_reported_a_move = True
+            warn(
+                f'weights that move off {self.device} leave the offload in tag "{self.tag}", and '
+                "are whole. To free the device and keep the offload, pause the tag"
+            )
 
     def end(self) -> list[torch.nn.Module]:
         """Forgets all the members, and returns the modules among them."""

@@ -169,6 +169,13 @@ def _subclass_of(kind: type) -> type:
             own, *bases = super().mro()
             return [own, *bases] if _Leasing in bases else [own, _Leasing, *bases]
 
+        def __eq__(cls, other: object) -> bool:
+            """Diffusers looks a component's exact type up among those that a pipeline takes."""
+            return other is cls or other is _own_class(cls)
+
+        def __hash__(cls) -> int:
+            return id(cls)
+
     names = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     methods = {name: _leasing(kind, name) for name in _methods_to_lease(kind)}
     return _subclasses.setdefault(kind, Metaclass(kind.__name__, (kind,), names | methods))
