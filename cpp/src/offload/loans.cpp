@@ -108,8 +108,7 @@ void Loans::lock_sets() {
 }
 
 /// A cast that is written to can no longer be made again, so it keeps its memory.
-void Loans::open_cast(Borrowed& borrowed, const Loan& loan) {
-  const Cast& cast = *Weight::of(borrowed.impl())->cast;
+void Loans::open_cast(Borrowed& borrowed, const Cast& cast, const Loan& loan) {
   TORCH_CHECK(is_current(cast),
               "tms: an offloaded weight was written to between a forward pass under autocast and "
               "its backward pass, which needs the old values");
@@ -137,7 +136,7 @@ void Loans::open(Loan& loan) {
     // An op that is made of other ops has opened its weights already, but only for its own stream.
     if (const Weight& weight = *Weight::of(borrowed.impl()); weight.cast) {
       if (!weight.stream) {
-        open_cast(borrowed, loan);
+        open_cast(borrowed, *weight.cast, loan);
       }
     } else if (weight.stream != loan.stream) {
       wanted.push_back(&borrowed);

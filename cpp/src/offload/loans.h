@@ -48,7 +48,7 @@ class Loans : Scoped {
   };
 
   void lock_sets();
-  static void open_cast(Borrowed& borrowed, const Loan& loan);
+  static void open_cast(Borrowed& borrowed, const Cast& cast, const Loan& loan);
   void open(Loan& loan);
   static void store(const Borrowed& borrowed);
 
