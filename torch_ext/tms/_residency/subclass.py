@@ -103,6 +103,11 @@ def _methods_to_lease(kind: type) -> Iterator[str]:
             yield name
 
 
+def _is_exporting() -> bool:
+    """The versions of torch that have this flag say that `torch.compile` is exporting too."""
+    return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))
+
+
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
@@ -120,8 +125,7 @@ def _leasing(kind: type, name: str) -> Callable[..., Any]:
         if served is None or served.thread.is_in_call:
             return original(self, *args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
-            # `is_exporting()` is true under `torch.compile` too.
-            if torch.compiler._is_exporting_flag:
+            if _is_exporting():
                 return original(self, *args, **kwargs)
             torch._dynamo.graph_break("tms: a served model takes its lease outside any graph")
         end_call = served.begin_call(name)
