@@ -4,8 +4,9 @@
 //! the image. So the first change shrinks the working set to the least that works, and it grows again
 //! only after the run.
 
+use super::budget::{Demand, memory_for};
 use super::weights::home_len;
-use super::{Offload, Source, State, memory_for, room_in};
+use super::{Offload, Source, State};
 use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes};
 use crate::driver::{Class, Memory};
@@ -21,13 +22,11 @@ impl Offload {
     pub fn prepare_write(&self, weights: &[usize]) -> Result<()> {
         let state = &mut *self.state.lock();
         let at_once = state.weights.len_of(weights);
-        let (device, largest) = (&self.image.device, state.weights.largest());
+        let (device, beside) = (&self.image.device, Image::least_room(&self.image.device));
         let mut prepare = || {
-            let ring = at_once.max(largest);
-            let what = if ring > largest { "the weights of one op" } else { "the largest weight" };
-            let beside = Image::least_room(device);
-            self.provide_for(state, ring, beside);
-            room_in(state.budget, state.reserved, ring, beside, device, what)?;
+            let demand = Demand { beside, ..self.demand(state, at_once) };
+            state.provide_for(demand);
+            demand.room_in(state.budget)?;
             let _turn = self.core.take_turn(&self.route.tag);
             self.quiesce(state)?;
             state.least_ring = Bytes::ZERO;
@@ -71,13 +70,10 @@ impl Offload {
             return Ok(());
         }
         let mut make = || {
-            let ring = state.weights.largest().max(home_len(largest));
-            self.provide_for(
-                state,
-                ring,
-                reserved.saturating_sub(state.reserved) + Image::least_room(device),
-            );
-            room_in(state.budget, reserved, ring, Bytes::ZERO, device, "the largest weight")?;
+            let largest = state.weights.largest().max(home_len(largest));
+            let beside = reserved.saturating_sub(state.reserved) + Image::least_room(device);
+            state.provide_for(Demand { beside, ..Demand::new(device, state.reserved, largest) });
+            Demand::new(device, reserved, largest).room_in(state.budget)?;
             let _turn = self.core.take_turn(&self.route.tag);
             self.quiesce(state)?;
             (state.reserved, state.least_ring) = (reserved, Bytes::ZERO);
@@ -100,10 +96,7 @@ impl Offload {
         // SAFETY: as the caller promises.
         let added = unsafe { state.weights.add(&self.core, sources, room) };
         state.forecast = super::Forecast::new(state.weights.all.len());
-        // If this fails, the next use tries again.
-        let _ = self
-            .split(state, state.budget, state.least_ring)
-            .and_then(|split| self.build(state, split));
+        self.try_to_build(state);
         added.map_err(|error| self.failed(error, "add weights"))
     }
 

@@ -6,8 +6,9 @@
 
 use std::time::Duration;
 
+use super::budget::Demand;
 use super::split::Tier;
-use super::{Offload, State, least_budget};
+use super::{Offload, State};
 use crate::base::error::{Error, Result};
 use crate::base::units::{Bytes, Span};
 use crate::driver::{Device, DeviceId};
@@ -34,9 +35,23 @@ pub(super) struct Elastic {
 }
 
 impl Elastic {
+    /// The budget to begin with, which follows the free memory if none is `given`.
+    pub fn choose(
+        given: Option<Bytes>,
+        demand: Demand<'_>,
+        room: impl FnOnce() -> Bytes,
+    ) -> (Bytes, Option<Self>) {
+        if let Some(budget) = given {
+            return (budget, None);
+        }
+        let room = room();
+        let elastic = Self::new(demand.device, room);
+        (elastic.budget_in(room).max(demand.least_budget()), Some(elastic))
+    }
+
     /// `room` is all that the offload could have. The margin is for memory whose lack tms does not hear
     /// of: on a GPU that of libraries and kernels, and on the CPU nearly all.
-    pub fn new(device: &Device, room: Bytes) -> Self {
+    fn new(device: &Device, room: Bytes) -> Self {
         let margin = if device.traits.is_host {
             room / 4
         } else {
@@ -46,7 +61,7 @@ impl Elastic {
         Self { least_margin: margin, margin, next_look, calm_passes, patience: PATIENCE.0 }
     }
 
-    pub fn budget_in(&self, room: Bytes) -> Bytes {
+    fn budget_in(&self, room: Bytes) -> Bytes {
         room.saturating_sub(self.margin)
     }
 }
@@ -115,7 +130,7 @@ impl Offload {
         let (room, own) = (self.room(state), state.reserved + state.taken());
         let (budget, is_short) = (elastic.budget_in(room), room - own < elastic.least_margin / 2);
         state.elastic = Some(elastic);
-        let least = self.least_budget(state, state.least_ring, Bytes::ZERO);
+        let least = self.demand(state, state.least_ring).least_budget();
         // A residency has admitted the tag at its present size.
         let is_managed =
             self.route.tag.manager.lock().as_ref().is_some_and(|by| by.strong_count() > 0);
@@ -131,20 +146,13 @@ impl Offload {
         }
         is_worth_it
     }
+}
 
-    /// Raises a budget that follows the free memory to at least what `at_once` and `beside` need.
-    pub(super) fn provide_for(&self, state: &mut State, at_once: Bytes, beside: Bytes) {
-        if state.elastic.is_some() {
-            state.budget = state.budget.max(self.least_budget(state, at_once, beside));
+impl State {
+    /// Raises a budget that follows the free memory to at least what `demand` needs.
+    pub(super) fn provide_for(&mut self, demand: Demand<'_>) {
+        if self.elastic.is_some() {
+            self.budget = self.budget.max(demand.least_budget());
         }
-    }
-
-    fn least_budget(&self, state: &State, at_once: Bytes, beside: Bytes) -> Bytes {
-        least_budget(
-            state.reserved,
-            at_once.max(state.weights.largest()),
-            beside,
-            &self.image.device,
-        )
     }
 }

@@ -4,6 +4,7 @@
 //! the *working set*, which a [`Split`] divides among resident weights, packed weights, a ring and
 //! staging. The host brackets each op with [`Offload::acquire`] and [`Offload::release`].
 
+mod budget;
 mod changes;
 mod elastic;
 mod forecast;
@@ -17,16 +18,17 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use self::budget::{Demand, memory_for};
 use self::elastic::Elastic;
 use self::forecast::Forecast;
 use self::pipeline::{Pipeline, Traffic};
-use self::split::{Room, Split, Tier};
+use self::split::{Split, Tier};
 pub use self::weights::Source;
 use self::weights::{Weights, home_len};
 use crate::base::error::{Error, Result};
 use crate::base::policy::{BackupKind, Policy};
-use crate::base::units::{Address, Bytes, PAGE, Span};
-use crate::driver::{Class, Device, DeviceId, Memory, Stream};
+use crate::base::units::{Address, Bytes, Span};
+use crate::driver::{Class, DeviceId, Memory, Stream};
 use crate::heap::Heap;
 use crate::runtime::core::{Core, Route};
 use crate::transfer::Image;
@@ -117,13 +119,9 @@ impl Offload {
             }
             let device = core.device(terms.device)?;
             let reserved = memory_for(terms.companions, device);
-            let largest = lens().max().unwrap_or_default();
-            let elastic = terms.budget.is_none().then(|| Elastic::new(device, device.room()));
-            let least = least_budget(reserved, largest, Bytes::ZERO, device);
-            let free = elastic.as_ref().map(|elastic| elastic.budget_in(device.room()).max(least));
-            let budget = terms.budget.or(free).unwrap_or_default();
-            let room =
-                room_in(budget, reserved, largest, Bytes::ZERO, device, "the largest weight")?;
+            let demand = Demand::new(device, reserved, lens().max().unwrap_or_default());
+            let (budget, elastic) = Elastic::choose(terms.budget, demand, || device.room());
+            let room = demand.room_in(budget)?;
             let policy =
                 Policy { backup: backup_for(core, tag, terms, total)?, retain: Some(true) };
             let route = core.route(tag, policy)?;
@@ -188,14 +186,11 @@ impl Offload {
     /// Makes the working set anew for `budget`, or for the free memory. If that fails, the old budget holds.
     pub fn resize(&self, budget: Option<Bytes>) -> Result<()> {
         let state = &mut *self.state.lock();
-        let (room, device) = (self.room(state), &self.image.device);
-        let elastic = budget.is_none().then(|| Elastic::new(device, room));
-        let ring = state.least_ring.max(state.weights.largest());
-        let least = least_budget(state.reserved, ring, Bytes::ZERO, device);
-        let free = elastic.as_ref().map(|elastic| elastic.budget_in(room).max(least));
+        let demand = self.demand(state, state.least_ring);
+        let (budget, elastic) = Elastic::choose(budget, demand, || self.room(state));
         let before = std::mem::replace(&mut state.elastic, elastic);
         state.changing_until = None;
-        let resized = self.rebuild(state, budget.or(free).unwrap_or_default(), state.least_ring);
+        let resized = self.rebuild(state, budget, state.least_ring);
         let resized = resized.inspect_err(|_| state.elastic = before);
         resized.map_err(|error| self.failed(error, "change the budget"))
     }
@@ -324,18 +319,21 @@ impl Offload {
                 && self.split(state, state.budget, at_once).is_ok()
         };
         if passing > ring || (is_tight && may_grow()) {
-            self.provide_for(state, at_once, Bytes::ZERO);
+            state.provide_for(self.demand(state, at_once));
             self.rebuild(state, state.budget, at_once)?;
         }
         Ok(())
     }
 
+    fn demand(&self, state: &State, at_once: Bytes) -> Demand<'_> {
+        Demand {
+            at_once,
+            ..Demand::new(&self.image.device, state.reserved, state.weights.largest())
+        }
+    }
+
     fn split(&self, state: &State, budget: Bytes, least_ring: Bytes) -> Result<Split> {
-        let (largest, device) = (state.weights.largest(), &self.image.device);
-        let what =
-            if least_ring > largest { "the weights of one op" } else { "the largest weight" };
-        let ring = largest.max(least_ring);
-        let mut room = room_in(budget, state.reserved, ring, Bytes::ZERO, device, what)?;
+        let mut room = self.demand(state, least_ring).room_in(budget)?;
         if state.changing_until.is_some() {
             room.len = room.least();
         }
@@ -344,22 +342,25 @@ impl Offload {
 
     fn rebuild(&self, state: &mut State, budget: Bytes, least_ring: Bytes) -> Result<()> {
         // A budget that is too small leaves the working set as it is.
-        self.split(state, budget, least_ring)?;
+        self.demand(state, least_ring).room_in(budget)?;
         let _turn = self.core.take_turn(&self.route.tag);
         let had_pipeline = state.pipeline.is_some();
         self.quiesce(state)?;
         match self.split(state, budget, least_ring).and_then(|split| self.build(state, split)) {
             Ok(()) => (state.budget, state.least_ring) = (budget, least_ring),
             Err(error) if had_pipeline => {
-                // If the old split cannot be had again either, the next use tries once more.
-                let _ = self
-                    .split(state, state.budget, state.least_ring)
-                    .and_then(|split| self.build(state, split));
+                self.try_to_build(state);
                 return Err(error);
             }
             Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    /// Makes the working set for the present budget. If that fails, the next use tries again.
+    fn try_to_build(&self, state: &mut State) {
+        let split = self.split(state, state.budget, state.least_ring);
+        let _ = split.and_then(|split| self.build(state, split));
     }
 
     /// Waits for all work on the working set, ends the pipeline, and removes the weights that have
@@ -457,42 +458,6 @@ impl Drop for Offload {
         // A trim waits for the device. What fails to go now stays idle, for the next trim.
         let _ = self.free_blocks(state);
     }
-}
-
-/// The room that `budget` leaves for a working set whose ring holds `at_once`, and for `beside`.
-fn room_in(
-    budget: Bytes,
-    reserved: Bytes,
-    at_once: Bytes,
-    beside: Bytes,
-    device: &Device,
-    what: &str,
-) -> Result<Room> {
-    let len = budget.saturating_sub(reserved);
-    let least = least_budget(reserved, at_once, beside, device);
-    if budget < least {
-        let others = format!(" and the small or writable tensors ({reserved})");
-        let what =
-            format!("{what} ({at_once}){}", if reserved > Bytes::ZERO { &others } else { "" });
-        return Err(Error::BudgetTooSmall { budget, what, least });
-    }
-    Ok(Room { len, at_once, needs_staging: !device.traits.is_host })
-}
-
-fn least_budget(reserved: Bytes, at_once: Bytes, beside: Bytes, device: &Device) -> Bytes {
-    let room = Room { len: Bytes::ZERO, at_once, needs_staging: !device.traits.is_host };
-    reserved + (room.least() + beside).max(Image::least_room(device))
-}
-
-/// The most memory that new heaps take for blocks of these sizes. A heap grows by up to a
-/// thirty-second of its size ahead of its needs.
-fn memory_for(lens: &[Bytes], device: &Device) -> Bytes {
-    let heap = |class| {
-        let own = lens.iter().filter(|&&len| Class::of(len) == class);
-        let len: Bytes = own.map(|len| len.round_up(device.traits.alignment)).sum();
-        len.round_up(PAGE) + if len > PAGE * 32 { (len / 32).round_up(PAGE) } else { Bytes::ZERO }
-    };
-    heap(Class::Small) + heap(Class::Large)
 }
 
 fn backup_for(core: &Core, tag: &str, terms: &OffloadTerms<'_>, len: Bytes) -> Result<BackupKind> {

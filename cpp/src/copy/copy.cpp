@@ -153,7 +153,8 @@ const char* flaw(const at::Tensor& tensor) {
   if (!tensor.is_cpu() && !tensor.is_cuda()) {
     return "is neither a CPU nor a CUDA tensor";
   }
-  if (c10::StorageImpl* storage = storage_of(tensor); storage != nullptr && is_cast(*storage)) {
+  if (c10::StorageImpl* storage = storage_of(tensor);
+      storage != nullptr && is_offloaded(*storage) && is_cast(*storage)) {
     return "is autocast's copy of an offloaded weight; pass a clone";
   }
   const bool has_memory = tensor.numel() == 0 || extent_of(tensor).start != 0;

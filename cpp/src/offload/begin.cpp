@@ -71,7 +71,8 @@ rust::Box<core::Offload> write_image(const std::vector<Member>& members, const s
       terms.companions.push_back(member.storage.nbytes());
     }
   }
-  return core::open_offload(text(tag), {sources.data(), sources.size()}, terms);
+  return checked(
+      [&] { return core::open_offload(text(tag), {sources.data(), sources.size()}, terms); });
 }
 
 c10::DataPtr copy_into(const WeightSet& set, const c10::Storage& storage) {
@@ -154,8 +155,7 @@ Offload offload(c10::ArrayRef<at::Tensor> weights, std::optional<std::int64_t> b
   cuda::before_switch();
   const auto backup = static_cast<core::Backup>(options.backup.value_or(Backup::Auto));
   const core::OffloadTerms terms{budget, index_of(device), backup, {}};
-  const auto write = [&] { return write_image(members, tag, terms); };
-  const auto set = std::make_shared<WeightSet>(checked(write), tag, device);
+  const auto set = std::make_shared<WeightSet>(write_image(members, tag, terms), tag, device);
   for (Member& member : members) {
     member.memory = member.is_weight ? c10::DataPtr() : copy_into(*set, member.storage);
   }

@@ -65,6 +65,11 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
         )
 
 
+def storage_id(tensor: torch.Tensor) -> int:
+    """It is the same for all views of a storage, and 0 for a sparse tensor."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
+
+
 def _module_of(frame: types.FrameType | None) -> str:
     """Code that was generated has no module, and counts as its caller's."""
     while frame and "__name__" not in frame.f_globals:

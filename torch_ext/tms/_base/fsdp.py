@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from .._access.methods import storage_id
+
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
     package = sys.modules.get("torch.distributed.tensor")
@@ -55,13 +57,16 @@ def shards_behind(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 def drop_stale_copies(written: Iterable[torch.Tensor]) -> None:
     """Reshards the modules whose shards are among the `written` tensors, as a load does."""
     groups = list(_groups_with_copies())
-    storages = set(map(_storage_id, filter(is_dtensor, written))) if groups else set()
+    storages = set(map(_local_storage_id, filter(is_dtensor, written))) if groups else set()
     for group in groups:
-        if any(_storage_id(parameter.sharded_param) in storages for parameter in group.fsdp_params):
+        if any(
+            _local_storage_id(parameter.sharded_param) in storages
+            for parameter in group.fsdp_params
+        ):
             group.wait_for_unshard()  # A prefetch that no pass has taken yet is stale too.
             group._to_sharded()
 
 
-def _storage_id(shard: Any) -> int:
+def _local_storage_id(shard: Any) -> int:
     """A state dict has other tensors over the same storages."""
-    return int(shard._local_tensor.untyped_storage()._cdata)
+    return storage_id(shard._local_tensor)

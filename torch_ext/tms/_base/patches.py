@@ -56,6 +56,12 @@ def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) 
     setattr(owner, name, method)
 
 
+@functools.cache
+def wrapping(owner: object, name: str, around: Callable[..., Any]) -> Patch:
+    """The one patch that wraps this method, for a class that is known only at run time."""
+    return Patch(lambda undo: wrap(undo, owner, name, around))
+
+
 RegistrationHook = Callable[[torch.nn.Module, str, Any], None]
 
 _registration_hooks: list[RegistrationHook] = []

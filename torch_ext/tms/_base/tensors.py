@@ -125,9 +125,13 @@ def _parts(
             yield from _parts(child, joined(name, key), ancestors)
 
 
+def is_pipeline(value: object) -> bool:
+    return any(base.__name__.endswith("Pipeline") for base in type(value).__mro__)
+
+
 def _models_of_pipeline(source: Any) -> Tensors:
     """A diffusers pipeline has named components, and a transformers pipeline has one model."""
-    if not any(base.__name__.endswith("Pipeline") for base in type(source).__mro__):
+    if not is_pipeline(source):
         return None
     if isinstance(components := getattr(source, "components", None), Mapping):
         return {

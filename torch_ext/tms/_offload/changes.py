@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._base.library import ops, unseen
 from .._base.logs import logged
-from .._base.patches import Patch, on_registration, wrap
+from .._base.patches import Patch, on_registration, wrap, wrapping
 from .._base.tensors import plain_tensors
 from .._overlap.overlap import tensors_have_moved
 from .members import Contents, Members, owner_of
@@ -159,7 +159,6 @@ def follow_changes(undo: ExitStack) -> None:
 registrations = on_registration(_register)
 
 
-@functools.cache
 def components_of(kind: type) -> Patch:
     """While the result has a user, tms hears of each model that is set on such a pipeline."""
-    return Patch(lambda undo: wrap(undo, kind, "__setattr__", _set_on_pipeline))
+    return wrapping(kind, "__setattr__", _set_on_pipeline)

@@ -4,7 +4,6 @@ Inductor's kernels read memory without an op. So each of its graphs runs as if i
 has all the graph's weights on loan. Dynamo ends a graph where they would no longer fit the budget.
 """
 
-import functools
 import sys
 import weakref
 from collections import defaultdict
@@ -17,7 +16,7 @@ from torch._higher_order_ops.utils import _in_hop_compile
 from torch._subclasses.fake_tensor import FakeTensorConverter
 
 from .._base.library import ops, unseen
-from .._base.patches import Patch, wrap
+from .._base.patches import Patch, wrap, wrapping
 from .._base.table import size_text
 from .._base.tensors import plain_tensors
 from .members import Members, owner_of
@@ -122,7 +121,6 @@ def _get_compiled_call(original: Callable[..., Any], model: Any, *args: Any, **k
     return model.__call__ if owner_of(model) else original(model, *args, **kwargs)
 
 
-@functools.cache
 def eager_generation_of(kind: type) -> Patch:
     """With a static cache, transformers would compile the whole model unasked, as one graph."""
-    return Patch(lambda undo: wrap(undo, kind, "get_compiled_call", _get_compiled_call))
+    return wrapping(kind, "get_compiled_call", _get_compiled_call)

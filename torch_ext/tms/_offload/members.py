@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._access.methods import storage_of
+from .._access.methods import storage_id, storage_of
 from .._adopt import exports
 from .._base.library import ops, unseen
 from .._base.logs import forward_log, warn
@@ -55,20 +55,16 @@ def _writable(tensors: list[torch.Tensor], has_state: bool) -> set[int]:
     frozen = sum(weight.numel() for weight in parameters if not weight.requires_grad)
     trainable = [weight for weight in parameters if weight.requires_grad]
     is_tuned = frozen > sum(weight.numel() for weight in trainable)
-    weights = {_storage_id(weight) for weight in plain_tensors(parameters)}
+    weights = {storage_id(weight) for weight in plain_tensors(parameters)}
     others = (
         tensor for tensor in tensors if has_state and not isinstance(tensor, torch.nn.Parameter)
     )
     state = (
         tensor
         for tensor in others
-        if tensor.is_floating_point() and tensor.itemsize > 1 and _storage_id(tensor) not in weights
+        if tensor.is_floating_point() and tensor.itemsize > 1 and storage_id(tensor) not in weights
     )
     return {*map(id, state), *map(id, trainable if is_tuned else ())}
-
-
-def _storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
 
 
 class Members:
@@ -104,15 +100,15 @@ class Members:
             self._on_device(writable),
         ]
         stuck = [] if are_new else self._in_use_elsewhere([*wanted[0], *wanted[1]])
-        excluded = {_storage_id(tensor) for tensor, _ in stuck}
+        excluded = {storage_id(tensor) for tensor, _ in stuck}
         wanted = [
-            [tensor for tensor in own if _storage_id(tensor) not in excluded] for own in wanted
+            [tensor for tensor in own if storage_id(tensor) not in excluded] for own in wanted
         ]
         if any(wanted):
             stuck += unseen(ops._offload_add, self.handle, *wanted)
-            excluded.update(_storage_id(tensor) for tensor, _ in stuck)
+            excluded.update(storage_id(tensor) for tensor, _ in stuck)
             joined = (tensor for own in wanted for tensor in own)
-            self.follow((), (tensor for tensor in joined if _storage_id(tensor) not in excluded))
+            self.follow((), (tensor for tensor in joined if storage_id(tensor) not in excluded))
             forward_log()
         for cause in dict.fromkeys(cause for _, cause in stuck):
             size = size_text(sum(tensor.nbytes for tensor, own in stuck if own == cause))
@@ -176,6 +172,6 @@ class Members:
                 return (
                     "a CUDA graph may depend on their addresses; set them on the CPU, and move them"
                 )
-            return "an array may point at their memory" * (_storage_id(tensor) in exported)
+            return "an array may point at their memory" * (storage_id(tensor) in exported)
 
         return [(tensor, reason) for tensor in strangers if (reason := cause(tensor))]

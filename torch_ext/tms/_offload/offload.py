@@ -128,12 +128,9 @@ def offload(
     for tensor in contents.weights + contents.writable:
         follow_parts(tensor)
     pipelines = [] if isinstance(module, torch.nn.Module | torch.Tensor | Iterable) else [module]
-    patches = [_patches, changes.registrations]
-    kind: type
-    for kind in map(type, contents.modules):
-        patches += [eager_generation_of(kind)] if hasattr(kind, "get_compiled_call") else []
-    for kind in map(type, pipelines):
-        patches.append(changes.components_of(kind))
+    kinds = set(map(type, contents.modules))
+    patches = [_patches, changes.registrations, *map(changes.components_of, map(type, pipelines))]
+    patches += [eager_generation_of(kind) for kind in kinds if hasattr(kind, "get_compiled_call")]
     members = Members(handle, weights[0].device, patches)
     members.follow([*contents.modules, *pipelines], weights + writable)
     tensors_have_moved(weights + writable)

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from .._access.methods import storage_id
 from .._access.replay import check_replays
 from .._adopt import adopted
 from .._adopt.adopt import move
 from .._base.library import ops
 from .._base.table import size_text
-from .._base.tensors import Search, unwrapped
+from .._base.tensors import Search, is_pipeline, unwrapped
 from .._checkpoint.load import removing_if_unused
 from .._checkpoint.moving import Others
 from .._copy.other_state import held_tensors
@@ -30,8 +31,7 @@ _naming = threading.Lock()
 
 
 def is_model(value: object) -> bool:
-    kinds = type(value).__mro__
-    return torch.nn.Module in kinds or any(kind.__name__.endswith("Pipeline") for kind in kinds)
+    return isinstance(value, torch.nn.Module) or is_pipeline(value)
 
 
 def ample_room(live_bytes: int, tags: int = 1) -> int:
@@ -54,7 +54,7 @@ class Newcomer:
             raise ValueError(f"tms: cannot serve this {type(model).__name__}, because {cause}")
         self._loose = [tensor for tensor in self._tensors if ops.tag_of(tensor) is None]
         self._dense = list(filter(torch._C._has_storage, self._loose))
-        storages = {_storage_id(tensor): tensor for tensor in self._dense}
+        storages = {storage_id(tensor): tensor for tensor in self._dense}
         self._loose_bytes = Counter[torch.device]()
         for tensor in storages.values():
             self._loose_bytes[tensor.device] += _round_up(tensor.untyped_storage().nbytes(), _BLOCK)
@@ -123,17 +123,13 @@ def _round_up(nbytes: int, unit: int) -> int:
     return -(-nbytes // unit) * unit
 
 
-def _storage_id(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
 def _unaliased(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Those that can be given new storages, because nothing else refers to their old ones."""
     own = Counter(
-        _storage_id(tensor)
+        storage_id(tensor)
         for tensor in tensors
         if tensor._use_count() == 1 and not (tensor.is_cpu and tensor.is_shared())  # type: ignore[attr-defined]
     )
     # A storage's Python object is one more user.
     alone = {key for key, count in own.items() if torch._C._storage_Use_Count(key) == count + 1}
-    return [tensor for tensor in tensors if _storage_id(tensor) in alone]
+    return [tensor for tensor in tensors if storage_id(tensor) in alone]
