@@ -1,4 +1,4 @@
-"""Compile src/codec/kernels.cu to the PTX that the core embeds; with --check, only compare.
+"""Compile the kernels in src/codec to the PTX that the core embeds; with --check, only compare.
 
 The compiler is NVRTC 12.1 from the `nvidia-cuda-nvrtc-cu12` wheel. Drivers accept PTX from older
 compilers only, so an old one serves the most machines.
@@ -38,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="fail if the PTX is out of date")
     check = parser.parse_args().check
-    ptx = compile_to_ptx(SOURCE.read_bytes())
+    ptx = compile_to_ptx(SOURCE.read_bytes() + SOURCE.with_name("rows.cu").read_bytes())
     if not check:
         TARGET.write_bytes(ptx)
     elif TARGET.read_bytes() != ptx:

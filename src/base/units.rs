@@ -153,7 +153,7 @@ impl Sub for Address {
 }
 
 /// A half-open range of addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Span {
     /// The first address.
     pub start: Address,

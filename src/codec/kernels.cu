@@ -351,11 +351,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) tms_pack(const Tasks task
   with_format(task.code.format, [&](auto format) { pack<decltype(format)>(task, counts); });
 }
 
-extern "C" __global__ void __launch_bounds__(kUnpackThreads) tms_unpack(const Tasks tasks) {
+__device__ inline void unpack_task(const Task& task, u32 strand) {
   __shared__ Row rows[kUnpackThreads];
-  const u32 thread = blockIdx.x * kUnpackThreads + threadIdx.x;
-  const Task task = tasks.at[thread / kThreads];
-  const u32 strand = thread % kThreads;
   with_format(task.code.format, [&](auto format) {
     unpack<decltype(format)>(task, strand, rows + threadIdx.x / kWarp * kWarp);
   });
@@ -364,6 +361,12 @@ extern "C" __global__ void __launch_bounds__(kUnpackThreads) tms_unpack(const Ta
       task.chunk[index] = {task.pattern[0], task.pattern[1], task.pattern[2], task.pattern[3]};
     }
   }
+}
+
+extern "C" __global__ void __launch_bounds__(kUnpackThreads) tms_unpack(const Tasks tasks) {
+  const u32 thread = blockIdx.x * kUnpackThreads + threadIdx.x;
+  const Task task = tasks.at[thread / kThreads];
+  unpack_task(task, thread % kThreads);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)

@@ -6,11 +6,13 @@
 
 mod exponent;
 mod fingerprint;
+pub(crate) mod rows;
 
 use bytemuck::{Pod, Zeroable};
 
 pub use self::exponent::{Code, pack, unpack};
 pub use self::fingerprint::{Digest, digest, key};
+pub use self::rows::{Picks, RowLoad, Selection};
 use crate::base::units::Bytes;
 
 /// The most that is fingerprinted, packed and stored as one piece.

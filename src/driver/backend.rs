@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::base::error::{Error, Result};
 use crate::base::ids::{DeviceId, Stream};
 use crate::base::units::{Address, Bytes, Span};
-use crate::codec::Task;
+use crate::codec::{RowLoad, Task};
 
 /// Address ranges are reserved at, and in, multiples of this.
 pub const RESERVATION_UNIT: Bytes = Bytes::gib(1);
@@ -102,6 +102,8 @@ pub enum Work<'a> {
     Pack(&'a [Task]),
     /// Unpacks as many.
     Unpack(&'a [Task]),
+    /// Brings the rows of a weight that an op selects. Only a GPU takes this.
+    LoadRows(&'a RowLoad),
 }
 
 impl Work<'_> {

@@ -93,6 +93,9 @@ impl Backend for HostBackend {
                         Ok(())
                     })?;
                 }
+                Work::LoadRows(_) => {
+                    return Err(Error::Internal("the host plans its loads".into()));
+                }
                 Work::Pack(tasks) => {
                     for task in tasks {
                         let packed = span_at(task.packed, task.packed_len).as_mut_slice();

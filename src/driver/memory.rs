@@ -198,6 +198,10 @@ impl Pinned {
         Ok(())
     }
 
+    pub fn unpin(&mut self) {
+        self.by.take().inspect(|backend| backend.unpin(self.pages.span()));
+    }
+
     pub fn is_pinned(&self) -> bool {
         self.by.is_some()
     }
@@ -205,8 +209,6 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        if let Some(backend) = &self.by {
-            backend.unpin(self.pages.span());
-        }
+        self.unpin();
     }
 }

@@ -137,6 +137,27 @@ mod bridge {
         start: usize,
         len: usize,
         device: i16,
+        row: usize,
+    }
+
+    /// As in [`crate::codec::Picks`].
+    enum Picks {
+        First,
+        Int32,
+        Int64,
+        Offsets,
+    }
+
+    /// As in [`crate::codec::Selection`], with the number of its weight. No rows stand for no selection.
+    struct Selection {
+        weight: usize,
+        start: u64,
+        stride: u64,
+        len: u64,
+        indices: u64,
+        count: u64,
+        rows: u32,
+        picks: Picks,
     }
 
     /// As in [`crate::OffloadTerms`].
@@ -441,7 +462,12 @@ mod bridge {
         ) -> Result<Box<Offload>>;
         fn ask_for_room(device: i16, wanted: usize) -> bool;
         fn home(self: &Offload, weight: usize) -> Result<usize>;
-        fn acquire(self: &Offload, weights: &[usize], stream: usize) -> Result<Vec<usize>>;
+        unsafe fn acquire(
+            self: &Offload,
+            weights: &[usize],
+            selection: &Selection,
+            stream: usize,
+        ) -> Result<Vec<usize>>;
         fn release(self: &Offload, count: usize, stream: usize) -> Result<()>;
         fn prepare_write(self: &Offload, weights: &[usize]) -> Result<()>;
         unsafe fn store(self: &Offload, weight: usize, address: usize) -> Result<()>;

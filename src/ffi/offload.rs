@@ -6,6 +6,7 @@ use super::boundary::{enter, figures};
 use super::bridge;
 use crate::base::error::{Error, Result, log_panic};
 use crate::base::units::{Address, Bytes, Span};
+use crate::codec::{Picks, Selection};
 use crate::driver::{DeviceId, Stream};
 use crate::offload::{self, OffloadTerms, Source};
 use crate::process::{self, Owned};
@@ -46,8 +47,20 @@ fn sources_of(sources: &[bridge::Source]) -> Vec<Source> {
     let source = |source: &bridge::Source| Source {
         span: Span::new(Address(source.start), Bytes(source.len)),
         device: DeviceId::from_index(source.device),
+        row: Bytes(source.row),
     };
     sources.iter().map(source).collect()
+}
+
+fn selected(selection: &bridge::Selection) -> Option<(usize, Selection)> {
+    let &bridge::Selection { weight, start, stride, len, indices, count, rows, picks } = selection;
+    let picks = match picks {
+        bridge::Picks::Int32 => Picks::Int32,
+        bridge::Picks::Int64 => Picks::Int64,
+        bridge::Picks::Offsets => Picks::Offsets,
+        _ => Picks::First,
+    };
+    (rows > 0).then_some((weight, Selection { start, stride, len, indices, count, rows, picks }))
 }
 
 impl Offload {
@@ -55,11 +68,24 @@ impl Offload {
         enter(|_| Ok(self.0.get()?.home(weight).0))
     }
 
-    pub(super) fn acquire(&self, weights: &[usize], stream: usize) -> Result<Vec<usize>> {
+    /// # Safety
+    /// As for [`crate::Offload::acquire_rows`].
+    pub(super) unsafe fn acquire(
+        &self,
+        weights: &[usize],
+        selection: &bridge::Selection,
+        stream: usize,
+    ) -> Result<Vec<usize>> {
         let in_child =
             |error: Error| error.during("use an offloaded weight in a forked child".into());
-        let addresses =
-            enter(|_| self.0.get().map_err(in_child)?.acquire(weights, Stream(stream)))?;
+        // SAFETY: as the caller promises.
+        let addresses = enter(|_| unsafe {
+            self.0.get().map_err(in_child)?.acquire_rows(
+                weights,
+                selected(selection),
+                Stream(stream),
+            )
+        })?;
         Ok(addresses.into_iter().map(|address| address.0).collect())
     }
 

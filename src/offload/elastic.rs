@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::budget::Demand;
-use super::split::Tier;
+use super::weight::Tier;
 use super::{Offload, State};
 use crate::base::error::{Error, Result};
 use crate::base::units::{Bytes, Span};

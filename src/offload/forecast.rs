@@ -17,6 +17,7 @@ fn after(context: Context, weight: usize, begins_op: bool) -> Context {
 struct Successor {
     weight: usize,
     begins_op: bool,
+    by_rows: bool,
     /// The guess has not been wrong at its last trial. Experts that are chosen at run time seldom
     /// pass this test, so the link is not spent on them.
     is_trusted: bool,
@@ -40,9 +41,9 @@ impl Forecast {
         Self { successors, past: none, expected, horizon: none, counts: vec![0; weights] }
     }
 
-    pub fn observe(&mut self, weight: usize, begins_op: bool) {
+    pub fn observe(&mut self, weight: usize, begins_op: bool, by_rows: bool) {
         let is_trusted = self.successors.get(&self.past).is_none_or(|known| known.weight == weight);
-        self.successors.insert(self.past, Successor { weight, begins_op, is_trusted });
+        self.successors.insert(self.past, Successor { weight, begins_op, by_rows, is_trusted });
         self.past = after(self.past, weight, begins_op);
         if self.expected.front() == Some(&weight) {
             self.expected.pop_front();
@@ -58,10 +59,11 @@ impl Forecast {
         self.horizon = self.past;
     }
 
-    /// The weight that should follow the expected ones. It looks at most one step ahead.
-    pub fn next(&self) -> Option<usize> {
+    /// The weight that should follow the expected ones, and whether its op should select rows of it.
+    /// It looks at most one step ahead.
+    pub fn next(&self) -> Option<(usize, bool)> {
         let next = self.successors.get(&self.horizon).filter(|successor| successor.is_trusted)?;
-        (self.expected.len() < self.counts.len()).then_some(next.weight)
+        (self.expected.len() < self.counts.len()).then_some((next.weight, next.by_rows))
     }
 
     /// Adds what [`Self::next`] has returned to the expected weights.

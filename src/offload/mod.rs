@@ -11,6 +11,7 @@ mod forecast;
 mod pipeline;
 mod ring;
 mod split;
+mod weight;
 mod weights;
 
 use std::sync::Arc;
@@ -22,12 +23,14 @@ use self::budget::{Demand, memory_for};
 use self::elastic::Elastic;
 use self::forecast::Forecast;
 use self::pipeline::{Pipeline, Traffic};
-use self::split::{Split, Tier};
+use self::split::Split;
+use self::weight::Tier;
 pub use self::weights::Source;
 use self::weights::{Weights, home_len};
 use crate::base::error::{Error, Result};
 use crate::base::policy::{BackupKind, Policy};
 use crate::base::units::{Address, Bytes, Span};
+use crate::codec::{Picks, Selection};
 use crate::driver::{Class, DeviceId, Memory, Stream};
 use crate::heap::Heap;
 use crate::runtime::core::{Core, Route};
@@ -50,7 +53,7 @@ pub struct OffloadTerms<'a> {
 }
 
 /// The figures of an offload, under their public names.
-pub type OffloadStats = [(&'static str, usize); 11];
+pub type OffloadStats = [(&'static str, usize); 14];
 
 /// Weights that run in less memory than they take. Its owner makes one call at a time, and does not
 /// pause its tag between [`Self::acquire`] and [`Self::release`].
@@ -159,13 +162,31 @@ impl Offload {
 
     /// The address at which [`Core::read`] finds a weight. It never changes.
     pub fn home(&self, weight: usize) -> Address {
-        self.state.lock().weights.all[weight].home
+        self.state.lock().weights.all[weight].home.span.start
     }
 
     /// Makes `weights`, which are distinct, usable by the next work on `stream`, and returns where they
     /// are for now. If this succeeds, the caller queues that work and calls [`Self::release`].
     pub fn acquire(&self, weights: &[usize], stream: Stream) -> Result<Vec<Address>> {
-        let acquired = self.try_acquire(&mut self.state.lock(), weights, stream);
+        // SAFETY: there are no indices.
+        unsafe { self.acquire_rows(weights, None, stream) }
+    }
+
+    /// The same for work that reads only a selection from one of the weights. The other bytes at that
+    /// weight's address may then be anything.
+    ///
+    /// # Safety
+    /// The indices are on the offload's device. They are ready at `stream`'s end, and stay as they are
+    /// until the work has run.
+    pub unsafe fn acquire_rows(
+        &self,
+        weights: &[usize],
+        selected: Option<(usize, Selection)>,
+        stream: Stream,
+    ) -> Result<Vec<Address>> {
+        // SAFETY: as the caller promises.
+        let acquired =
+            unsafe { self.try_acquire(&mut self.state.lock(), weights, selected, stream) };
         acquired.map_err(|error| self.failed(error, "use a weight"))
     }
 
@@ -212,43 +233,66 @@ impl Offload {
     pub fn stats(&self) -> OffloadStats {
         let state = self.state.lock();
         let split = state.pipeline.as_ref().map(|pipeline| &pipeline.split);
-        let bytes_in = |wanted: Tier| {
-            let tier_of = |index: usize| split.map_or(Tier::Streamed, |split| split.tiers[index]);
-            let all = state.weights.all.iter().enumerate();
-            all.filter(|&(index, _)| tier_of(index) == wanted)
-                .map(|(_, weight)| weight.plain.0)
-                .sum()
-        };
+        let (mut resident, mut packed, mut cached, mut streamed) = (0, 0, 0, 0);
+        for (index, weight) in state.weights.all.iter().enumerate() {
+            let tier = split.map_or(Tier::Streamed, |split| split.tiers[index]);
+            match tier {
+                Tier::Resident => resident += weight.plain.0,
+                Tier::Packed => packed += weight.plain.0,
+                Tier::Cached(_) | Tier::Streamed => {
+                    streamed += weight.plain.0;
+                    cached += weight.len_in(tier).0;
+                }
+            }
+        }
+        let mut traffic = state.traffic;
+        state.pipeline.iter().for_each(|pipeline| pipeline.add_row_loads(&mut traffic));
         [
             ("budget_bytes", state.budget.0),
             ("device_bytes", (self.heap.footprint().resident + state.reserved).0),
-            ("resident_bytes", bytes_in(Tier::Resident)),
-            ("packed_bytes", bytes_in(Tier::Packed)),
-            ("streamed_bytes", bytes_in(Tier::Streamed)),
+            ("resident_bytes", resident),
+            ("packed_bytes", packed),
+            ("streamed_bytes", streamed),
+            ("cache_bytes", cached),
             ("ordinary_bytes", state.reserved.0),
             ("ring_bytes", split.map_or(0, |split| split.ring.0)),
             ("staging_bytes", split.map_or(0, |split| split.staging.0)),
-            ("loads", state.traffic.loads),
-            ("misses", state.traffic.misses),
-            ("bytes_copied", state.traffic.copied.0),
+            ("loads", traffic.loads),
+            ("misses", traffic.misses),
+            ("row_hits", traffic.row_hits),
+            ("row_misses", traffic.row_misses),
+            ("bytes_copied", traffic.copied.0),
         ]
     }
 
-    fn try_acquire(
+    /// # Safety
+    /// As for [`Self::acquire_rows`].
+    unsafe fn try_acquire(
         &self,
         state: &mut State,
         weights: &[usize],
+        selected: Option<(usize, Selection)>,
         stream: Stream,
     ) -> Result<Vec<Address>> {
         if self.heap.footprint().is_paused {
             self.core
-                .resume_of(state.weights.all[weights[0]].home)
+                .resume_of(state.weights.all[weights[0]].home.span.start)
                 .map(|resume| resume.wait())
                 .transpose()?;
             self.require_resident()?;
         }
         if weights.iter().any(|&weight| state.weights.all[weight].plain == Bytes::ZERO) {
             return Err(Error::InvalidState("an earlier write to it could not be stored".into()));
+        }
+        let all = &mut state.weights.all;
+        let selected = selected.filter(|(weight, selection)| all[*weight].takes(selection));
+        let selection_of = |weight| selected.filter(|own| own.0 == weight).map(|own| own.1);
+        // A run of changes says nothing about a step.
+        if state.changing_until.is_none() {
+            for &weight in weights {
+                let share = selection_of(weight).map(|selection| all[weight].share_of(&selection));
+                all[weight].usage.count(share);
+            }
         }
         if state.held.is_empty() {
             self.adapt(state, weights)?;
@@ -261,21 +305,25 @@ impl Offload {
             forecast.restart();
         }
         let misses = traffic.misses;
-        let addresses = pipeline.acquire(weights, held, stream, traffic)?;
+        // SAFETY: as the caller promises.
+        let addresses = unsafe { pipeline.acquire(weights, selected, held, stream, traffic) }?;
         if traffic.misses > misses {
             // The loads may have gone over weights that were expected.
             forecast.restart();
         }
         held.extend(weights);
         held_at.extend(&addresses);
-        state.used += state.weights.len_of(weights);
-        // The order of a run of changes says nothing about the order of a step.
+        // One pass can read many slices of a stack.
+        let used = |&weight: &usize| match selection_of(weight) {
+            Some(slice) if slice.picks == Picks::First => Bytes(slice.len as usize),
+            _ => state.weights.all[weight].plain,
+        };
+        state.used += weights.iter().map(used).sum();
         if state.changing_until.is_some() {
             return Ok(addresses);
         }
         for &weight in weights {
-            forecast.observe(weight, weight == weights[0]);
-            state.weights.all[weight].uses += 1;
+            forecast.observe(weight, weight == weights[0], selection_of(weight).is_some());
         }
         if self.image.device.traits.is_host {
             // The op is about to keep this thread busy, and the next weights can be read meanwhile.
@@ -284,8 +332,9 @@ impl Offload {
         Ok(addresses)
     }
 
-    /// Changes the split if the ring cannot hold `weights` at once, or if the uses so far call for a
-    /// much better one. A pipeline's denoiser, for example, is used far more than its text encoder.
+    /// Changes the split if the ring cannot hold `weights` at once, if one of them has turned out to be
+    /// sparse or not to be, or if the uses so far call for a much better one.
+    /// A pipeline's denoiser, for example, is used far more than its text encoder.
     fn adapt(&self, state: &mut State, weights: &[usize]) -> Result<()> {
         let is_over = |until: &mut Bytes| state.used > *until && self.can_rebuild();
         let has_ended = state.changing_until.take_if(is_over).is_some();
@@ -293,7 +342,12 @@ impl Offload {
             self.end_pipeline(state);
         }
         let has_moved = state.changing_until.is_none() && self.follow_free_memory(state);
-        if has_moved || state.pipeline.is_none() {
+        let fits_use = |pipeline: &Pipeline| {
+            let is_misjudged =
+                |&weight: &usize| pipeline.has_misjudged(weight, state.weights.all[weight]);
+            !(weights.iter().any(is_misjudged) && self.can_rebuild())
+        };
+        if has_moved || !state.pipeline.as_ref().is_some_and(fits_use) {
             self.rebuild(state, state.budget, state.least_ring)?;
         }
         if state.used >= state.next_review && state.changing_until.is_none() {
@@ -407,7 +461,8 @@ impl Offload {
             }
         }
         self.image.device.synchronize()?;
-        let pipeline = Pipeline::new(&self.image, &state.weights.all, split, &state.blocks)?;
+        let pipeline =
+            Pipeline::new(&self.image, &state.weights.all, split, &state.blocks, !is_changing)?;
         // SAFETY: the blocks are resident and ours, and the turn keeps them so.
         state.traffic.copied += unsafe { pipeline.set.fill() }?;
         self.heap
@@ -422,6 +477,7 @@ impl Offload {
     fn end_pipeline(&self, state: &mut State) {
         let _set =
             self.heap.lock().offloaded.as_mut().and_then(|offloaded| offloaded.working_set.take());
+        state.pipeline.iter().for_each(|pipeline| pipeline.add_row_loads(&mut state.traffic));
         (state.pipeline, state.room_to_store) = (None, None);
     }
 

@@ -19,6 +19,8 @@ pub(super) struct Slot {
     weight: Option<usize>,
     /// It is `None` while the slot is only reserved for its weight.
     pub loaded: Option<Ticket>,
+    /// Only the rows that the running op reads have been loaded.
+    pub is_partial: bool,
     /// The events after which no work uses the slot.
     pub idle: Events,
 }
@@ -26,11 +28,12 @@ pub(super) struct Slot {
 impl Slot {
     /// Keeps the slot from being written until `event`, which follows the slot's load, has passed.
     pub fn use_until(&mut self, event: &Arc<Event>) {
-        let Some(loaded) = &mut self.loaded else { return };
-        loaded.precede(event);
-        let is_load = |event: &Arc<Event>| loaded.events.iter().any(|own| Arc::ptr_eq(own, event));
+        self.loaded.iter_mut().for_each(|loaded| loaded.precede(event));
+        let loads = self.loaded.iter().flat_map(|loaded| &loaded.events);
+        let is_load = |event: &Arc<Event>| loads.clone().any(|own| Arc::ptr_eq(own, event));
         self.idle.retain(|earlier| earlier.stream != event.stream && !is_load(earlier));
         self.idle.push(event.clone());
+        self.loaded.take_if(|_| std::mem::take(&mut self.is_partial));
     }
 }
 
@@ -84,23 +87,25 @@ impl Ring {
         events
     }
 
-    /// Puts `weight` at `span`. Its load, if it has begun, has waited for [`Self::idle_after`].
-    pub fn insert(&mut self, weight: usize, span: Span, loaded: Option<Ticket>) {
-        let idle =
-            loaded.as_ref().map_or_else(|| self.idle_after(span), |ticket| ticket.events.clone());
+    /// Gives `span` to `weight`, in place of the weights that are there.
+    pub fn reserve(&mut self, weight: usize, span: Span) {
+        let idle = self.idle_after(span);
         let starts: Vec<_> = self.under(span).map(|slot| slot.span.start).collect();
         for old in starts.iter().filter_map(|start| self.slots.remove(start)).collect::<Vec<_>>() {
             old.weight.map(|weight| self.starts.remove(&weight));
             self.add_empty(Span::between(old.span.start, span.start), old.idle.clone());
             self.add_empty(Span::between(span.end, old.span.end), old.idle);
         }
-        self.slots.insert(span.start, Slot { span, weight: Some(weight), loaded, idle });
+        self.slots.insert(
+            span.start,
+            Slot { span, weight: Some(weight), loaded: None, is_partial: false, idle },
+        );
         self.starts.insert(weight, span.start);
         self.head = span.end;
     }
 
     fn add_empty(&mut self, span: Span, idle: Events) {
-        let slot = |span| Slot { span, weight: None, loaded: None, idle };
+        let slot = |span| Slot { span, weight: None, loaded: None, is_partial: false, idle };
         self.slots.extend(span.non_empty().map(|span| (span.start, slot(span))));
     }
 

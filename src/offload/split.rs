@@ -2,9 +2,11 @@
 //!
 //! A byte costs about twenty times as much to bring over the link as to unpack. So memory goes first
 //! to keeping weights on the device in their smallest form, and only then to keeping them unpacked.
+//! The weights that ops read by rows share what the others leave, as caches.
 #![deny(unsafe_code)]
 
-use crate::base::units::{Address, Bytes, PAGE, Span};
+use super::weight::{Tier, Weight};
+use crate::base::units::{Bytes, PAGE};
 use crate::codec::CHUNK;
 
 const LINK_COST: u128 = 20;
@@ -19,49 +21,6 @@ const RING_DEPTH: (usize, usize) = (2, 4);
 
 /// How many of the largest sizes are tried as the largest that passes through the ring.
 const SIZES_TRIED: usize = 8;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Tier {
-    /// On the device, as it is.
-    Resident,
-    /// On the device as it is stored, and unpacked into the ring before each use.
-    Packed,
-    /// In the image only, and brought into the ring before each use.
-    Streamed,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Weight {
-    /// The address that the image lists the weight under.
-    pub home: Address,
-    pub plain: Bytes,
-    pub stored: Bytes,
-    /// How often the weight has been used.
-    pub uses: u64,
-}
-
-impl Weight {
-    pub fn span(self) -> Span {
-        Span::new(self.home, self.plain)
-    }
-
-    /// The memory that the weight keeps for itself in `tier`.
-    pub fn len_in(self, tier: Tier) -> Bytes {
-        match tier {
-            Tier::Resident => self.plain,
-            Tier::Packed => self.stored.round_up(crate::transfer::Image::alignment()),
-            Tier::Streamed => Bytes::ZERO,
-        }
-    }
-
-    fn smallest_on_device(self) -> Tier {
-        if self.len_in(Tier::Packed) < self.plain - self.plain / 32 {
-            Tier::Packed
-        } else {
-            Tier::Resident
-        }
-    }
-}
 
 /// What a split must fit in.
 #[derive(Clone, Copy)]
@@ -120,6 +79,7 @@ impl Split {
         sizes.sort_unstable_by(|a, b| b.cmp(a));
         let typical = median_by_bytes(&sizes, total);
         let deep = (total / 8).clamp(typical * RING_DEPTH.0, typical * RING_DEPTH.1);
+        let deep = ring_for_stacks(weights, total).map_or(deep, |len| len.min(deep));
         // Two ops of many weights fit, although the ring wastes up to a weight where it wraps around.
         let deep = deep.max(least_ring * 2 + typical);
         sizes.dedup();
@@ -130,10 +90,7 @@ impl Split {
             let mut tiers: Vec<_> = weights.iter().map(tier).collect();
             let (kept, least) = (taken(weights, &tiers), largest.max(least_ring));
             let free = (kept + least + staging <= len).then(|| len - staging - kept)?;
-            let left = free - deep.clamp(least, free);
-            let left =
-                promote(weights, &mut tiers, Tier::Streamed, Weight::smallest_on_device, left);
-            promote(weights, &mut tiers, Tier::Packed, |_| Tier::Resident, left);
+            divide(weights, &mut tiers, free - deep.clamp(least, free));
             let ring = len - staging - taken(weights, &tiers);
             Some(Self { tiers, ring, staging, len })
         };
@@ -165,9 +122,12 @@ impl Split {
             let once = match tier {
                 Tier::Resident => 0,
                 Tier::Packed => weight.plain.0 as u128,
-                Tier::Streamed => weight.plain.0 as u128 + LINK_COST * weight.stored.0 as u128,
+                Tier::Cached(_) | Tier::Streamed => {
+                    let absent = weight.stored.saturating_sub(weight.len_in(*tier));
+                    weight.plain.0 as u128 + LINK_COST * absent.0 as u128
+                }
             };
-            once * u128::from(weight.uses + 1)
+            once * u128::from(weight.usage.heat())
         };
         weights.iter().zip(&self.tiers).map(cost).sum()
     }
@@ -187,6 +147,65 @@ fn median_by_bytes(sorted: &[Bytes], total: Bytes) -> Bytes {
     sorted.iter().copied().find(reaches_middle).unwrap_or_default()
 }
 
+/// If most of the model is stacks, each byte of the ring is lost to their caches. The ring then holds just
+/// two stacks that follow each other, so that a long prompt can load one while it reads the other.
+fn ring_for_stacks(weights: &[Weight], total: Bytes) -> Option<Bytes> {
+    let stacks = weights.iter().filter(|weight| weight.is_sparse_stack());
+    let lens: Vec<_> = stacks.map(|weight| weight.plain).collect();
+    let is_most = lens.iter().copied().sum::<Bytes>() > total / 2;
+    lens.windows(2).map(|pair| pair[0] + pair[1]).max().filter(|_| is_most)
+}
+
+/// Gives `room` to the streamed weights, wherever a byte saves the most time.
+fn divide(weights: &[Weight], tiers: &mut [Tier], mut room: Bytes) {
+    let stacks = weights.iter().filter(|weight| weight.is_sparse_stack());
+    let heat_of_stacks = stacks.map(|weight| weight.usage.heat()).max();
+    let is_hot = |Weight { usage, .. }: Weight| {
+        !usage.is_sparse && 2 * usage.heat() >= heat_of_stacks.unwrap_or_default()
+    };
+    let raise = |weight, tier| is_hot(weight).then_some(tier);
+    room = promote(
+        weights,
+        tiers,
+        Tier::Streamed,
+        |weight| raise(weight, weight.smallest_on_device()),
+        room,
+    );
+    if heat_of_stacks.is_some() {
+        // A byte of an expert's cache is read so seldom that it saves less than an unpacking does.
+        room = promote(weights, tiers, Tier::Packed, |weight| raise(weight, Tier::Resident), room);
+    }
+    room = share_as_caches(weights, tiers, room);
+    room =
+        promote(weights, tiers, Tier::Streamed, |weight| Some(weight.smallest_on_device()), room);
+    promote(weights, tiers, Tier::Packed, |_| Some(Tier::Resident), room);
+}
+
+/// Keeps the same share of each sparse weight on the device, and returns what is left of `room`.
+fn share_as_caches(weights: &[Weight], tiers: &mut [Tier], mut room: Bytes) -> Bytes {
+    let is_due =
+        |(weight, tier): &(&Weight, &mut Tier)| weight.usage.is_sparse && **tier == Tier::Streamed;
+    let sparse: Vec<_> = weights.iter().zip(tiers).filter(is_due).collect();
+    let whole = |weight: &Weight| weight.len_in(weight.smallest_on_device());
+    let mut wanted: Bytes = sparse.iter().map(|(weight, _)| whole(weight)).sum();
+    for (weight, tier) in sparse {
+        if wanted <= room {
+            *tier = weight.smallest_on_device();
+        } else {
+            let share = whole(weight).0 as u128 * room.0 as u128 / wanted.0 as u128;
+            let slots = (share as usize).checked_div(weight.slot_len.0).unwrap_or_default();
+            *tier = if slots > 0 {
+                Tier::Cached(slots.min(weight.home.lines().count as usize))
+            } else {
+                Tier::Streamed
+            };
+        }
+        wanted -= whole(weight);
+        room -= weight.len_in(*tier);
+    }
+    room
+}
+
 /// Moves weights up from the tier `from` for as long as `room` lasts, and returns what is left of it.
 ///
 /// The weights that are used most go first. Among those that are used about equally, the chosen ones
@@ -196,18 +215,19 @@ fn promote(
     weights: &[Weight],
     tiers: &mut [Tier],
     from: Tier,
-    to: impl Fn(Weight) -> Tier,
+    to: impl Fn(Weight) -> Option<Tier>,
     mut room: Bytes,
 ) -> Bytes {
-    let most = weights.iter().map(|weight| weight.uses + 1).max().unwrap_or(1);
+    let most = weights.iter().map(|weight| weight.usage.heat()).max().unwrap_or(1);
     // Uses that differ by less than half get the same rank, since they are counted in mid-step.
     let rank = |&index: &usize| {
-        let Weight { plain, uses, .. } = weights[index];
-        ((3 * most / (2 * (uses + 1))).ilog2(), (from == Tier::Packed).then(|| plain.0.ilog2()))
+        let Weight { plain, usage, .. } = weights[index];
+        ((3 * most / (2 * usage.heat())).ilog2(), (from == Tier::Packed).then(|| plain.0.ilog2()))
     };
-    let price =
-        |index: usize| weights[index].len_in(to(weights[index])) - weights[index].len_in(from);
-    let mut candidates: Vec<_> = (0..weights.len()).filter(|&index| tiers[index] == from).collect();
+    let to = |index: usize| to(weights[index]).unwrap_or(from);
+    let price = |index: usize| weights[index].len_in(to(index)) - weights[index].len_in(from);
+    let may_rise = |&index: &usize| tiers[index] == from && to(index) != from;
+    let mut candidates: Vec<_> = (0..weights.len()).filter(may_rise).collect();
     candidates.sort_by_key(rank);
     for group in candidates.chunk_by(|a, b| rank(a) == rank(b)) {
         let (given, wanted) = (room, group.iter().map(|&index| price(index)).sum::<Bytes>());
@@ -218,7 +238,7 @@ fn promote(
                 let spent = given - room + price(index) / 2;
                 let is_due = spent.0 as u128 * wanted.0 as u128 <= seen.0 as u128 * given.0 as u128;
                 if tiers[index] == from && price(index) <= room && (is_due || !is_spreading) {
-                    tiers[index] = to(weights[index]);
+                    tiers[index] = to(index);
                     room -= price(index);
                 }
             }
@@ -230,6 +250,9 @@ fn promote(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::units::{Address, Span};
+    use crate::offload::weight::Usage;
+    use crate::transfer::Home;
 
     const GB: usize = 1_000_000_000;
 
@@ -237,12 +260,13 @@ mod tests {
     fn llama() -> Vec<Weight> {
         let layer = [4096, 1024, 1024, 4096, 14336, 14336, 14336];
         let rows = [128_256].into_iter().chain(layer.repeat(32)).chain([128_256]);
-        let weight = |rows: usize| Weight {
-            plain: Bytes(rows * 8192),
-            stored: Bytes(rows * 5734),
-            ..Weight::default()
-        };
-        rows.map(weight).collect()
+        rows.map(|rows| weight_of(Bytes(rows * 8192), Bytes::ZERO)).collect()
+    }
+
+    fn weight_of(plain: Bytes, row: Bytes) -> Weight {
+        let home = Home::new(Span::new(Address(0), plain), row);
+        let slot_len = (home.line(0).len() * 7 / 10).round_up(Bytes::kib(4));
+        Weight { home, plain, stored: plain * 7 / 10, slot_len, usage: Usage::new(home) }
     }
 
     fn split(weights: &[Weight], len: Bytes) -> Split {
@@ -280,6 +304,20 @@ mod tests {
     }
 
     #[test]
+    fn the_experts_of_every_layer_share_what_the_other_weights_leave() {
+        let experts = |mib| weight_of(Bytes::mib(mib) * 128, Bytes::mib(mib));
+        let layer = [weight_of(Bytes::mib(36), Bytes::ZERO), experts(6), experts(3)];
+        let split = split(&layer.repeat(12), Bytes(5 * GB));
+        for tiers in split.tiers.chunks(3) {
+            assert!(
+                matches!(tiers, [Tier::Resident, Tier::Cached(39..=42), Tier::Cached(39..=42)]),
+                "{tiers:?}"
+            );
+        }
+        assert!((Bytes::mib(1152)..Bytes::mib(1160)).contains(&split.ring));
+    }
+
+    #[test]
     fn every_split_fits_its_room() {
         let mut rng = fastrand::Rng::with_seed(14);
         for _ in 0..2000 {
@@ -287,12 +325,12 @@ mod tests {
             let mut weight = || {
                 let bits = rng.u32(1..16);
                 let plain = Bytes::kib(4) * rng.usize(1..1 << bits);
-                Weight {
-                    home: Address(0),
-                    plain,
-                    stored: Bytes(rng.usize(..=plain.0)),
-                    uses: rng.u64(..9),
-                }
+                let mut weight = weight_of(plain, Bytes::kib(256) * rng.usize(..4));
+                weight.stored = Bytes(rng.usize(..=plain.0));
+                weight.slot_len = weight.stored.round_up(Bytes::kib(4)).min(Bytes::kib(512));
+                (0..rng.usize(..9))
+                    .for_each(|_| weight.usage.count(rng.bool().then(|| rng.u64(..300))));
+                weight
             };
             let weights: Vec<_> = (0..count).map(|_| weight()).collect();
             let at_once = weights.iter().map(|weight| weight.plain).max().unwrap();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::split::Weight;
+use super::weight::Weight;
 use crate::base::error::{Error, Result};
 use crate::base::span_set::SpanSet;
 use crate::base::system::pages::Pages;
@@ -10,7 +10,7 @@ use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Class, Device, DeviceId, Stream};
 use crate::heap::{Contents, Heap, Kind, Offloaded};
 use crate::runtime::core::{Core, Route};
-use crate::transfer::{Image, Transfer};
+use crate::transfer::{Home, Image, Transfer};
 
 /// Where a weight is now. It may be paused.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +18,8 @@ use crate::transfer::{Image, Transfer};
 pub struct Source {
     pub span: Span,
     pub device: DeviceId,
+    /// The distance between its matrices if it has several, as a layer's experts are, or else zero.
+    pub row: Bytes,
 }
 
 /// The length of the home of a weight of `len` bytes.
@@ -79,17 +81,17 @@ impl Weights {
     ) -> Result<Vec<usize>> {
         let lens = sources.iter().map(|source| home_len(source.span.len()));
         let all = self.find_homes(lens.clone().sum())?;
-        let place =
-            |next: &mut Address, len| Some(Span::new(std::mem::replace(next, *next + len), len));
-        let homes: Vec<_> = lens.scan(all.start, place).collect();
+        let place = |next: &mut Address, (len, source): (Bytes, &Source)| {
+            Some(Home::new(Span::new(std::mem::replace(next, *next + len), len), source.row))
+        };
+        let homes: Vec<_> = lens.zip(sources).scan(all.start, place).collect();
         // SAFETY: as the caller promises.
         unsafe { self.write(core, &homes, sources, room) }?;
         self.free.remove(all);
-        let add = |home: Span| {
+        let add = |home: Home| {
             let number = self.vacant.pop().unwrap_or(self.all.len());
             self.all.resize(self.all.len().max(number + 1), Weight::default());
-            let stored = self.image.stored_len(home);
-            self.all[number] = Weight { home: home.start, plain: home.len(), stored, uses: 0 };
+            self.all[number] = Weight::new(home, &self.image);
             number
         };
         Ok(homes.into_iter().map(add).collect())
@@ -106,11 +108,12 @@ impl Weights {
         from: Address,
         room: Bytes,
     ) -> Result<()> {
-        let home = self.all[weight].span();
-        let source = Source { span: Span::new(from, home.len()), device: self.image.device.id };
+        let Weight { home, plain, usage, .. } = self.all[weight];
+        let (span, device) = (Span::new(from, plain), self.image.device.id);
+        let source = Source { span, device, row: Bytes::ZERO };
         // SAFETY: as the caller promises.
         let written = unsafe { self.write(core, &[home], &[source], room) };
-        self.all[weight].stored = self.image.stored_len(home);
+        self.all[weight] = Weight { usage, ..Weight::new(home, &self.image) };
         written.inspect_err(|_| self.all[weight].plain = Bytes::ZERO)
     }
 
@@ -135,13 +138,13 @@ impl Weights {
     unsafe fn write(
         &self,
         core: &Core,
-        homes: &[Span],
+        homes: &[Home],
         sources: &[Source],
         room: Bytes,
     ) -> Result<()> {
         let fill = |window: Span, to: Address| {
-            let first = homes.partition_point(|home| home.end <= window.start);
-            let pairs = homes[first..].iter().zip(&sources[first..]);
+            let first = homes.partition_point(|home| home.span.end <= window.start);
+            let pairs = homes[first..].iter().map(|home| home.span).zip(&sources[first..]);
             for (home, source) in pairs.take_while(|(home, _)| home.start < window.end) {
                 if let Some(part) = home.head(source.span.len()).intersect(window) {
                     let span = Span::new(source.span.start + (part.start - home.start), part.len());

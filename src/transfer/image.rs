@@ -12,6 +12,7 @@ use crate::base::policy::BackupKind;
 use crate::base::span_set::SpanSet;
 use crate::base::system::pages::Pages;
 use crate::base::units::{Address, Bytes, PAGE, Span};
+use crate::codec::rows::{Lines, MAX_LINES};
 use crate::codec::{CHUNK, Encoding};
 use crate::driver::{Class, Device, Mapping, Memory};
 use crate::store::{Backup, Holdings, Placement, Record};
@@ -21,6 +22,53 @@ const SAVE_OVERHEAD: Bytes = Bytes::mib(6);
 
 /// Puts the contents of a span of homes at an address on the image's device.
 pub(crate) type Fill<'a> = &'a dyn Fn(Span, Address) -> Result<()>;
+
+/// A GPU takes about as long for one chunk as for a hundred. So the rows of a stack, of which an op
+/// reads few, are stored in small chunks.
+const CHUNK_OF_STACK: Bytes = Bytes::kib(512);
+
+/// Where a weight is listed, and how it is cut into lines.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Home {
+    pub span: Span,
+    /// The length of each row if the weight is a *stack* of large rows, such as a layer's experts.
+    /// Its lines are then whole rows, and otherwise they are whole pages.
+    pub row: Option<Bytes>,
+}
+
+impl Home {
+    const LEAST_ROW: Bytes = Bytes::kib(256);
+
+    /// `row` is the distance between the weight's matrices, or zero.
+    pub fn new(span: Span, row: Bytes) -> Self {
+        let is_stack = row >= Self::LEAST_ROW
+            && row.0.is_multiple_of(Image::alignment().0)
+            && row * 4 <= span.len();
+        Self { span, row: is_stack.then_some(row) }
+    }
+
+    pub fn lines(self) -> Lines {
+        let start = self.span.start;
+        let (unit, phase) =
+            self.row.map_or((CHUNK, start - start.round_down(CHUNK)), |row| (row, Bytes::ZERO));
+        let all = (phase + self.span.len()).0;
+        let len = unit.0 * all.div_ceil(unit.0 * MAX_LINES).max(1);
+        Lines { len: len as u64, phase: phase.0 as u32, count: all.div_ceil(len) as u32 }
+    }
+
+    pub fn line(self, index: usize) -> Span {
+        let Lines { len, phase, .. } = self.lines();
+        let edge = |line: usize| (Bytes(len as usize) * line).saturating_sub(Bytes(phase as usize));
+        Span::between(
+            self.span.start + edge(index),
+            self.span.end.min(self.span.start + edge(index + 1)),
+        )
+    }
+
+    pub fn all_lines(self) -> impl Iterator<Item = Span> {
+        (0..self.lines().count as usize).map(move |index| self.line(index))
+    }
+}
 
 pub(crate) struct Image {
     pub device: Arc<Device>,
@@ -72,12 +120,12 @@ impl Image {
     /// No load from the image is running.
     pub unsafe fn write(
         &self,
-        homes: &[Span],
+        homes: &[Home],
         room: Bytes,
         options: &Options,
         fill: Fill<'_>,
     ) -> Result<()> {
-        let all = Span::between(homes[0].start, homes[homes.len() - 1].end);
+        let all = Span::between(homes[0].span.start, homes[homes.len() - 1].span.end);
         let written = self.change(|backup| {
             backup.remove(all, |_| true);
             // SAFETY: as the caller promises.
@@ -108,10 +156,14 @@ impl Image {
     }
 }
 
-/// The chunks of `homes` within `window`. No chunk has parts of two weights.
-fn chunks_in(homes: &[Span], window: Span) -> impl Iterator<Item = Span> {
-    let later = &homes[homes.partition_point(|home| home.end <= window.start)..];
-    later.iter().map_while(move |home| home.intersect(window)).flat_map(|p| p.split_aligned(CHUNK))
+/// The chunks of `homes` within `window`. No chunk has parts of two lines.
+fn chunks_in(homes: &[Home], window: Span) -> impl Iterator<Item = Span> {
+    let later = &homes[homes.partition_point(|home| home.span.end <= window.start)..];
+    later.iter().take_while(move |home| home.span.start < window.end).flat_map(move |home| {
+        let most = if home.row.is_some() { CHUNK_OF_STACK } else { CHUNK };
+        let lines = home.all_lines().filter_map(move |line| line.intersect(window));
+        lines.flat_map(move |line| line.split_aligned(most))
+    })
 }
 
 /// The CPU's chunks are stored as they are, because a disk is about as fast as the CPU unpacks. The
@@ -122,7 +174,7 @@ fn chunks_in(homes: &[Span], window: Span) -> impl Iterator<Item = Span> {
 unsafe fn write_raw(
     backup: &mut Backup,
     all: Span,
-    homes: &[Span],
+    homes: &[Home],
     room: Bytes,
     fill: Fill<'_>,
 ) -> Result<()> {
@@ -149,7 +201,7 @@ unsafe fn write_packed(
     device: &Arc<Device>,
     backup: &mut Backup,
     all: Span,
-    homes: &[Span],
+    homes: &[Home],
     room: Bytes,
     options: &Options,
     fill: Fill<'_>,

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock, mpsc};
 
-use super::{Events, Load, Shape, Transfer, WorkingSet};
+use super::{Events, Image, Load, Shape, Transfer, WorkingSet};
 use crate::base::error::{Error, Result, contain_panic};
 use crate::base::system::parallel;
 use crate::driver::{Device, Event, Lane, Stream};
@@ -39,9 +39,22 @@ impl Ticket {
         elsewhere.try_for_each(|event| event.hold(&*device.backend, stream))
     }
 
+    /// Waits on the host for the events.
+    pub fn finish(&self) -> Result<()> {
+        self.events.iter().try_for_each(|event| event.finish())
+    }
+
     /// Takes note of an event that is later than the load.
     pub fn precede(&mut self, event: &Arc<Event>) {
         self.events.extend(self.within.take_if(|own| *own == event.stream).map(|_| event.clone()));
+    }
+}
+
+/// Adds `later` events, each in place of an earlier one on its stream.
+pub(crate) fn keep_last(events: &mut Events, later: Events) {
+    for event in later {
+        events.retain(|earlier| earlier.stream != event.stream);
+        events.push(event);
     }
 }
 
@@ -59,22 +72,25 @@ enum Engine {
 }
 
 impl Loader {
-    /// `streams` says whether any load will need the store.
-    pub fn new(set: &Arc<WorkingSet>, streams: bool) -> Result<Self> {
-        let (device, is_pinned) =
-            (&set.image.device, set.image.backup().store().pinned().is_some());
-        let engine = if device.traits.is_host || (streams && !is_pinned) {
-            let ((jobs, queue), own) = (mpsc::channel::<Job>(), set.clone());
-            let work = move || queue.into_iter().for_each(|job| job(&own));
-            parallel::named().spawn(work).map_err(Error::system("pthread_create"))?;
-            Engine::Threaded(jobs)
-        } else {
+    /// Whether loads can do without the host. `streams` says whether any load will need the store.
+    pub fn can_queue(image: &Image, streams: bool) -> bool {
+        !image.device.traits.is_host && (!streams || image.backup().store().pinned().is_some())
+    }
+
+    pub fn new(set: &Arc<WorkingSet>, is_queued: bool) -> Result<Self> {
+        let device = &set.image.device;
+        let engine = if is_queued {
             // The device's own lanes have pinned slots, which switches need and these loads do not.
             let lanes =
                 (0..Shape::MOST_DIRECT_LANES).map(|_| Lane::new(device)).collect::<Result<_>>()?;
             let mut transfer = Box::new(Transfer::on(device, lanes));
             transfer.stage_in(set.staging, Events::new());
             Engine::Queued(transfer)
+        } else {
+            let ((jobs, queue), own) = (mpsc::channel::<Job>(), set.clone());
+            let work = move || queue.into_iter().for_each(|job| job(&own));
+            parallel::named().spawn(work).map_err(Error::system("pthread_create"))?;
+            Engine::Threaded(jobs)
         };
         Ok(Self { set: set.clone(), engine })
     }
@@ -84,17 +100,21 @@ impl Loader {
         matches!(self.engine, Engine::Queued(_))
     }
 
-    /// Starts a load that writes to its destination only `after` these events.
+    /// Starts loads that write to their destinations only `after` these events.
     ///
     /// # Safety
-    /// The destination lies in the working set. Once the events have passed, only this loader's
-    /// earlier jobs use it. The set stays mapped until the device has been waited for and the set
+    /// The destinations lie in the working set. Once the events have passed, only this loader's
+    /// earlier jobs use them. The set stays mapped until the device has been waited for and the set
     /// has been [invalidated](WorkingSet::invalidate).
-    pub unsafe fn start(&mut self, load: Load, after: Events) -> Result<Ticket> {
+    pub unsafe fn start(&mut self, loads: Vec<Load>, after: Events) -> Result<Ticket> {
         let jobs = match &mut self.engine {
             Engine::Queued(transfer) => {
-                // SAFETY: as the caller promises.
-                return unsafe { self.set.queue(transfer, load, &after) }.map(Ticket::behind);
+                let mut events = Events::new();
+                for load in loads {
+                    // SAFETY: as the caller promises.
+                    keep_last(&mut events, unsafe { self.set.queue(transfer, load, &after) }?);
+                }
+                return Ok(Ticket::behind(events));
             }
             Engine::Threaded(jobs) => jobs,
         };
@@ -108,7 +128,7 @@ impl Loader {
                 }
                 after.iter().try_for_each(|event| event.finish())?;
                 // SAFETY: as the caller promises, and the set cannot be invalidated meanwhile.
-                unsafe { set.run(&[load]) }
+                unsafe { set.run(&loads) }
             };
             result.get_or_init(|| contain_panic(attempt).map_err(Arc::new));
         };

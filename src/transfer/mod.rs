@@ -15,6 +15,7 @@ mod options;
 mod progress;
 mod read;
 mod restore;
+mod row_cache;
 mod save;
 mod shape;
 mod staging;
@@ -23,13 +24,14 @@ mod working_set;
 
 use std::sync::Arc;
 
-pub(crate) use self::image::Image;
+pub(crate) use self::image::{Home, Image};
 pub(crate) use self::lanes::{Needs, Transfer, Transfers, prepare};
-pub(crate) use self::loader::{Loader, Ticket};
+pub(crate) use self::loader::{Loader, Ticket, keep_last};
 pub(crate) use self::options::{Options, RamGauge};
 pub(crate) use self::progress::{Progress, Waiter};
 pub(crate) use self::read::Readers;
 pub(crate) use self::restore::Restore;
+pub(crate) use self::row_cache::{Kept, RowCache};
 pub(crate) use self::save::{Save, Saved};
 use self::shape::Shape;
 pub(crate) use self::working_set::{Load, Path, WorkingSet};

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use parking_lot::RwLock;
+use rustc_hash::FxHashMap;
 
 use super::fetch::{Fetch, decode};
-use super::{Events, Image, Needs, Shape, Transfer};
+use super::{Events, Image, Needs, RowCache, Shape, Transfer};
 use crate::base::error::Result;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Event, Stream};
 use crate::store::{Backup, Read, batches, footprint};
 
-/// What to do with one weight.
+/// What to do with one weight, or with some of its lines.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Path {
     /// Bring it from the store, and decode it.
@@ -37,6 +38,8 @@ pub(crate) struct WorkingSet {
     pub staging: Span,
     /// The loads of the weights that stay on the device.
     pub lasting: Vec<Load>,
+    /// Each weight that is not resident and that ops read by rows has one of these, under its number.
+    pub caches: FxHashMap<usize, RowCache>,
     /// How often the memory has been given up. A thread holds this for reading while it loads.
     pub generation: RwLock<u64>,
 }
@@ -47,14 +50,22 @@ impl WorkingSet {
         *self.generation.write() += 1;
     }
 
-    /// Runs the lasting loads, and returns the bytes that they have moved.
+    /// Runs the lasting loads and fills the caches, and returns the bytes that this has moved.
     ///
     /// # Safety
     /// The working set is mapped, and nothing else is using it.
     pub unsafe fn fill(&self) -> Result<Bytes> {
         // SAFETY: as the caller promises.
-        unsafe { self.run(&self.lasting) }?;
-        Ok(self.lasting.iter().map(|load| self.image.stored_len(load.home)).sum())
+        let lines = self.caches.values().flat_map(|cache| unsafe { cache.reset() });
+        let loads: Vec<_> = self.lasting.iter().copied().chain(lines).collect();
+        // SAFETY: as the caller promises.
+        unsafe { self.run(&loads) }.map(|()| self.copied_by(&loads))
+    }
+
+    /// The bytes that `loads` take from the image.
+    pub fn copied_by(&self, loads: &[Load]) -> Bytes {
+        let from_image = loads.iter().filter(|load| !matches!(load.path, Path::Unpack(_)));
+        from_image.map(|load| self.image.stored_len(load.home)).sum()
     }
 
     /// Runs `loads` to their end.

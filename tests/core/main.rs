@@ -32,6 +32,7 @@ mod project;
 mod reading;
 mod residency;
 mod rig;
+mod rows;
 mod stitching;
 mod swapping;
 mod switching;

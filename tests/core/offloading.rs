@@ -47,7 +47,7 @@ pub fn usual() -> Vec<Vec<u8>> {
 
 fn source(items: &[u8]) -> Source {
     let span = Span::new(Address::of(items.as_ptr()), Bytes(items.len()));
-    Source { span, device: DeviceId::Cpu }
+    Source { span, device: DeviceId::Cpu, row: Bytes::ZERO }
 }
 
 fn backups(rig: &Rig) -> Vec<BackupKind> {

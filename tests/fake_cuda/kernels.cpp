@@ -40,6 +40,7 @@ void yield();
 #define __syncwarp yield
 #define __clz __builtin_clz
 #include "../../src/codec/kernels.cu"
+#include "../../src/codec/rows.cu"
 // NOLINTEND(bugprone-reserved-identifier, bugprone-suspicious-include)
 
 namespace {
@@ -121,18 +122,22 @@ fake::Work bind_pull(fake::Grid grid, void** arguments) {
   return on_grid(grid, [=] { tms_pull(start, end, to); });
 }
 
-template <void (*Kernel)(Tasks)>
-fake::Work bind_tasks(fake::Grid grid, void** arguments) {
-  return on_grid(grid, [tasks = *static_cast<const Tasks*>(arguments[0])] { Kernel(tasks); });
+template <typename Argument, void (*Kernel)(Argument)>
+fake::Work bind(fake::Grid grid, void** arguments) {
+  return on_grid(grid, [own = *static_cast<const Argument*>(arguments[0])] { Kernel(own); });
 }
 
 }  // namespace
 
 fake::Kernel fake::find_kernel(const char* name) {
-  const std::map<std::string_view, Kernel> kernels = {{"tms_survey", bind_survey},
-                                                      {"tms_pull", bind_pull},
-                                                      {"tms_pack", bind_tasks<tms_pack>},
-                                                      {"tms_unpack", bind_tasks<tms_unpack>}};
+  const std::map<std::string_view, Kernel> kernels = {
+      {"tms_survey", bind_survey},
+      {"tms_pull", bind_pull},
+      {"tms_pack", bind<Tasks, tms_pack>},
+      {"tms_unpack", bind<Tasks, tms_unpack>},
+      {"tms_choose_slots", bind<RowLoad, tms_choose_slots>},
+      {"tms_fill_slots", bind<RowLoad, tms_fill_slots>},
+      {"tms_unpack_lines", bind<RowLoad, tms_unpack_lines>}};
   const auto found = kernels.find(name);
   return found != kernels.end() ? found->second : nullptr;
 }

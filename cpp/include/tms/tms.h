@@ -383,6 +383,9 @@ struct OffloadStats {
   std::int64_t loads = 0;         ///< Times that a weight was brought into the ring.
   std::int64_t misses = 0;        ///< The loads that began only when an op wanted their weight.
   std::int64_t bytes_copied = 0;  ///< Bytes that have come from the backup.
+  std::int64_t cache_bytes = 0;   ///< Memory that keeps recently used experts and embeddings.
+  std::int64_t row_hits = 0;      ///< Experts and pieces of embeddings that were on the device.
+  std::int64_t row_misses = 0;    ///< Those that came from the backup.
 };
 
 /// Controls an offload. The offload lasts until you call `remove` or destroy its weights.

@@ -155,7 +155,7 @@ std::unique_ptr<at::ObserverContext> before_op(const at::RecordFunction& op) {
       });
     }
     if (use) {
-      use->loans.take(op.name());
+      use->loans.take(op.name(), stack.slice(first));
       CastCollector::observe(op.name(), stack.slice(first));
     }
   } catch (const std::exception& error) {

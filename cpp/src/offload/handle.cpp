@@ -39,7 +39,10 @@ OffloadStats Offload::stats() const {
                                {"staging_bytes", &OffloadStats::staging_bytes},
                                {"loads", &OffloadStats::loads},
                                {"misses", &OffloadStats::misses},
-                               {"bytes_copied", &OffloadStats::bytes_copied}});
+                               {"bytes_copied", &OffloadStats::bytes_copied},
+                               {"cache_bytes", &OffloadStats::cache_bytes},
+                               {"row_hits", &OffloadStats::row_hits},
+                               {"row_misses", &OffloadStats::row_misses}});
 }
 
 void Offload::resize(std::optional<std::int64_t> budget_bytes) const {

@@ -10,6 +10,7 @@
 #include "adopt/tag_allocator.h"
 #include "base/python.h"
 #include "cuda/support.h"
+#include "offload/selection.h"
 
 namespace tms {
 
@@ -18,6 +19,7 @@ void Loans::add(c10::StorageImpl& storage, access::Access access) {
   for (Borrowed& known : weights_) {
     if (&known.impl() == &storage) {
       known.is_written |= is_written;
+      known.is_repeated = true;
       return;
     }
   }
@@ -27,7 +29,7 @@ void Loans::add(c10::StorageImpl& storage, access::Access access) {
   }
 }
 
-void Loans::take(std::string_view op) {
+void Loans::take(std::string_view op, c10::ArrayRef<const c10::IValue> arguments) {
   lock_sets();
   if (loans_.empty()) {
     return;
@@ -42,8 +44,18 @@ void Loans::take(std::string_view op) {
                 "\" after it returns. Give it a clone");
   }
   for (Loan& loan : loans_) {
-    // A loan may wait for a resume, which may be queued behind a call that needs the GIL.
-    python::without_gil([&] { open(loan); });
+    if (loan.set->device.is_cuda()) {
+      loan.stream = cuda::handle_of(cuda::current_stream(loan.set->device.index()));
+    }
+    // An op that is made of other ops has opened its weights already, but only for its own stream.
+    const auto is_ready = [&](const Borrowed& weight) {
+      return weight.set != loan.set || Weight::of(weight.impl())->stream == loan.stream;
+    };
+    if (!std::all_of(weights_.begin(), weights_.end(), is_ready)) {
+      const core::Selection selection = selection_for(loan, op, arguments);
+      // A loan may wait for a resume, which may be queued behind a call that needs the GIL.
+      python::without_gil([&] { open(loan, selection); });
+    }
   }
   if (CastCollector::is_needed(op, loans_.front().set->device)) {
     casts_.emplace();
@@ -122,10 +134,24 @@ void Loans::open_cast(Borrowed& borrowed, const Cast& cast, const Loan& loan) {
   borrowed.is_opened = true;
 }
 
-void Loans::open(Loan& loan) {
-  if (loan.set->device.is_cuda()) {
-    loan.stream = cuda::handle_of(cuda::current_stream(loan.set->device.index()));
+core::Selection Loans::selection_for(const Loan& loan, std::string_view op,
+                                     c10::ArrayRef<const c10::IValue> arguments) const {
+  const auto is_written = [](const Borrowed& weight) { return weight.is_written; };
+  auto selected = std::none_of(weights_.begin(), weights_.end(), is_written)
+                      ? selection_of(op, arguments)
+                      : std::nullopt;
+  for (const Borrowed& borrowed : weights_) {
+    const Weight& weight = *Weight::of(borrowed.impl());
+    if (selected && selected->first == &borrowed.impl() && borrowed.set == loan.set &&
+        !borrowed.is_repeated && !weight.cast && !weight.stream) {
+      selected->second.weight = weight.index;
+      return selected->second;
+    }
   }
+  return {};
+}
+
+void Loans::open(Loan& loan, const core::Selection& selection) {
   c10::SmallVector<Borrowed*, 4> wanted;
   c10::SmallVector<std::size_t, 4> indices;
   bool begins_write = false;
@@ -133,7 +159,6 @@ void Loans::open(Loan& loan) {
     if (borrowed.set != loan.set) {
       continue;
     }
-    // An op that is made of other ops has opened its weights already, but only for its own stream.
     if (const Weight& weight = *Weight::of(borrowed.impl()); weight.cast) {
       if (!weight.stream) {
         open_cast(borrowed, *weight.cast, loan);
@@ -152,7 +177,8 @@ void Loans::open(Loan& loan) {
     loan.hold = access::hold({}, {loan.set->tag});
     checked([&] { loan.set->core->prepare_write(all); });
   }
-  const auto addresses = checked([&] { return loan.set->core->acquire(all, loan.stream); });
+  const auto addresses =
+      checked([&] { return loan.set->core->acquire(all, selection, loan.stream); });
   loan.acquired = wanted.size();
   for (std::size_t index = 0; index < wanted.size(); ++index) {
     if (Weight& weight = *Weight::of(wanted[index]->impl()); !weight.stream) {

@@ -19,8 +19,9 @@ class Loans : Scoped {
 
   void add(c10::StorageImpl& storage, access::Access access);
 
-  /// Opens the weights for the op of this name, or throws.
-  void take(std::string_view op);
+  /// Opens the weights for the op of this name, or throws. If the op's arguments select rows of a
+  /// weight, only those may be loaded.
+  void take(std::string_view op, c10::ArrayRef<const c10::IValue> arguments = {});
 
   /// Seals the weights with `message`, also those that an outer op has opened.
   void refuse(const std::string& message);
@@ -30,6 +31,8 @@ class Loans : Scoped {
     c10::Storage storage;
     std::shared_ptr<WeightSet> set;
     bool is_written;
+    /// It is in more than one of the op's arguments.
+    bool is_repeated = false;
     /// This op has opened it, rather than an op that this one is a part of.
     bool is_opened = false;
     /// The contents of a cast.
@@ -49,7 +52,9 @@ class Loans : Scoped {
 
   void lock_sets();
   static void open_cast(Borrowed& borrowed, const Cast& cast, const Loan& loan);
-  void open(Loan& loan);
+  void open(Loan& loan, const core::Selection& selection);
+  [[nodiscard]] core::Selection selection_for(const Loan& loan, std::string_view op,
+                                              c10::ArrayRef<const c10::IValue> arguments) const;
   static void store(const Borrowed& borrowed);
 
   c10::SmallVector<Borrowed, 2> weights_;

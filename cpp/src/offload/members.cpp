@@ -7,6 +7,7 @@
 #include "copy/copy.h"
 #include "cuda/support.h"
 #include "offload/casts.h"
+#include "offload/selection.h"
 
 namespace tms {
 namespace {
@@ -57,7 +58,8 @@ std::vector<core::Source> sources_of(const std::vector<Member>& members) {
       cuda::synchronize(device.index());
     }
     if (member.is_weight) {
-      sources.push_back({start_of(member.impl()), member.storage.nbytes(), index_of(device)});
+      sources.push_back({start_of(member.impl()), member.storage.nbytes(), index_of(device),
+                         row_of_stack(member.tensors.front())});
     }
   }
   return sources;

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{CUfunction, CUstream};
 use super::driver::{call, output};
 use crate::base::error::Result;
 use crate::base::units::{Address, Span};
-use crate::codec::{Chunk, MAX_TASKS, Task};
+use crate::codec::{Chunk, MAX_TASKS, RowLoad, Task};
 
 const PTX: &str = concat!(include_str!("../../codec/kernels.ptx"), "\0");
 
@@ -38,6 +38,9 @@ pub(super) struct Kernels {
     pub pack: Kernel,
     pub unpack: Kernel,
     pub pull: Kernel,
+    choose_slots: Kernel,
+    fill_slots: Kernel,
+    unpack_lines: Kernel,
 }
 
 impl Kernels {
@@ -55,7 +58,25 @@ impl Kernels {
                 pack: kernel(c"tms_pack", THREADS_PER_CHUNK)?,
                 unpack: kernel(c"tms_unpack", UNPACK_THREADS)?,
                 pull: kernel(c"tms_pull", THREADS_PER_CHUNK)?,
+                choose_slots: kernel(c"tms_choose_slots", THREADS_PER_CHUNK)?,
+                fill_slots: kernel(c"tms_fill_slots", THREADS_PER_CHUNK)?,
+                unpack_lines: kernel(c"tms_unpack_lines", UNPACK_THREADS)?,
             })
+        }
+    }
+
+    /// # Safety
+    /// All that `load` names stays valid until the kernels have run.
+    pub unsafe fn load_rows(&self, stream: CUstream, mut load: RowLoad) -> Result<()> {
+        let (records, has_slots) = (load.most_steps * load.records_per_line, load.slot_count > 0);
+        let arguments = &mut [ptr::from_mut(&mut load).cast()];
+        // SAFETY: as the caller promises.
+        unsafe {
+            self.choose_slots.launch(stream, 1, arguments)?;
+            if has_slots {
+                self.fill_slots.launch(stream, records as usize, arguments)?;
+            }
+            self.unpack_lines.launch(stream, records as usize, arguments)
         }
     }
 }

@@ -245,6 +245,7 @@ impl Backend for CudaBackend {
                 }
                 Work::Pack(tasks) => self.kernels()?.pack.run(stream, tasks),
                 Work::Unpack(tasks) => self.kernels()?.unpack.run(stream, tasks),
+                Work::LoadRows(load) => self.kernels()?.load_rows(stream, *load),
             }
         })
     }

@@ -50,6 +50,9 @@ class Offload:
         - `ring_bytes`, `staging_bytes`: the memory that weights pass through.
         - `loads`, `misses`: the times that a weight was brought into the ring, and those among them
           that were not foreseen.
+        - `cache_bytes`: the memory that keeps recently used rows of experts and embeddings.
+        - `row_hits`, `row_misses`: the experts, and the 2 MiB pieces of embeddings, that ops have
+          found on the device and that they have not. A long prompt counts as a whole load instead.
         - `bytes_copied`: the bytes that have come from the backup.
         """
         return dict(ops.offload_stats(self._handle))

@@ -8,18 +8,25 @@
 //! anything. The host cannot see replays. So while a graph exists, an op outside the graph trusts
 //! nothing that is in the ring, and leaves no load running behind it.
 
+mod rows;
+
 use std::sync::Arc;
 
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
+use self::rows::CacheUse;
 use super::forecast::Forecast;
 use super::ring::Ring;
-use super::split::{Split, Tier, Weight};
+use super::split::Split;
+use super::weight::{Tier, Weight};
 use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes, Span};
+use crate::codec::Selection;
 use crate::driver::{Device, Event, Stream};
-use crate::transfer::{Events, Image, Load, Loader, Path, Ticket, WorkingSet};
+use crate::transfer::{
+    Events, Image, Kept, Load, Loader, Path, RowCache, Ticket, WorkingSet, keep_last,
+};
 
 /// What the loads have done.
 #[derive(Clone, Copy, Default)]
@@ -29,6 +36,9 @@ pub(super) struct Traffic {
     pub misses: usize,
     /// The bytes that have come from the image.
     pub copied: Bytes,
+    /// The lines that row loads have found on the device, and those that they have not.
+    pub row_hits: usize,
+    pub row_misses: usize,
 }
 
 /// Who has used the ring since it was last emptied.
@@ -55,15 +65,20 @@ pub(super) struct Pipeline {
     epoch: Epoch,
     /// The end of the last op on each stream, not counting captured ops.
     last_ops: FxHashMap<Stream, Arc<Event>>,
+    cache_uses: FxHashMap<usize, CacheUse>,
+    /// For each number of lines, whether the last selection from a weight of that many was of most of them.
+    picks_many: FxHashMap<u32, bool>,
 }
 
 impl Pipeline {
     /// Lays `split` out in its [blocks](Split::blocks). The caller fills the working set.
+    /// Without `loads_rows`, each op gets whole weights.
     pub fn new(
         image: &Arc<Image>,
         weights: &[Weight],
         split: Split,
         blocks: &[Span],
+        loads_rows: bool,
     ) -> Result<Self> {
         let (mut rest, mut later) = (blocks[0], blocks[1..].iter());
         let mut place = |len| {
@@ -77,15 +92,31 @@ impl Pipeline {
         let parts: Vec<_> = split.parts(weights).map(&mut place).collect();
         let [staging, ref kept @ .., ring] = parts[..] else { unreachable!("both are parts") };
         let (addresses, mut lasting) = (kept.iter().map(|span| span.start).collect(), Vec::new());
-        for ((weight, &tier), span) in weights.iter().zip(&split.tiers).zip(kept) {
-            let path = if tier == Tier::Packed { Path::Cache } else { Path::Stream };
-            let home = weight.span().non_empty().filter(|_| tier != Tier::Streamed);
-            lasting.extend(home.map(|home| Load { home, path, to: span.start }));
+        let streams =
+            split.tiers.iter().any(|tier| matches!(tier, Tier::Cached(_) | Tier::Streamed));
+        let is_queued = Loader::can_queue(image, streams);
+        let for_kernels = is_queued && image.device.has_kernels();
+        let mut caches = FxHashMap::default();
+        for (number, ((weight, &tier), &span)) in
+            weights.iter().zip(&split.tiers).zip(kept).enumerate()
+        {
+            let Some(home) = weight.span().non_empty() else { continue };
+            let (path, kept) = match tier {
+                Tier::Resident => (Some(Path::Stream), None),
+                Tier::Packed => (Some(Path::Cache), Some(Kept::Packed(span.start))),
+                Tier::Cached(_) | Tier::Streamed => {
+                    (None, Some(Kept::Slots(span, weight.slot_len)))
+                }
+            };
+            lasting.extend(path.map(|path| Load { home, path, to: span.start }));
+            if let Some(kept) = kept.filter(|_| loads_rows && weight.usage.has_selections) {
+                caches.insert(number, RowCache::new(image, weight.home, kept, for_kernels)?);
+            }
         }
         let (image, generation) = (image.clone(), RwLock::default());
-        let set = Arc::new(WorkingSet { image, staging, lasting, generation });
+        let set = Arc::new(WorkingSet { image, staging, lasting, caches, generation });
         Ok(Self {
-            loader: Loader::new(&set, split.tiers.contains(&Tier::Streamed))?,
+            loader: Loader::new(&set, is_queued)?,
             ring: Ring::new(ring, Events::new()),
             split,
             set,
@@ -93,7 +124,24 @@ impl Pipeline {
             addresses,
             epoch: Epoch::Unknown,
             last_ops: FxHashMap::default(),
+            cache_uses: FxHashMap::default(),
+            picks_many: FxHashMap::default(),
         })
+    }
+
+    /// Adds what the caches have counted.
+    pub fn add_row_loads(&self, traffic: &mut Traffic) {
+        for counters in self.set.caches.values().map(RowCache::counters) {
+            traffic.row_hits += counters.hits as usize;
+            traffic.row_misses += counters.misses as usize;
+            traffic.copied += Bytes(counters.copied as usize);
+        }
+    }
+
+    /// Whether the split took `weight` to be read in another way than it now seems to be.
+    pub fn has_misjudged(&self, number: usize, weight: Weight) -> bool {
+        self.weights[number].usage.is_sparse != weight.usage.is_sparse
+            && self.split.ring > Bytes::ZERO
     }
 
     /// The room that `weights` take in the ring.
@@ -133,15 +181,20 @@ impl Pipeline {
             backend.attach_to_capture(stream, graphs.clone())?;
         }
         self.loader.restart(&idle);
+        self.cache_uses.clear();
         (self.ring, self.epoch) = (Ring::new(self.ring.span(), idle), epoch);
         Ok(true)
     }
 
     /// Makes `wanted` usable on `stream`, and returns their addresses. `outer` are the weights of the
     /// ops that this op runs inside.
-    pub fn acquire(
+    ///
+    /// # Safety
+    /// As for [`super::Offload::acquire_rows`].
+    pub unsafe fn acquire(
         &mut self,
         wanted: &[usize],
+        selected: Option<(usize, Selection)>,
         outer: &[usize],
         stream: Stream,
         traffic: &mut Traffic,
@@ -150,10 +203,10 @@ impl Pipeline {
             // The ring cannot be emptied while an outer op is using it.
             return Err(Error::InvalidState("the load of another weight has failed".into()));
         }
-        let mut fits = self.load_missing(wanted, outer, traffic)?;
+        let mut fits = self.reserve_missing(wanted, outer, traffic);
         if !fits && outer.is_empty() {
             self.ring.clear();
-            fits = self.load_missing(wanted, outer, traffic)?;
+            fits = self.reserve_missing(wanted, outer, traffic);
         }
         if !fits {
             return Err(Error::InvalidState(
@@ -162,7 +215,15 @@ impl Pipeline {
                     .into(),
             ));
         }
-        let addresses = wanted.iter().map(|&weight| self.make_usable(weight, stream));
+        let selected = selected.filter(|(weight, selection)| self.loads_rows(*weight, selection));
+        let selection_of = |weight| selected.filter(|own| own.0 == weight).map(|own| own.1);
+        for &weight in wanted.iter().filter(|&&weight| selection_of(weight).is_none()) {
+            self.begin_load(weight, traffic)?;
+        }
+        // SAFETY: as the caller promises.
+        let addresses = wanted
+            .iter()
+            .map(|&weight| unsafe { self.make_usable(weight, selection_of(weight), stream) });
         addresses.collect::<Result<_>>().inspect_err(|_| {
             // No event follows what has been queued on the stream.
             let _ = self.device().backend.finish(stream);
@@ -181,6 +242,7 @@ impl Pipeline {
             Arc::new(Event::new(&backend, stream).inspect_err(|_| _ = backend.finish(stream))?);
         for &weight in weights {
             self.ring.slot_of(weight).into_iter().for_each(|slot| slot.use_until(&done));
+            self.cache_uses.entry(weight).and_modify(|uses| uses.changed.precede(&done));
         }
         if !matches!(self.epoch, Epoch::Capture(_)) {
             self.last_ops.insert(stream, done);
@@ -191,79 +253,104 @@ impl Pipeline {
     /// Starts the loads that `forecast` foresees, for as long as the ring has room beside `held`.
     pub fn prefetch(&mut self, forecast: &mut Forecast, held: &[usize], traffic: &mut Traffic) {
         while matches!(self.epoch, Epoch::Eager(_))
-            && let Some(weight) = forecast.next()
+            && let Some((weight, by_rows)) = forecast.next()
         {
             if self.is_missing(weight) {
                 let stays = |other| forecast.expects(other) || held.contains(&other);
                 let Some(span) = self.ring.next(self.len_of(weight), stays) else { return };
-                // A failure is reported when an op wants the weight, if it fails then too.
-                if self.load(weight, span, traffic).is_err() {
-                    return;
-                }
+                self.ring.reserve(weight, span);
+                traffic.loads += 1;
+            }
+            // A failure is reported when an op wants the weight, if it fails then too.
+            if !(by_rows && self.may_load_rows(weight)) && self.begin_load(weight, traffic).is_err()
+            {
+                return;
             }
             forecast.expect(weight);
         }
     }
 
     /// Holds later work on `stream` until `weight`, which is not missing, is at the address returned.
-    fn make_usable(&mut self, weight: usize, stream: Stream) -> Result<Address> {
+    ///
+    /// # Safety
+    /// As for [`Self::acquire`].
+    unsafe fn make_usable(
+        &mut self,
+        weight: usize,
+        selection: Option<Selection>,
+        stream: Stream,
+    ) -> Result<Address> {
         let (kept_at, device) = (self.addresses[weight], &self.set.image.device);
         let Some(slot) = self.ring.slot_of(weight) else { return Ok(kept_at) };
+        let to = slot.span.start;
         if let Some(loaded) = &slot.loaded {
-            loaded.hold(device, stream)?;
-        } else {
-            Ticket::behind(std::mem::take(&mut slot.idle)).hold(device, stream)?;
-            // SAFETY: as in `load`.
-            unsafe {
-                self.set.unpack_on(stream, self.weights[weight].span(), kept_at, slot.span.start)
-            }?;
-            slot.loaded = Some(Ticket::within(stream));
+            return loaded.hold(device, stream).map(|()| to);
         }
-        Ok(slot.span.start)
+        let idle = slot.idle.clone();
+        (slot.loaded, slot.is_partial) = (Some(Ticket::within(stream)), selection.is_some());
+        // SAFETY: as the caller promises, and as in `begin_load`.
+        unsafe {
+            if let Some(selection) = selection {
+                self.load_rows(weight, selection, (to, idle), stream)?;
+            } else {
+                Ticket::behind(idle).hold(device, stream)?;
+                self.set.unpack_on(stream, self.weights[weight].span(), kept_at, to)?;
+            }
+        }
+        // The stream has waited for the slot's earlier uses.
+        self.ring.slot_of(weight).into_iter().for_each(|slot| slot.idle.clear());
+        Ok(to)
     }
 
     /// Returns false if the ring has no room for a weight.
-    fn load_missing(
+    fn reserve_missing(
         &mut self,
         wanted: &[usize],
         outer: &[usize],
         traffic: &mut Traffic,
-    ) -> Result<bool> {
+    ) -> bool {
         for &weight in wanted {
             if self.is_missing(weight) {
                 let stays = |other| wanted.contains(&other) || outer.contains(&other);
-                let Some(span) = self.ring.find(self.len_of(weight), stays) else {
-                    return Ok(false);
-                };
-                self.load(weight, span, traffic)?;
+                let Some(span) = self.ring.find(self.len_of(weight), stays) else { return false };
+                self.ring.reserve(weight, span);
+                traffic.loads += 1;
                 traffic.misses += 1;
             }
         }
-        Ok(true)
+        true
     }
 
-    fn load(&mut self, weight: usize, span: Span, traffic: &mut Traffic) -> Result<()> {
+    /// Starts to load all of `weight` if its slot is only reserved, unless its op's stream is to unpack it.
+    fn begin_load(&mut self, weight: usize, traffic: &mut Traffic) -> Result<()> {
         let is_packed = self.split.tiers[weight] == Tier::Packed;
         let is_eager = !matches!(self.epoch, Epoch::Capture(_));
-        if is_packed && is_eager && self.loader.is_queued() {
-            self.ring.insert(weight, span, None);
-        } else {
-            let path = if is_packed { Path::Unpack(self.addresses[weight]) } else { Path::Stream };
-            let (load, after) = (
-                Load { home: self.weights[weight].span(), path, to: span.start },
-                self.ring.idle_after(span),
-            );
-            // SAFETY: the span is the ring's, and the events follow all other work on it. A pause and
-            // the end of a pipeline both wait for the device and invalidate the set before they unmap it.
-            let started = unsafe { self.loader.start(load, after) };
-            self.ring.insert(
-                weight,
-                span,
-                Some(started.inspect_err(|_| self.epoch = Epoch::Unknown)?),
-            );
+        let is_left_to_op = is_packed && is_eager && self.loader.is_queued();
+        let slot = self.ring.slot_of(weight).filter(|slot| slot.loaded.is_none() && !is_left_to_op);
+        let Some((to, after)) = slot.map(|slot| (slot.span.start, slot.idle.clone())) else {
+            return Ok(());
+        };
+        let path = if is_packed { Path::Unpack(self.addresses[weight]) } else { Path::Stream };
+        let through_cache = self.loads_through_cache(weight, to, &after)?;
+        let copied = match &through_cache {
+            Some(loads) => self.set.copied_by(loads),
+            None if is_packed => Bytes::ZERO,
+            None => self.weights[weight].stored,
+        };
+        let reads_cache = through_cache.is_some();
+        let loads = through_cache
+            .unwrap_or_else(|| vec![Load { home: self.weights[weight].span(), path, to }]);
+        // SAFETY: the span is the ring's, and the events follow all other work on it. A pause and
+        // the end of a pipeline both wait for the device and invalidate the set before they unmap it.
+        let started = unsafe { self.loader.start(loads, after) };
+        let ticket = started.inspect_err(|_| self.epoch = Epoch::Unknown)?;
+        if reads_cache {
+            keep_last(&mut self.cache_uses.entry(weight).or_default().reads, ticket.events.clone());
         }
-        traffic.loads += 1;
-        traffic.copied += if is_packed { Bytes::ZERO } else { self.weights[weight].stored };
+        if let Some(slot) = self.ring.slot_of(weight) {
+            (slot.idle, slot.loaded) = (ticket.events.clone(), Some(ticket));
+        }
+        traffic.copied += copied;
         Ok(())
     }
 

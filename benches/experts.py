@@ -1,0 +1,146 @@
+"""A mixture of experts in a third of its size: decode steps, and a long prompt.
+
+It needs a GPU with 40 GB. The routers have random weights, and so no locality. With `--routes`, a
+model of Granite's sizes follows the choices that `routes.py` has recorded from the real Granite.
+"""
+
+import argparse
+import copy
+import sys
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig, StaticCache
+
+import tms
+from sampling import SAMPLES, timed
+
+SPARSE = {
+    "num_hidden_layers": 12,
+    "hidden_size": 2048,
+    "num_experts": 128,
+    "moe_intermediate_size": 768,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
+GRANITE = {
+    "num_hidden_layers": 24,
+    "hidden_size": 1024,
+    "num_experts": 32,
+    "moe_intermediate_size": 512,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "vocab_size": 49155,
+    "tie_word_embeddings": True,
+}
+STEPS, WARM_UP, PROMPT = 96, 16, 4096
+
+
+def copy_chosen_experts(layers: list[Any]) -> None:
+    """The baseline: the layers share one buffer, and each copies its chosen experts there."""
+    buffers = [weight.data for weight in layers[0].parameters()]
+    pinned = {}
+
+    def load(layer: Any, arguments: tuple[torch.Tensor, ...]) -> None:
+        for expert in set(arguments[1].flatten().tolist()):
+            for buffer, source in zip(buffers, pinned[layer], strict=True):
+                buffer[expert].copy_(source[expert], non_blocking=True)
+
+    for layer in layers:
+        pinned[layer] = [
+            torch.empty_like(weight, device="cpu", pin_memory=True).copy_(weight)
+            for weight in layer.parameters()
+        ]
+        for weight, buffer in zip(layer.parameters(), buffers, strict=True):
+            weight.data = buffer
+        layer.register_forward_pre_hook(load)
+
+
+class Job:
+    """The same tokens for each way of running the model, which must give the same logits."""
+
+    def __init__(self, config: Any, routes: torch.Tensor | None) -> None:
+        self.tokens = torch.randint(config.vocab_size, (1, PROMPT), device="cuda")
+        self.routes = routes
+        self.choices = None if routes is None else routes[0].clone()
+        self.expected: dict[str, torch.Tensor] = {}
+
+    def follow_routes(self, layers: list[Any]) -> None:
+        def choose(layer: Any, arguments: tuple[torch.Tensor, ...]) -> Any:
+            assert self.choices is not None
+            return arguments[0], self.choices[layers.index(layer)][None], arguments[2]
+
+        for layer in layers if self.routes is not None else ():
+            layer.register_forward_pre_hook(choose, prepend=True)
+
+    def prefill(self, model: Any, tool: str) -> None:
+        model.set_experts_implementation("grouped_mm")
+        for turn in range(7):
+            with timed(f"prefill: {tool}" if turn >= 2 else "warm-up"):
+                logits = model(self.tokens, logits_to_keep=1, use_cache=False).logits
+        self._check("prefill", logits)
+
+    def decode(self, model: Any, tool: str, *, in_graph: bool) -> None:
+        model.set_experts_implementation("batched_mm")
+        steps = STEPS if self.routes is None else len(self.routes)
+        cache, token = StaticCache(model.config, max_cache_len=steps), self.tokens[:, :1].clone()
+        graph, name = torch.cuda.CUDAGraph(), "graph" if in_graph else "decode"
+        for step in range(steps):
+            token.copy_(self.tokens[:, step : step + 1])
+            if self.choices is not None and self.routes is not None:
+                self.choices.copy_(self.routes[step])
+            if in_graph and step == WARM_UP // 2:
+                with torch.cuda.graph(graph):
+                    logits = model(token, past_key_values=cache).logits
+            with timed(f"{name}: {tool}" if step >= WARM_UP else "warm-up"):
+                if in_graph and step >= WARM_UP // 2:
+                    graph.replay()
+                else:
+                    logits = model(token, past_key_values=cache).logits
+        self._check(name, logits)
+
+    def run(self, model: Any, tool: str) -> None:
+        if self.routes is None:
+            self.prefill(model, tool)
+        self.decode(model, tool, in_graph=False)
+        if tool != "baseline":
+            self.decode(model, tool, in_graph=True)
+
+    def _check(self, name: str, logits: torch.Tensor) -> None:
+        if not torch.equal(logits, self.expected.setdefault(name, logits.clone())):
+            sys.exit(f"the logits of the {name} differ")
+
+
+def experts_of(model: Any) -> list[Any]:
+    return [layer.mlp.experts for layer in model.model.layers]
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--routes", type=Path)
+    path = parser.parse_args().routes
+    config = Qwen3MoeConfig(num_experts_per_tok=8, **GRANITE if path else SPARSE)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    job, other = Job(config, torch.load(path).cuda() if path else None), copy.deepcopy(model)
+    for each in model, other:
+        job.follow_routes(experts_of(each))
+    job.run(model, "resident")
+    copy_chosen_experts(experts_of(other)[config.num_hidden_layers // 4 :])
+    job.run(other, "baseline")
+    handle = tms.offload(model, sum(weight.nbytes for weight in model.parameters()) // 3)
+    job.run(model, "tms")
+
+    print(torch.cuda.get_device_name(), handle.stats())
+    del SAMPLES["warm-up"]
+    for name, samples in sorted(SAMPLES.items()):
+        print(f"{name}: {median(samples):.1f} ms, {1000 / median(samples):.1f} a second")
+
+
+if __name__ == "__main__":
+    main()
