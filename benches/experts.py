@@ -1,6 +1,6 @@
 """A mixture of experts in a third of its size: decode steps, and a long prompt.
 
-It needs a GPU with 40 GB. The routers have random weights, and so no locality. With `--routes`, a
+It needs a GPU with 40 GB. The routers have random weights. With `--routes`, a
 model of Granite's sizes follows the choices that `routes.py` has recorded from the real Granite.
 """
 
@@ -136,7 +136,9 @@ def main() -> None:
     handle = tms.offload(model, sum(weight.nbytes for weight in model.parameters()) // 3)
     job.run(model, "tms")
 
-    print(torch.cuda.get_device_name(), handle.stats())
+    stats = handle.stats()
+    hits = stats["row_hits"] / (stats["row_hits"] + stats["row_misses"])
+    print(f"{torch.cuda.get_device_name()}: {hits:.0%} hits in {stats['cache_bytes'] / 1e9:.2f} GB")
     del SAMPLES["warm-up"]
     for name, samples in sorted(SAMPLES.items()):
         print(f"{name}: {median(samples):.1f} ms, {1000 / median(samples):.1f} a second")

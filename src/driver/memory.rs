@@ -190,6 +190,7 @@ impl Pinned {
         Ok(Self { pages: Pages::new(len)?, by: None })
     }
 
+    /// It overwrites some of the contents.
     pub fn pin(&mut self, backend: &Arc<dyn Backend>) -> Result<()> {
         self.pages.touch();
         // SAFETY: `drop` unpins the pages before they are unmapped.

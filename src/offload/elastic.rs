@@ -132,8 +132,7 @@ impl Offload {
         state.elastic = Some(elastic);
         let least = self.demand(state, state.least_ring).least_budget();
         // A residency has admitted the tag at its present size.
-        let is_managed =
-            self.route.tag.manager.lock().as_ref().is_some_and(|by| by.strong_count() > 0);
+        let is_managed = self.route.tag.current_manager().is_some();
         let budget = if is_managed { budget.min(state.budget) } else { budget }.max(least);
         // Making the working set anew costs as much as filling it, so small changes are not followed.
         let is_worth_it = if budget > own {

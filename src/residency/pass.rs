@@ -1,12 +1,13 @@
 //! The lease that a forward pass takes by itself.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Lease, Owner, Readiness, Shared};
 use crate::base::error::Result;
 use crate::runtime::core::Core;
-use crate::runtime::tag::{Leased, Tag};
+use crate::runtime::tag::{Leased, Manager, Tag};
 
 /// Keeps tags from being paused. A tag that a residency manages first gets its room from that residency.
 pub struct PassLease {
@@ -43,10 +44,14 @@ impl PassLease {
     }
 }
 
+impl Manager for Shared {
+    fn manages(&self, tag: &str) -> bool {
+        let table = self.table.lock();
+        !table.is_closed && table.tags.get(tag).is_some()
+    }
+}
+
 pub(super) fn manager_of(tag: &Tag) -> Option<Arc<Shared>> {
-    let manager = tag.manager.lock().clone()?.upgrade()?.downcast::<Shared>().ok()?;
-    let table = manager.table.lock();
-    let is_managed = !table.is_closed && table.tags.get(&tag.name).is_some();
-    drop(table);
-    is_managed.then_some(manager)
+    let manager: Arc<dyn Any + Send + Sync> = tag.current_manager()?;
+    manager.downcast().ok()
 }

@@ -18,6 +18,11 @@ use crate::driver::Device;
 use crate::heap::{Account, Heap, Heaps, Kind};
 use crate::transfer;
 
+/// A client that decides when tags are resident.
+pub(crate) trait Manager: Any + Send + Sync {
+    fn manages(&self, tag: &str) -> bool;
+}
+
 pub(crate) struct Tag {
     pub name: Arc<str>,
     pub account: Arc<Account>,
@@ -29,7 +34,7 @@ pub(crate) struct Tag {
     /// The last policy with a backup that a region of this tag has had, or else the one that discards.
     pub policy: Mutex<Option<Policy>>,
     /// The residency that was last told of this tag.
-    pub manager: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
+    pub manager: Mutex<Option<Weak<dyn Manager>>>,
     /// Why the last resume failed, if it did.
     pub failed_resume: Mutex<Option<Arc<Error>>>,
     is_paused: AtomicBool,
@@ -213,6 +218,11 @@ impl Tag {
     pub fn begin_eviction(self: &Arc<Self>) -> Option<Eviction> {
         self.regions.lock().evictions += 1;
         Some(Eviction(self.clone())).filter(|_| !self.has_regions())
+    }
+
+    pub fn current_manager(&self) -> Option<Arc<dyn Manager>> {
+        let last = self.manager.lock().clone()?;
+        last.upgrade().filter(|manager| manager.manages(&self.name))
     }
 
     pub fn is_removed(&self) -> bool {

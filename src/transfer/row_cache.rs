@@ -82,7 +82,12 @@ impl RowCache {
             size_of::<LineRecord>() * lines.len() * records_per_line,
             size_of::<Step>() * lines.len(),
         ];
-        let mut memory = Pinned::not_yet(Bytes(lens.iter().sum()))?;
+        let len = Bytes(lens.iter().sum());
+        let memory = if for_kernels {
+            Pinned::new(len, &image.device.backend)
+        } else {
+            Pinned::not_yet(len)
+        }?;
         let mut next = memory.pages.span().start;
         let [mut copies, counters, slots, records, steps] = lens.map(|len| {
             let part = Span::new(next, Bytes(len));
@@ -115,9 +120,6 @@ impl RowCache {
                 *entry = line_record(record, home, stored, start);
             }
             earlier += footprint(line);
-        }
-        if for_kernels {
-            memory.pin(&image.device.backend)?;
         }
         let stored = lines.iter().map(|line| footprint(line)).collect();
         let (memory, device) = (Some(memory), image.device.clone());

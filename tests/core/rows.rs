@@ -15,6 +15,7 @@ on_both_backends!(
     a_whole_read_takes_the_cached_rows_from_the_cache,
     a_table_that_is_only_looked_up_leaves_its_room_to_the_others,
     a_failure_of_any_call_leaves_the_cache_right,
+    every_row_of_a_long_stack_is_right,
 );
 
 const ROW: usize = 256 << 10;
@@ -30,16 +31,24 @@ struct Model<'a> {
 }
 
 impl<'a> Model<'a> {
-    fn new(rig: &'a Rig, stacks: usize, plain: &[usize], budget: usize, backup: BackupKind) -> Self {
+    fn new(
+        rig: &'a Rig,
+        stacks: &[usize],
+        plain: &[usize],
+        budget: usize,
+        backup: BackupKind,
+    ) -> Self {
         let kinds = [Contents::Noise, Contents::Constant, Contents::Noise, Contents::Bf16];
         let mut rows = (0..).map(|seed| kinds[seed % 4].generate(ROW, seed as u64));
-        let counts = [&vec![ROWS; stacks], plain].concat();
-        let weights: Vec<_> =
-            counts.iter().map(|&count| rows.by_ref().take(count).collect::<Vec<_>>().concat()).collect();
+        let counts = [stacks, plain].concat();
+        let weights: Vec<_> = counts
+            .iter()
+            .map(|&count| rows.by_ref().take(count).collect::<Vec<_>>().concat())
+            .collect();
         let source = |(index, items): (usize, &Vec<u8>)| Source {
             span: Span::new(Address::of(items.as_ptr()), Bytes(items.len())),
             device: DeviceId::Cpu,
-            row: Bytes(if index < stacks { ROW } else { 0 }),
+            row: Bytes(if index < stacks.len() { ROW } else { 0 }),
         };
         let sources: Vec<_> = weights.iter().enumerate().map(source).collect();
         let budget = Some(Bytes::mib(budget));
@@ -51,16 +60,27 @@ impl<'a> Model<'a> {
     }
 
     /// Queues an op that copies `rows` of `len` bytes each, and names them as `picks` says.
-    fn read(&mut self, weight: usize, len: usize, rows: &[usize], picks: Option<Picks>, stream: Stream) -> tms::Result<()> {
+    fn read(
+        &mut self,
+        weight: usize,
+        len: usize,
+        rows: &[usize],
+        picks: Option<Picks>,
+        stream: Stream,
+    ) -> tms::Result<()> {
         let all = self.weights[weight].len() / len;
-        let from_end = |&row: &usize| i32::try_from(row).unwrap() - i32::try_from(row % 2 * all).unwrap();
+        let from_end =
+            |&row: &usize| i32::try_from(row).unwrap() - i32::try_from(row % 2 * all).unwrap();
         let end_of = |row| u32::try_from(rows.iter().filter(|&&own| own <= row).count()).unwrap();
         let indices: Vec<u8> = match picks {
             Some(Picks::Int32) => rows.iter().map(from_end).flat_map(i32::to_ne_bytes).collect(),
             Some(Picks::Offsets) => (0..all).map(end_of).flat_map(u32::to_ne_bytes).collect(),
             _ => rows.iter().flat_map(|row| row.to_ne_bytes()).collect(),
         };
-        let indices = Block { start: self.rig.allocate("ops", DISCARD, Bytes(indices.len()))?, expected: indices };
+        let indices = Block {
+            start: self.rig.allocate("ops", DISCARD, Bytes(indices.len()))?,
+            expected: indices,
+        };
         let copy = self.rig.allocate("ops", DISCARD, Bytes(rows.len() * len))?;
         self.rig.write_on(stream, &indices);
         let is_slice = picks == Some(Picks::First);
@@ -74,12 +94,18 @@ impl<'a> Model<'a> {
             picks,
         });
         // SAFETY: the indices are never freed.
-        let start = unsafe { self.offload.acquire_rows(&[weight], selection.map(|own| (weight, own)), stream) }?[0];
+        let start = unsafe {
+            self.offload.acquire_rows(&[weight], selection.map(|own| (weight, own)), stream)
+        }?[0];
         for (index, &row) in rows.iter().enumerate() {
-            let (from, to) = (Span::new(start + Bytes(row * len), Bytes(len)), copy + Bytes(index * len));
+            let (from, to) =
+                (Span::new(start + Bytes(row * len), Bytes(len)), copy + Bytes(index * len));
             // SAFETY: the row has been acquired, and the copy is the test's own.
             unsafe { self.rig.probe.inner.submit(stream, Work::Copy(from, to)) }.unwrap();
-            self.copies.push(Block { start: to, expected: self.weights[weight][row * len..][..len].into() });
+            self.copies.push(Block {
+                start: to,
+                expected: self.weights[weight][row * len..][..len].into(),
+            });
         }
         self.offload.release(1, stream)
     }
@@ -110,12 +136,13 @@ fn any_mix_of_selections_and_whole_reads_gets_the_right_bytes(rig: &Rig) {
     let mut rng = Rng::with_seed(26);
     for backup in backups(rig) {
         let rig = rig.fresh();
-        let mut model = Model::new(&rig, 4, &[1, 12], 12, backup);
+        let mut model = Model::new(&rig, &[ROWS; 4], &[1, 12], 12, backup);
         let streams = [rig.new_stream(), rig.new_stream()];
         for budget in [12, 16, 20] {
             model.offload.resize(Some(Bytes::mib(budget))).unwrap();
             for turn in 0..40 {
-                let (weight, stream) = (rng.choice([0, 0, 0, 1, 2, 3, 5]).unwrap(), streams[rng.usize(..2)]);
+                let (weight, stream) =
+                    (rng.choice([0, 0, 0, 1, 2, 3, 5]).unwrap(), streams[rng.usize(..2)]);
                 let kinds = [Picks::First, Picks::Int32, Picks::Int64, Picks::Offsets];
                 let picks = rng.choice(kinds).filter(|_| turn % 8 != 7);
                 let len = if weight == 5 { 3 << 10 } else { ROW };
@@ -138,7 +165,7 @@ fn the_cache_keeps_the_rows_that_were_used_last(rig: &Rig) {
     for backup in backups(rig) {
         let rig = rig.fresh();
         let budget = if rig.device == DeviceId::Cpu { 14 } else { 16 };
-        let mut model = Model::new(&rig, 6, &[], budget, backup);
+        let mut model = Model::new(&rig, &[ROWS; 6], &[], budget, backup);
         assert_eq!(model.stat("cache_bytes"), 6 * 4 * ROW);
         // The oldest come first. Rows are picked one at a time, so that no two are of one age.
         let (mut recent, mut hits) = (vec![0, 1, 2, 3], 0);
@@ -162,7 +189,7 @@ fn the_cache_keeps_the_rows_that_were_used_last(rig: &Rig) {
 
 fn a_whole_read_takes_the_cached_rows_from_the_cache(rig: &Rig) {
     let budget = if rig.device == DeviceId::Cpu { 14 } else { 16 };
-    let mut model = Model::new(rig, 6, &[], budget, BackupKind::Auto);
+    let mut model = Model::new(rig, &[ROWS; 6], &[], budget, BackupKind::Auto);
     let mut copied_by_long_prompt = |weight, cached: &[usize]| {
         model.pick(weight, cached);
         let before = model.stat("bytes_copied");
@@ -179,7 +206,7 @@ fn a_whole_read_takes_the_cached_rows_from_the_cache(rig: &Rig) {
 }
 
 fn a_table_that_is_only_looked_up_leaves_its_room_to_the_others(rig: &Rig) {
-    let mut model = Model::new(rig, 0, &[48, 8, 8, 8, 8], 22, BackupKind::Auto);
+    let mut model = Model::new(rig, &[], &[48, 8, 8, 8, 8], 22, BackupKind::Auto);
     let mut step = |token| {
         let before = model.stat("bytes_copied");
         model.read(0, 1024, &[token], Some(Picks::Int64), Stream::default()).unwrap();
@@ -194,7 +221,7 @@ fn a_failure_of_any_call_leaves_the_cache_right(rig: &Rig) {
     let mut rng = Rng::with_seed(26);
     for backup in backups(rig) {
         let rig = rig.fresh();
-        let mut model = Model::new(&rig, 6, &[], 16, backup);
+        let mut model = Model::new(&rig, &[ROWS; 6], &[], 16, backup);
         for nth in 0..24 {
             let rows = [rng.usize(..ROWS), rng.usize(..ROWS)];
             let first = rig.probe.state().calls + nth;
@@ -205,4 +232,11 @@ fn a_failure_of_any_call_leaves_the_cache_right(rig: &Rig) {
         }
         assert!(model.stat("row_hits") > 0);
     }
+}
+
+/// Its table takes several pages of pinned memory.
+fn every_row_of_a_long_stack_is_right(rig: &Rig) {
+    let mut model = Model::new(rig, &[100, 100], &[], 30, BackupKind::Auto);
+    (0..100).step_by(10).for_each(|first| model.pick(1, &(first..first + 10).collect::<Vec<_>>()));
+    assert_eq!(model.stat("row_hits") + model.stat("row_misses"), 100);
 }

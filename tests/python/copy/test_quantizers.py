@@ -113,13 +113,10 @@ def test_a_model_that_has_run_is_saved_right_or_refused(tmp_path):
 
 def test_a_quantized_model_is_offloaded_with_its_scales(config, compute, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 4}
-    decoder(**sizes).bfloat16().save_pretrained(tmp_path)
-    model, twin = (
-        AutoModelForCausalLM.from_pretrained(
-            tmp_path, quantization_config=config(), device_map=place
-        )
-        for place in ("cpu", compute)
-    )
+    decoder(**sizes).bfloat16().save_pretrained(tmp_path / "a")
+    # A GPU would choose other codes than the CPU does.
+    (model := quantized(tmp_path / "a", config(), "cpu")).save_pretrained(tmp_path / "b")
+    twin = AutoModelForCausalLM.from_pretrained(tmp_path / "b", device_map=compute)
     handle = tms.offload(model, "16MiB", device=compute)
     assert not tms.coverage(model).untagged
     for _ in range(2):

@@ -324,3 +324,24 @@ def test_a_buffer_that_a_pass_sets_is_an_activation():
     tms.offload(model := decoder(), BUDGET, device="cpu")
     model.register_buffer("mask", torch.ones(2 * BUDGET, dtype=torch.bool))
     assert tms.tag_of(model.mask) is None
+
+
+@pytest.mark.parametrize("way", ["set_", "_parameters"])
+def test_a_replacement_that_torch_has_no_hook_for_is_reported(way, device):
+    tms.offload(
+        model := torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4))),
+        20 * MIB,
+        device=device,
+    )
+    model[1].weight = torch.nn.Parameter(torch.ones(512, 512).to(device))
+    new = torch.ones(512, 512).to(device)
+
+    def replace():
+        if way == "set_":
+            model[1].weight.requires_grad_(False).set_(new)
+        else:
+            model[1]._parameters["weight"] = torch.nn.Parameter(new)
+
+    with pytest.warns(UserWarning, match='"weight" of a Linear was replaced .* outside the budget'):
+        replace()
+    assert torch.equal(model[1].weight.cpu(), torch.ones(512, 512))

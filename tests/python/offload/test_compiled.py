@@ -108,3 +108,29 @@ def test_inductor_s_cuda_graphs_are_not_used_for_offloaded_weights():
     for _ in range(4):
         x = torch.randn(128, 512, device="cuda")
         torch.testing.assert_close(model(x), twin(x), atol=1e-3, rtol=1e-3)
+
+
+def test_a_compiled_backward_pass_keeps_no_cast_of_a_weight(compute):
+    model = nn.Sequential(*(Block() for _ in range(8))).requires_grad_(False)
+    twin = copy.deepcopy(model).to(compute)
+    x = torch.randn(128, 512, device=compute, requires_grad=True)
+
+    def step(blocks):
+        torch.compiler.reset()
+        for block in blocks:
+            block.compile(fullgraph=True)
+        saved = []
+        with (
+            torch.autocast(compute, torch.bfloat16),
+            torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+        ):
+            loss = blocks(x).sum()
+        casts = [t for t in saved if t.dtype == torch.bfloat16 and t.numel() == 512 * 1024]
+        return len(casts), torch.autograd.grad(loss, x)[0]
+
+    casts, expected = step(twin)
+    assert casts == 16
+    tms.offload(model, BUDGET, device=compute)
+    casts, gradient = step(model)
+    assert casts == 0
+    assert torch.equal(gradient, expected)

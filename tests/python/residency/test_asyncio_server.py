@@ -16,7 +16,7 @@ PROMPTS = "Once upon a time", "The capital of France"
 
 async def load():
     server, rng = (
-        runpy.run_path(ROOT / "examples/asyncio_server.py")["Server"](BUDGET),
+        runpy.run_path(f"{ROOT}/examples/asyncio_server.py")["Server"](BUDGET),
         random.Random(1),
     )
 

@@ -16,9 +16,10 @@ from .._access.methods import storage_of
 from .._base.library import ops, unseen
 
 
-def all_tensors() -> list[torch.Tensor]:
-    """The tensors with storages that Python knows of. Finding them takes about 0.1 seconds."""
-    tensors = (value for value in gc.get_objects() if issubclass(type(value), torch.Tensor))
+def all_tensors(*, young: bool = False) -> list[torch.Tensor]:
+    """The tensors with storages that Python knows of. Finding all takes about 0.1 seconds."""
+    values = gc.get_objects(0) + gc.get_objects(1) if young else gc.get_objects()
+    tensors = (value for value in values if issubclass(type(value), torch.Tensor))
     return [tensor for tensor in tensors if storage_of(tensor) is not None]
 
 
@@ -37,6 +38,10 @@ def _by_storage(tensors: list[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
     for tensor in {id(tensor): tensor for tensor in tensors}.values():
         groups[tensor.untyped_storage()._cdata].append(tensor)
     return groups
+
+
+def _has_unknown_users(tensors: list[torch.Tensor]) -> bool:
+    return any(_users(storage) > len(group) for storage, group in _by_storage(tensors).items())
 
 
 def _exported(storage: int, tensors: list[torch.Tensor], held: set[int]) -> list[torch.Tensor]:
@@ -92,15 +97,20 @@ _exports: set[Export] = set()
 def find(tensors: list[torch.Tensor], held: set[int]) -> list[Export]:
     """The exports among `tensors`. `held` has the ids of those with one known holder in C++."""
     with torch._C.DisableTorchFunction():
-        groups = _by_storage([tensor for tensor in tensors if torch._C._has_storage(tensor)])
+        own = [tensor for tensor in tensors if torch._C._has_storage(tensor)]
+        groups = _by_storage(own)
         given = {id(tensor) for tensor in tensors}
         others: list[torch.Tensor] = []
-        if any(_users(storage) > len(group) for storage, group in groups.items()):
-            others = [
-                tensor for tensor in all_tensors() if tensor.untyped_storage()._cdata in groups
-            ]
+        # The other tensors over a new storage are usually new too.
+        for young in True, False:
+            if _has_unknown_users([*own, *others]):
+                others = [
+                    tensor
+                    for tensor in all_tensors(young=young)
+                    if tensor.untyped_storage()._cdata in groups
+                ]
         suspects = _under_numpy(others, given)
-        for storage, group in (groups | _by_storage(others)).items():
+        for storage, group in _by_storage([*own, *others]).items():
             suspects += _exported(storage, group, held)
         return [
             Export(

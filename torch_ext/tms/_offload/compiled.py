@@ -28,6 +28,8 @@ _STAGING = 4 << 20
 _traced = weakref.WeakKeyDictionary[object, defaultdict[Members, dict[int, int]]]()
 """The sizes of each graph's weights, by its fake mode, their offload and their storages."""
 
+_fake_weights = weakref.WeakSet[torch.UntypedStorage]()
+
 
 def _room_of_a_graph(owner: Members, *, may_break: bool) -> int:
     """A graph takes half of the ring if it can, so that the next one is loaded while it runs."""
@@ -70,7 +72,28 @@ def _make_fake(
         for weight in filter(is_offloaded, plain_tensors(t)):
             if owner := owner_of(weight):
                 _count(fake_mode, weight, owner)
-    return original(converter, fake_mode, t, *args, **kwargs)
+    fake = original(converter, fake_mode, t, *args, **kwargs)
+    if makes_kernels and isinstance(t, torch.Tensor) and is_offloaded(t):
+        _fake_weights.add(fake.untyped_storage())
+    return fake
+
+
+def _partition(original: Callable[..., Any], joint: Any, *args: Any, **kwargs: Any) -> Any:
+    """Has the backward pass cast each weight again. Saved casts would be as large as the model."""
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    def is_weight(value: object) -> bool:
+        return isinstance(value, torch.Tensor) and value.untyped_storage() in _fake_weights
+
+    inputs = joint.graph.find_nodes(op="placeholder")
+    derived = {node for node in inputs if is_weight(node.meta.get("val"))}
+    for node in joint.graph.nodes:
+        is_cast = node.target is torch.ops.prims.convert_element_type.default
+        if (is_cast or getattr(node.target, "is_view", False)) and node.args[0] in derived:
+            derived.add(node)
+            # The partitioner saves what a later checkpointed region reads, and none is later.
+            node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=sys.maxsize)
+    return original(joint, *args, **kwargs)
 
 
 def _tensors(values: Sequence[object]) -> list[torch.Tensor]:
@@ -103,10 +126,15 @@ def _run_cuda_graph(
 
 @Patch
 def _inductor(undo: ExitStack) -> None:
-    from torch._inductor import cudagraph_trees, output_code
+    from torch._inductor import compile_fx, cudagraph_trees, output_code
 
     wrap(undo, output_code.CompiledFxGraph, "__call__", _run_graph)
     wrap(undo, cudagraph_trees.CUDAGraphTreeManager, "_run", _run_cuda_graph)
+    wrap(undo, compile_fx, "min_cut_rematerialization_partition", _partition)
+    # Torch's caches must not give a graph that was partitioned for resident weights.
+    config = torch.compiler.config
+    undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
+    config.cache_key_tag += "tms.offload"
 
 
 def support_compiling(undo: ExitStack) -> None:

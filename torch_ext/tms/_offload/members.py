@@ -74,7 +74,9 @@ class Members:
         self.handle, self.device, self._patches = handle, device, patches
         self.tag = str(ops.offload_tag(handle))
         self._weights: dict[int, Any] = {}
-        self._has_reported_a_move = False
+        self._places: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
+        """Each weight's module and name, by the id of its storage."""
+        self._has_reported_a_move = self._has_reported_a_swap = False
         for patch in patches:
             patch.use(self)
 
@@ -82,6 +84,10 @@ class Members:
         """Takes note of modules and pipelines, and of tensors that are in the offload."""
         for holder in holders:
             _owners.setdefault(holder, self)
+            if isinstance(holder, torch.nn.Module):
+                for name, weight in holder._parameters.items():
+                    if weight is not None and is_offloaded(weight):
+                        self._places[id(weight.untyped_storage())] = weakref.ref(holder), name
         for tensor in tensors:
             storage = tensor.untyped_storage()
             if _owners.setdefault(storage, self) is self and is_offloaded(tensor):
@@ -123,8 +129,12 @@ class Members:
             warn(f'the offload in tag "{self.tag}" has ended, because all its weights are trained')
 
     def note_replacement(self, old: torch.Tensor | None, new: torch.Tensor) -> None:
-        has_moved = old is not None and new.device != self.device and is_offloaded(old)
-        if has_moved and not self._has_reported_a_move:
+        if old is None or not is_offloaded(old):
+            return
+        place = self._places.pop(id(old.untyped_storage()), None)
+        if place and (storage := storage_of(new)) is not None:
+            self._places[id(storage)] = place
+        if new.device != self.device and not self._has_reported_a_move:
             self._has_reported_a_move = True
             warn(
                 f'weights that move off {self.device} leave the offload in tag "{self.tag}", and '
@@ -145,8 +155,26 @@ class Members:
 
     def _forget(self, key: int) -> None:
         self._weights.pop(key, None)
+        if place := self._places.pop(key, None):
+            self._report_swap(*place)
         if not self._weights:
             self.end()
+
+    def _report_swap(self, holder: weakref.ref[torch.nn.Module], name: str) -> None:
+        """Torch has no hook for some replacements, which show only when the old weight dies."""
+        new = None if (module := holder()) is None else module._parameters.get(name)
+        strangers = [
+            tensor
+            for tensor in self._on_device([new] if new is not None else [])
+            if owner_of(tensor) is None
+        ]
+        if strangers and not self._has_reported_a_swap:
+            self._has_reported_a_swap = True
+            warn(
+                f'the "{name}" of a {type(module).__name__} was replaced through `set_` or '
+                f'`_parameters`, and is outside the budget of the offload in tag "{self.tag}", '
+                "as are any others that are replaced so. Assign it to the module's attribute"
+            )
 
     def _on_device(self, tensors: Tensors) -> list[torch.Tensor]:
         """Lazy, fake and sparse tensors have no memory that could join."""
