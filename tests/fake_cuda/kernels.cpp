@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <csetjmp>
+#include <cstdint>
 #include <string_view>
 #include <utility>
 
@@ -28,6 +29,16 @@ using std::min;
 void atomicAdd(unsigned* at, unsigned value) { *at += value; }
 void atomicMin(unsigned* at, unsigned value) { *at = min(*at, value); }
 void yield();
+void wait_for_block();
+unsigned ballot(unsigned mask, bool vote);
+
+unsigned funnel_left(uint64_t low, uint64_t high, unsigned count) {
+  return (high << 32 | low) << count % 32 >> 32;
+}
+
+unsigned funnel_right(uint64_t low, uint64_t high, unsigned count) {
+  return (high << 32 | low) >> count % 32;
+}
 
 }  // namespace
 
@@ -36,9 +47,13 @@ void yield();
 #define __global__
 #define __shared__ static
 #define __launch_bounds__(threads)
-#define __syncthreads yield
+#define __syncthreads wait_for_block
 #define __syncwarp yield
 #define __clz __builtin_clz
+#define __popc __builtin_popcount
+#define __ballot_sync ballot
+#define __funnelshift_l funnel_left
+#define __funnelshift_r funnel_right
 #include "../../src/codec/kernels.cu"
 // NOLINTEND(bugprone-reserved-identifier, bugprone-suspicious-include)
 
@@ -49,6 +64,8 @@ struct Fiber {
   std::jmp_buf resumption;
   bool is_started;
   bool is_done;
+  bool is_at_barrier;
+  unsigned ballots;
   std::array<char, 32 << 10> stack;
 };
 
@@ -64,6 +81,21 @@ const fake::Work* body;
 }
 
 void yield() { jump(fibers[threadIdx.x].resumption, scheduler); }
+
+void wait_for_block() {
+  fibers[threadIdx.x].is_at_barrier = true;
+  yield();
+}
+
+/// A lane can vote again before the later lanes have read the result, so two results take turns.
+unsigned ballot(unsigned mask, bool vote) {
+  static std::array<std::array<unsigned, 2>, kThreads / kWarp> results;
+  unsigned& result = results[threadIdx.x / kWarp][fibers[threadIdx.x].ballots++ % 2];
+  const unsigned lane = threadIdx.x % kWarp;
+  result = (result & ~(1U << lane)) | static_cast<unsigned>(vote) << lane;
+  yield();
+  return result & mask;
+}
 
 void run_threads() {
   for (;;) {
@@ -91,9 +123,13 @@ void run_block(unsigned threads) {
       Fiber& fiber = fibers[threadIdx.x];
       if (!std::exchange(fiber.is_started, true)) {
         start(fiber);
-      } else if (!fiber.is_done) {
+      } else if (!fiber.is_done && !fiber.is_at_barrier) {
         jump(scheduler, fiber.resumption);
       }
+    }
+    const auto is_still = [](const Fiber& fiber) { return fiber.is_done || fiber.is_at_barrier; };
+    if (std::all_of(fibers.begin(), end, is_still)) {
+      std::for_each(fibers.begin(), end, [](Fiber& fiber) { fiber.is_at_barrier = false; });
     }
   }
 }
