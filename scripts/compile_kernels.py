@@ -13,6 +13,7 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parent.parent / "src/codec/kernels.cu"
 TARGET = SOURCE.with_suffix(".ptx")
 OPTIONS = [b"--gpu-architecture=compute_70", b"--std=c++17", b"-default-device"]
+OPTIONS.append(b"--include-path=" + bytes(SOURCE.parent))
 
 
 def compile_to_ptx(source: bytes) -> bytes:

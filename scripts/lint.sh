@@ -10,7 +10,7 @@ ruff format --check
 ruff check
 mypy
 python scripts/compile_kernels.py --check
-git ls-files -z '*.c' '*.cpp' '*.h' '*.cu' | xargs -0 clang-format --dry-run --Werror
+git ls-files -z '*.c' '*.cpp' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
 
 install_tms
 mkdir -p build/reference
