@@ -1,4 +1,4 @@
-//! The packed format, version 1, which `docs/reference/formats.md` specifies.
+//! The packed format, which `docs/reference/formats.md` specifies.
 //!
 //! A packed file is a safetensors file whose three tensors hold another safetensors file: that file's
 //! header as it is, its data in packed blocks, and a table of the blocks.
@@ -23,7 +23,9 @@ pub(super) const CONTAINER_HEADER: usize = 504;
 /// The last block is padded with zeros to a multiple of this.
 const UNIT: usize = 128;
 
-const VERSION: (&str, &str) = ("tms.packed", "1");
+const VERSION: &str = "tms.packed";
+/// Version 2 adds [`Code::HUFFMAN`].
+const VERSIONS: [&str; 2] = ["1", "2"];
 const CHECKSUM: &str = "tms.header_xxh3";
 const PARTS: [&str; 3] = ["header", "blocks", "table"];
 
@@ -47,7 +49,7 @@ pub(super) fn pack(block: &[u8]) -> (Row, Vec<u32>) {
     let mut plain = vec![0; len.0 / 4];
     bytemuck::cast_slice_mut(&mut plain)[..block.len()].copy_from_slice(block);
     let code = Code::choose(&plain);
-    let (code, stored) = match code.packed_len(len, code.escapes(&plain)) {
+    let (code, stored) = match code.packed_len(len, code.variable_len(&plain)) {
         Some(packed_len) if packed_len < len => {
             let mut packed = vec![0; packed_len.0 / 4];
             codec::pack(code, &plain, &mut packed);
@@ -72,7 +74,9 @@ pub(super) fn container_header(json: &[u8], rows: &[Row]) -> Result<Vec<u8>> {
         })
     };
     let tensors: Vec<_> = PARTS.into_iter().zip(lens).scan(0, tensor).collect();
-    let notes = [VERSION, (CHECKSUM, &format!("{:016x}", xxh3_64(json)))]
+    // A file has the lowest version that it can, so that older releases read it too.
+    let version = VERSIONS[usize::from(rows.iter().any(|row| row.code == Code::HUFFMAN))];
+    let notes = [(VERSION, version), (CHECKSUM, &format!("{:016x}", xxh3_64(json)))]
         .map(|note| (note.0.into(), note.1.into()));
     let mut header = Header::write(&tensors, notes.into())?;
     header.resize(CONTAINER_HEADER, b' ');
@@ -81,7 +85,7 @@ pub(super) fn container_header(json: &[u8], rows: &[Row]) -> Result<Vec<u8>> {
 
 /// Either note is enough, so that damage to the other does not make the container pass for weights.
 pub(super) fn is_container(header: &Header) -> bool {
-    header.notes.contains_key(VERSION.0) || header.notes.contains_key(CHECKSUM)
+    header.notes.contains_key(VERSION) || header.notes.contains_key(CHECKSUM)
 }
 
 pub(super) struct Table {
@@ -98,8 +102,8 @@ impl Table {
         let bad = |problem: &str| Error::bad_checkpoint(file.path(), problem);
         let damaged =
             || bad("is damaged: its header or its table does not match its checksum or its size");
-        if let version = container.notes.get(VERSION.0).ok_or_else(damaged)?
-            && version != VERSION.1
+        if let version = container.notes.get(VERSION).ok_or_else(damaged)?
+            && !VERSIONS.contains(&version.as_str())
         {
             return Err(bad(&format!(
                 "is packed in version {version:?} of the format; upgrade tms"

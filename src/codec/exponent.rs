@@ -11,18 +11,16 @@
 //! 2. for each strand, the index of its first escape;
 //! 3. the escapes, a byte each, strand by strand.
 
-use bytemuck::{Pod, Zeroable};
 use multiversion::multiversion;
 
-use super::Pattern;
+use super::{Code, Pattern, STRANDS};
 use crate::base::units::Bytes;
 
 const UNIT: usize = 32;
-const STRANDS: usize = 512;
 const ESCAPE: u32 = 7;
 
 #[derive(Clone, Copy)]
-struct Format {
+pub(super) struct Format {
     width: u32,
     exponent: u32,
 }
@@ -35,6 +33,16 @@ const FORMATS: [Format; 3] = [
 ];
 
 impl Format {
+    pub fn of(code: Code) -> Option<Self> {
+        FORMATS.get(code.format.checked_sub(1)? as usize).copied()
+    }
+
+    /// The bytes that a packed chunk of `len` bytes has besides its escapes.
+    pub fn fixed_len(self, len: Bytes) -> usize {
+        let units = len.0 / 4 / self.unit_words();
+        4 * (units * self.field() as usize + units.min(STRANDS))
+    }
+
     fn mantissa(self) -> u32 {
         self.width - 1 - self.exponent
     }
@@ -62,69 +70,41 @@ fn low(value: u32, bits: u32) -> u32 {
     value & (u32::MAX >> (32 - bits))
 }
 
-/// A guess at a chunk's element type, and the window for its exponents.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Code {
-    /// 1 for bfloat16, 2 for float16, 3 for float32.
-    pub format: u32,
-    /// The lowest exponent in the window.
-    pub base: u32,
+fn offset(code: Code, exponent: u32) -> u32 {
+    exponent.wrapping_sub(code.base).min(ESCAPE)
 }
 
-impl Code {
-    /// The chunk is not packed.
-    pub const NONE: Self = Self { format: 0, base: 0 };
-
-    fn format(self) -> Option<Format> {
-        FORMATS.get(self.format.checked_sub(1)? as usize).copied()
-    }
-
-    fn offset(self, exponent: u32) -> u32 {
-        exponent.wrapping_sub(self.base).min(ESCAPE)
-    }
-
-    /// The code that packs an evenly spread sample of `chunk` into the fewest bits.
-    pub(crate) fn choose(chunk: &[u32]) -> Self {
-        let vectors: &[Pattern] = bytemuck::cast_slice(chunk);
-        let count = vectors.len().min(STRANDS);
-        let sample: Vec<_> = (0..count).flat_map(|n| vectors[n * vectors.len() / count]).collect();
-        let mut best = (32 * sample.len() as u32, Self::NONE);
-        for (number, format) in (1..).zip(FORMATS) {
-            let mut histogram = [0; 256];
-            format.elements(&sample).for_each(|e| histogram[format.exponent_of(e) as usize] += 1);
-            let elements: u32 = histogram.iter().sum();
-            for (base, window) in (0..).zip(histogram.windows(ESCAPE as usize)) {
-                let escapes = elements - window.iter().sum::<u32>();
-                let bits = elements * format.field() + 8 * escapes;
-                if bits < best.0 {
-                    best = (bits, Self { format: number, base });
-                }
+/// The fewest bits that an evenly spread sample of `chunk` takes, and the code that gives them.
+pub(super) fn choose(chunk: &[u32]) -> (u32, Code) {
+    let vectors: &[Pattern] = bytemuck::cast_slice(chunk);
+    let count = vectors.len().min(STRANDS);
+    let sample: Vec<_> = (0..count).flat_map(|n| vectors[n * vectors.len() / count]).collect();
+    let mut best = (32 * sample.len() as u32, Code::NONE);
+    for (number, format) in (1..).zip(FORMATS) {
+        let mut histogram = [0; 256];
+        format.elements(&sample).for_each(|e| histogram[format.exponent_of(e) as usize] += 1);
+        let elements: u32 = histogram.iter().sum();
+        for (base, window) in (0..).zip(histogram.windows(ESCAPE as usize)) {
+            let escapes = elements - window.iter().sum::<u32>();
+            let bits = elements * format.field() + 8 * escapes;
+            if bits < best.0 {
+                best = (bits, Code { format: number, base });
             }
         }
-        best.1
     }
-
-    /// How many of `chunk`'s exponents fall outside the window.
-    pub fn escapes(self, chunk: &[u32]) -> u32 {
-        self.format().map_or(0, |format| {
-            let offsets = format.elements(chunk).map(|e| self.offset(format.exponent_of(e)));
-            offsets.filter(|&offset| offset == ESCAPE).count() as u32
-        })
-    }
-
-    /// The size of a packed chunk of `len` bytes, or `None` for [`Code::NONE`].
-    pub fn packed_len(self, len: Bytes, escapes: u32) -> Option<Bytes> {
-        let format = self.format()?;
-        let units = len.0 / 4 / format.unit_words();
-        let words = units * format.field() as usize + units.min(STRANDS);
-        Some(Bytes(4 * words + escapes as usize).round_up(Bytes(128)))
-    }
+    best
 }
 
-/// Packs `chunk` into `packed`, which is [`Code::packed_len`] long.
-pub fn pack(code: Code, chunk: &[u32], packed: &mut [u32]) {
-    let Some(format) = code.format() else { return };
+/// How many of `chunk`'s exponents fall outside the window.
+pub(super) fn escapes(code: Code, chunk: &[u32]) -> u32 {
+    Format::of(code).map_or(0, |format| {
+        let offsets = format.elements(chunk).map(|e| offset(code, format.exponent_of(e)));
+        offsets.filter(|&offset| offset == ESCAPE).count() as u32
+    })
+}
+
+pub(super) fn pack(code: Code, chunk: &[u32], packed: &mut [u32]) {
+    let Some(format) = Format::of(code) else { return };
     let units = chunk.len() / format.unit_words();
     let (fields, rest) = packed.split_at_mut(units * format.field() as usize);
     let (starts, escapes) = rest.split_at_mut(units.min(STRANDS));
@@ -133,7 +113,7 @@ pub fn pack(code: Code, chunk: &[u32], packed: &mut [u32]) {
         let (mut pending, mut bits, mut next) = (0_u64, 0, unit);
         for element in format.elements(words) {
             let exponent = format.exponent_of(element);
-            let offset = code.offset(exponent);
+            let offset = offset(code, exponent);
             if offset == ESCAPE {
                 strands[unit % STRANDS].push(exponent as u8);
             }
@@ -156,8 +136,7 @@ pub fn pack(code: Code, chunk: &[u32], packed: &mut [u32]) {
     slots.iter_mut().zip(strands.iter().flatten()).for_each(|(slot, escape)| *slot = *escape);
 }
 
-/// The inverse of [`pack`].
-pub fn unpack(code: Code, packed: &[u32], chunk: &mut [u32]) {
+pub(super) fn unpack(code: Code, packed: &[u32], chunk: &mut [u32]) {
     match code.format {
         1 => unpack_as::<0>(code.base, packed, chunk),
         2 => unpack_as::<1>(code.base, packed, chunk),

@@ -4,12 +4,14 @@
 //! reference that the kernels are tested against. The `repr(C)` types are shared by both.
 #![deny(unsafe_code)]
 
+mod code;
 mod exponent;
 mod fingerprint;
+mod huffman;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use self::exponent::{Code, pack, unpack};
+pub use self::code::{Code, pack, unpack};
 pub use self::fingerprint::{Digest, digest, key};
 use crate::base::units::Bytes;
 
@@ -18,6 +20,9 @@ pub const CHUNK: Bytes = Bytes::mib(2);
 
 /// The most [`Task`]s that one kernel launch takes.
 pub const MAX_TASKS: usize = 64;
+
+/// A chunk is dealt out to this many strands, and one GPU thread packs or unpacks each.
+const STRANDS: usize = 512;
 
 /// Sixteen bytes that a chunk repeats.
 pub type Pattern = [u32; 4];
@@ -74,8 +79,8 @@ pub struct ChunkSummary {
     pub varies: u32,
     /// The code that suits a sample of the chunk best.
     pub code: Code,
-    /// The number of exponents that fall outside `code`'s window.
-    pub escapes: u32,
+    /// The chunk's [`Code::variable_len`].
+    pub variable_len: u32,
 }
 
 impl ChunkSummary {
@@ -92,7 +97,7 @@ impl ChunkSummary {
         }
         if asked.pack != 0 {
             summary.code = Code::choose(chunk);
-            summary.escapes = summary.code.escapes(chunk);
+            summary.variable_len = summary.code.variable_len(chunk);
         }
         summary
     }
@@ -102,7 +107,7 @@ impl ChunkSummary {
         if self.varies == 0 {
             return Encoding::Repeat(self.pattern);
         }
-        match self.code.packed_len(len, self.escapes) {
+        match self.code.packed_len(len, self.variable_len) {
             Some(packed) if packed < len - len / 32 => {
                 Encoding::Packed { code: self.code, len: packed }
             }

@@ -62,8 +62,9 @@ fn percent_held(rig: &Rig, contents: Contents) -> usize {
 }
 
 fn weights_are_packed_and_noise_is_not(rig: &Rig) {
-    let kinds = [Contents::Bf16, Contents::Fp16, Contents::Fp32, Contents::Noise];
-    assert_eq!(kinds.map(|contents| percent_held(&rig.fresh(), contents)), [69, 88, 84, 100]);
+    use Contents::{Bf16, Fp8, Fp16, Fp32, Int8, Noise};
+    let held = [Bf16, Fp16, Fp32, Fp8, Int8, Noise].map(|kind| percent_held(&rig.fresh(), kind));
+    assert_eq!(held, [69, 88, 84, 81, 88, 100]);
 }
 
 fn packing_can_be_off_or_impossible(rig: &Rig) {

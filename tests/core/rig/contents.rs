@@ -9,10 +9,13 @@ pub enum Contents {
     Fp16,
     Fp32,
     Constant,
+    Fp8,
+    Int8,
 }
 
 impl Contents {
-    pub const ALL: [Self; 5] = [Self::Noise, Self::Bf16, Self::Fp16, Self::Fp32, Self::Constant];
+    pub const ALL: [Self; 7] =
+        [Self::Noise, Self::Bf16, Self::Fp16, Self::Fp32, Self::Constant, Self::Fp8, Self::Int8];
 
     pub fn generate(self, len: usize, seed: u64) -> Vec<u8> {
         let mut rng = Rng::with_seed(seed);
@@ -23,6 +26,8 @@ impl Contents {
             Self::Fp32 => fill(&mut bytes, || weight(&mut rng).to_le_bytes()),
             Self::Bf16 => fill(&mut bytes, || ((weight(&mut rng) >> 16) as u16).to_le_bytes()),
             Self::Fp16 => fill(&mut bytes, || half(weight(&mut rng)).to_le_bytes()),
+            Self::Fp8 => fill(&mut bytes, || [e4m3(weight(&mut rng))]),
+            Self::Int8 => fill(&mut bytes, || [int8(weight(&mut rng))]),
         }
         bytes.truncate(len);
         bytes
@@ -37,6 +42,15 @@ fn fill<const N: usize>(bytes: &mut [u8], mut next: impl FnMut() -> [u8; N]) {
 fn weight(rng: &mut Rng) -> u32 {
     let uniforms = bytemuck::cast::<u64, [i16; 4]>(rng.u64(..));
     (uniforms.into_iter().map(f32::from).sum::<f32>() * 5.3e-7).to_bits()
+}
+
+fn e4m3(bits: u32) -> u8 {
+    let exponent = (bits >> 23 & 0xFF).saturating_sub(108);
+    (bits >> 31 << 7 | exponent << 3 | bits >> 20 & 7) as u8
+}
+
+fn int8(bits: u32) -> u8 {
+    ((f32::from_bits(bits) * 1500.0).round() as i8).cast_unsigned()
 }
 
 fn half(bits: u32) -> u16 {
