@@ -12,6 +12,7 @@ import first_token
 import handover
 import offloading
 import shapes
+from quantizers import QUANTIZERS
 from sampling import SAMPLES, drop_page_cache, publish, rss, timed
 from tools import TOOLS, Backup, Tool
 
@@ -57,15 +58,32 @@ def switch(
             cycle(tool, "pause, 1% changed", "resume, 1% changed")
 
 
-def random_bytes(name: str) -> None:
-    """With a raw copy of as many bytes, since the link's speed differs between processes."""
-    switch(name, "dense", "host", retain=True, noise=True)
-    host = torch.empty(shapes.nbytes("dense") // 32, dtype=torch.uint8, pin_memory=True)
+def copy_raw(nbytes: int) -> None:
+    """A case has a raw copy of its own, since the link's speed differs between processes."""
+    host = torch.empty(nbytes // 32, dtype=torch.uint8, pin_memory=True)
     card = torch.empty_like(host, device="cuda")
     for step, target, source in [("raw pause", host, card), ("raw resume", card, host)] * 5:
         with timed(step):
             for _ in range(32):
                 target.copy_(source, non_blocking=True)
+
+
+def random_bytes(name: str) -> None:
+    switch(name, "dense", "host", retain=True, noise=True)
+    copy_raw(shapes.nbytes("dense"))
+
+
+def quantized(kind: str) -> None:
+    """The dense model in 8 bits, with a retained backup."""
+    tool = TOOLS["tms"]()
+    tensors = tool.load("a", "dense", "host", retain=True, dtype=torch.uint8)
+    for prefix in ["first ", "", "", ""]:
+        for tensor in tensors:
+            weight = torch.randn(tensor.shape, device="cuda").view(-1, tensor.shape[-1])
+            tensor.view_as(weight).copy_(QUANTIZERS[kind](weight).view(torch.uint8))
+        cycle(tool, f"{prefix}pause", f"{prefix}resume")
+        cycle(tool, "pause, unchanged", "resume, unchanged")
+    copy_raw(shapes.nbytes("dense") // 2)
 
 
 def swap(name: str) -> None:
@@ -164,6 +182,7 @@ CASES: dict[str, tuple[Callable[[str], None], list[str]]] = {
     "host": (partial(switch, model="dense", backup="host"), ["tms", "stand-in", "peer", "raw"]),
     "retained": (partial(switch, model="dense", backup="host", retain=True), [*RIVALS, "stand-in"]),
     "noise": (random_bytes, ["tms"]),
+    "8-bit": (quantized, ["e4m3", "int8"]),
     "discard": (partial(switch, model="dense", backup=None), RIVALS),
     "moe": (partial(switch, model="moe", backup=None), RIVALS),
     "disk": (partial(switch, model="small", backup="disk"), ["tms", "peer"]),

@@ -74,6 +74,7 @@ HANDOVER_ROWS = [
 
 NAMES = {"tms": "tms", "baseline": "baseline", "peer": "torch_memory_saver"}
 FIRST_TOKEN = ["First token, milliseconds", "Resident", "tms: resume, then run", "tms: `overlap`"]
+QUANTIZED_STEPS = ["pause", "raw pause", "resume", "raw resume", "pause, unchanged"]
 SPEEDUPS = [f"Speed-up over {NAMES[tool]}" for tool in ("baseline", "peer")]
 
 
@@ -193,6 +194,12 @@ def ratio_rows(results: Results) -> Iterator[list[str]]:
         yield from row(f"{label} for 100,000 tensors / 10,000", many, few, "about 10")
 
 
+def quantized_rows(results: Results) -> Iterator[list[str]]:
+    for kind, samples in results.get("8-bit", {}).items():
+        times = [show(median(samples[step])) for step in QUANTIZED_STEPS]
+        yield [kind, *times, f"{2 * samples['bytes of RAM'][0] / shapes.nbytes('dense'):.3f}"]
+
+
 def pin_rows(results: Results) -> Iterator[list[str]]:
     for way, samples in results.get("pin", {}).items():
         times = [show(median(samples[step])) for step in ("pin", "copy")]
@@ -208,6 +215,7 @@ def tables(results: Results) -> Iterator[str]:
         (offload_report.HEADING, lambda results: offload_report.rows(results.get("offload", {}))),
         (["Ratio", "Measured", "Target"], ratio_rows),
         (["Through the stand-in", "Milliseconds", "Speed-up", "Target"], stand_in_rows),
+        (["8 GB in 8 bits, milliseconds", *QUANTIZED_STEPS, "RAM / weights"], quantized_rows),
         (["3 GiB", "Pin, ms", "Copy to the GPU, ms", "Extra RSS, MiB"], pin_rows),
     ]:
         if lines := list(rows(results)):
