@@ -4,13 +4,15 @@
 //! reference that the kernels are tested against. The `repr(C)` types are shared by both.
 #![deny(unsafe_code)]
 
+mod code;
 mod exponent;
 mod fingerprint;
+mod huffman;
 pub(crate) mod rows;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use self::exponent::{Code, pack, unpack};
+pub use self::code::{Code, pack, unpack};
 pub use self::fingerprint::{Digest, digest, key};
 pub use self::rows::{Picks, RowLoad, Selection};
 use crate::base::units::Bytes;
@@ -20,6 +22,9 @@ pub const CHUNK: Bytes = Bytes::mib(2);
 
 /// The most [`Task`]s that one kernel launch takes.
 pub const MAX_TASKS: usize = 64;
+
+/// A chunk is dealt out to this many strands, and one GPU thread packs or unpacks each.
+const STRANDS: usize = 512;
 
 /// Sixteen bytes that a chunk repeats.
 pub type Pattern = [u32; 4];
@@ -76,8 +81,8 @@ pub struct ChunkSummary {
     pub varies: u32,
     /// The code that suits a sample of the chunk best.
     pub code: Code,
-    /// The number of exponents that fall outside `code`'s window.
-    pub escapes: u32,
+    /// The chunk's [`Code::variable_len`].
+    pub variable_len: u32,
 }
 
 impl ChunkSummary {
@@ -94,7 +99,7 @@ impl ChunkSummary {
         }
         if asked.pack != 0 {
             summary.code = Code::choose(chunk);
-            summary.escapes = summary.code.escapes(chunk);
+            summary.variable_len = summary.code.variable_len(chunk);
         }
         summary
     }
@@ -104,7 +109,7 @@ impl ChunkSummary {
         if self.varies == 0 {
             return Encoding::Repeat(self.pattern);
         }
-        match self.code.packed_len(len, self.escapes) {
+        match self.code.packed_len(len, self.variable_len) {
             Some(packed) if packed < len - len / 32 => {
                 Encoding::Packed { code: self.code, len: packed }
             }
