@@ -55,7 +55,7 @@ pub use crate::base::units::{Address, Bytes, Span};
 pub use crate::base::watch::Completion;
 pub use crate::driver::{Class, Gauge, Ledger, Meter};
 pub use crate::heap::{Amount, Contents, Segment};
-pub use crate::ipc::{Export, Import, Ipc};
+pub use crate::ipc::{Export, Import, Ipc, RemoteBlocks};
 pub use crate::loading::{Destination, overwrite};
 pub use crate::offload::{Offload, OffloadStats, OffloadTerms, Source};
 pub use crate::process::unordered;

@@ -161,16 +161,16 @@ pub(crate) struct Scratch {
 impl Scratch {
     /// `None` if the device has no room for it.
     pub fn new(device: &Arc<Device>, len: Bytes) -> Result<Option<Self>> {
-        let create = || -> Result<Self> {
-            let memory = Memory::uncounted(device, len.round_up(PAGE), Place::Device)?;
-            let addresses = Reservation::new(device, memory.len)?;
-            let mapping = Mapping::new(&memory, addresses.span().head(memory.len))?;
-            Ok(Self { mapping, _memory: memory, _addresses: addresses })
-        };
-        match create() {
+        match Memory::uncounted(device, len.round_up(PAGE), Place::Device).and_then(Self::of) {
             Err(error) if error.exhausted_device().is_some() => Ok(None),
             scratch => scratch.map(Some),
         }
+    }
+
+    pub fn of(memory: Memory) -> Result<Self> {
+        let addresses = Reservation::new(&memory.device, memory.len)?;
+        let mapping = Mapping::new(&memory, addresses.span().head(memory.len))?;
+        Ok(Self { mapping, _memory: memory, _addresses: addresses })
     }
 }
 

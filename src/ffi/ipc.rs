@@ -1,5 +1,7 @@
 //! The bridge's calls for memory that crosses between processes.
 
+use std::sync::Arc;
+
 use super::boundary::{enter, enter_quietly};
 use super::bridge;
 use crate::base::error::Result;
@@ -26,6 +28,25 @@ pub(super) fn import_block(device: i16, ticket: &[u8]) -> Result<Box<Import>> {
 
 pub(super) fn is_imported(address: usize) -> bool {
     process::ipc().is_imported(Address(address))
+}
+
+pub(super) fn open_remote_blocks(tickets: &[&str], devices: &[i16]) -> Result<Box<RemoteBlocks>> {
+    let devices = devices.iter().copied().map(DeviceId::from_index);
+    let tickets: Vec<_> = tickets.iter().map(|ticket| ticket.as_bytes()).zip(devices).collect();
+    enter(|_| process::ipc().open(&tickets))
+        .map(|blocks| Box::new(RemoteBlocks(Owned::new(blocks))))
+}
+
+pub(super) struct RemoteBlocks(Owned<Arc<ipc::RemoteBlocks>>);
+
+impl RemoteBlocks {
+    pub(super) fn starts(&self) -> Result<Vec<usize>> {
+        enter(|_| Ok(self.0.get()?.starts().map(|start| start.0).collect()))
+    }
+
+    pub(super) fn verify(&self) -> Result<()> {
+        enter(|_| self.0.get()?.verify())
+    }
 }
 
 pub(super) struct Import {

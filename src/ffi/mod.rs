@@ -371,12 +371,17 @@ mod bridge {
 
     extern "Rust" {
         type Import;
+        type RemoteBlocks;
 
         fn export_block(address: usize) -> Result<Export>;
         fn is_ticket(handle: &[u8]) -> bool;
         fn import_block(device: i16, ticket: &[u8]) -> Result<Box<Import>>;
         fn start(self: &Import) -> usize;
         fn is_imported(address: usize) -> bool;
+        /// `read` takes the blocks' starts as sources. Each ticket has its owner's device.
+        fn open_remote_blocks(tickets: &[&str], devices: &[i16]) -> Result<Box<RemoteBlocks>>;
+        fn starts(self: &RemoteBlocks) -> Result<Vec<usize>>;
+        fn verify(self: &RemoteBlocks) -> Result<()>;
     }
 
     extern "Rust" {

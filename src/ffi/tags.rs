@@ -43,9 +43,9 @@ pub(super) fn contents(start: usize, len: usize) -> bridge::Contents {
 /// # Safety
 /// As for [`crate::Core::read`].
 pub(super) unsafe fn read(copies: &[bridge::Copy], device: i16, stream: usize) -> Result<()> {
-    let copies: Vec<_> = copies.iter().map(Into::into).collect();
+    let copies = copies.iter().map(Into::into).collect();
     // SAFETY: as the caller promises.
-    enter(|core| unsafe { core.read(&copies, DeviceId::from_index(device), Stream(stream)) })
+    enter(|_| unsafe { process::ipc().read(copies, DeviceId::from_index(device), Stream(stream)) })
 }
 
 pub(super) fn finish_reads(device: i16) -> Result<()> {

@@ -245,6 +245,7 @@ impl Drop for Checkout {
         let mut state = loop {
             self.forget_freed();
             let mut state = self.heap.lock();
+            state.defers_frees = false;
             self.dead = state.recycle_freed();
             let unused = self.backup.take_if(|backup| state.is_empty() || backup.is_empty());
             if unused.is_none() && self.dead.is_empty() {

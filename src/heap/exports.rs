@@ -1,12 +1,12 @@
-//! Blocks that other processes may map. An extent that one of them maps stays where it is.
+//! Blocks that other processes may map or copy. An extent that one of them maps stays where it is.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::{Contents, Heap, HeapState};
+use super::{Checkout, Contents, Heap, HeapState};
 use crate::base::error::{Error, Result};
-use crate::base::units::{Address, Span};
-use crate::pages::Hold;
+use crate::base::units::{Address, PAGE, Span};
+use crate::pages::{Hold, PageState};
 use crate::transfer::Options;
 
 /// Shows that its bearer was given the block, and not an earlier one at the same address.
@@ -45,6 +45,32 @@ impl Heap {
             checkout.load_pages(block, options)?;
         }
         self.lock().hand_out(address)
+    }
+}
+
+impl Checkout {
+    /// Fails unless the exported `blocks` have their contents. Their memory then stays as it is until
+    /// the check-in, even if they are freed.
+    pub fn keep_exported(&self, mut blocks: impl Iterator<Item = (Span, Secret)>) -> Result<()> {
+        let mut state = self.heap.lock();
+        state.defers_frees = true;
+        blocks.try_for_each(|(block, secret)| {
+            let found = state.exported(block.start, secret, block.start)?;
+            if found == block { Ok(()) } else { Err(gone()) }
+        })
+    }
+
+    /// The chunks of `blocks` whose contents are at their addresses, where they could be written to.
+    pub fn chunks_in_memory(&self, blocks: impl Iterator<Item = Span>) -> Result<Vec<Span>> {
+        let mut chunks = Vec::new();
+        for block in blocks {
+            let away = self.heap.lock().pages.select(block, PageState::is_in_backup);
+            for run in away.gaps(block) {
+                self.heap.kind.backing().expose(self, run)?;
+                chunks.extend(run.split_aligned(PAGE));
+            }
+        }
+        Ok(chunks)
     }
 }
 

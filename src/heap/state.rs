@@ -36,6 +36,8 @@ pub(crate) struct HeapState {
     /// Freed blocks that touch pages which are not resident. A switch may be copying those pages, so
     /// the addresses stay taken until the next check-in.
     pub(super) freed: Vec<(Stream, Span)>,
+    /// The checkout is reading blocks that may be freed meanwhile, so all blocks go to [`Self::freed`].
+    pub(super) defers_frees: bool,
     pub(super) paused: Paused,
     pub(super) notes: BlockNotes,
     pub(super) order: UseOrder,
@@ -62,6 +64,7 @@ impl HeapState {
             addresses: AddressAllocator::default(),
             stream_uses: StreamUses::default(),
             freed: Vec::new(),
+            defers_frees: false,
             paused: Paused::default(),
             notes: BlockNotes::default(),
             order: UseOrder::default(),
@@ -237,7 +240,7 @@ impl HeapState {
     }
 
     pub(super) fn recycle(&mut self, stream: Stream, block: Span) {
-        if !self.pages.is_resident(block) {
+        if self.defers_frees || !self.pages.is_resident(block) {
             return self.freed.push((stream, block));
         }
         let run = self.addresses.recycle(Some(stream), block);

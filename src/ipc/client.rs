@@ -4,22 +4,15 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::io::retry_on_intr;
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use rustix::net::{self, RecvFlags};
+use rustix::net::RecvFlags;
 
 use super::Spans;
 use super::wire::{self, Name, Reply, Request, Ticket};
 use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Span};
 use crate::driver::{Device, Mapping, Memory, Reservation};
-
-/// An owner answers only between switches of the tag. One that has died may never, because a child
-/// that it forked keeps its socket open.
-const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Another process's block, mapped in this one. End it with [`crate::Core::close_import`].
 pub struct Import {
@@ -63,14 +56,7 @@ pub(super) struct Line {
 
 impl Line {
     pub fn connect(owner: Name) -> Result<Arc<Self>> {
-        let connect = || -> io::Result<_> {
-            let (socket, address) = (wire::socket()?, wire::address(owner)?);
-            set_socket_timeout(&socket, Timeout::Send, Some(PATIENCE))?;
-            set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
-            retry_on_intr(|| net::connect(&socket, &address))?;
-            Ok(socket)
-        };
-        let socket = connect().map_err(Error::OwnerGone)?;
+        let socket = wire::connect(owner).map_err(Error::OwnerGone)?;
         let (imports, asking, is_broken) = Default::default();
         Ok(Arc::new(Self { socket, imports, asking, is_broken }))
     }

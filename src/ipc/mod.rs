@@ -5,6 +5,7 @@
 //! nothing, and neither side needs the right to trace the other.
 
 mod client;
+mod copy;
 mod server;
 mod wire;
 
@@ -15,14 +16,14 @@ use rustc_hash::FxHashMap;
 
 pub use self::client::Import;
 use self::client::Line;
+pub use self::copy::RemoteBlocks;
 use self::server::Server;
 pub(crate) use self::wire::is_ticket;
 use self::wire::{Name, Ticket};
 use crate::base::error::{Error, Result};
 use crate::base::system;
 use crate::base::units::{Address, Bytes, Span};
-use crate::driver::{Device, DeviceId};
-use crate::heap::{Piece, Secret};
+use crate::driver::{Device, DeviceId, Stream};
 use crate::runtime::core::{Core, Sharer};
 
 /// What another process needs to map a block.
@@ -45,28 +46,27 @@ pub struct Ipc {
     spans: Spans,
     /// Closed during a graph capture, and still mapped.
     overdue: Mutex<Vec<Import>>,
+    remote: Mutex<Vec<Weak<RemoteBlocks>>>,
 }
 
 impl Ipc {
     /// A core has at most one.
     pub fn new(core: &Arc<Core>) -> Arc<Self> {
-        let (server, lines, spans, overdue) = Default::default();
-        let ipc = Arc::new(Self { core: core.clone(), server, lines, spans, overdue });
+        let (server, lines, spans, overdue, remote) = Default::default();
+        let ipc = Arc::new(Self { core: core.clone(), server, lines, spans, overdue, remote });
         let _ = core.sharer.set(Arc::<Self>::downgrade(&ipc));
         ipc
     }
 
-    /// Lets processes of this user map the block around `address`, until it is freed.
+    /// Lets processes of this user map or copy the block around `address`, until it is freed.
     pub fn export(&self, address: Address) -> Result<Export> {
         let heap = self.core.heap_at(address);
         let heap = heap.ok_or_else(|| Error::InvalidArgument("the tensor is in no tag".into()))?;
         let export = || {
             let (block, secret) = heap.lock().export(address, random()?)?;
-            let core = Arc::downgrade(&self.core);
-            let supplier = move |start, secret, address| hand_out(&core, (start, secret), address);
             let owner = match &mut *self.server.lock() {
                 Some(server) => server.name,
-                none => none.insert(Server::start(random()?, Arc::new(supplier))?).name,
+                none => none.insert(Server::start(random()?, Arc::downgrade(&self.core))?).name,
             };
             let ticket = Ticket { owner, start: block.start.0, end: block.end.0, secret };
             Ok(Export { ticket: ticket.to_bytes()?, offset: address - block.start })
@@ -90,6 +90,39 @@ impl Ipc {
         lines.insert(ticket.owner, Arc::downgrade(&line));
         drop(lines);
         line.import(device, ticket, &self.spans)
+    }
+
+    /// Begins a copy from the blocks that other processes have exported. Each ticket comes with the
+    /// device that its owner has the block on.
+    pub fn open(&self, tickets: &[(&[u8], DeviceId)]) -> Result<Arc<RemoteBlocks>> {
+        let blocks = RemoteBlocks::open(self.core.device(DeviceId::Cpu)?, tickets).map(Arc::new);
+        let blocks = blocks.map_err(|error| error.during("copy another process's state".into()))?;
+        let mut remote = self.remote.lock();
+        remote.retain(|known| known.strong_count() > 0);
+        remote.push(Arc::downgrade(&blocks));
+        Ok(blocks)
+    }
+
+    /// As [`Core::read`], except that a span may also lie within one of some [`RemoteBlocks`].
+    ///
+    /// # Safety
+    /// As for [`Core::read`].
+    pub unsafe fn read(
+        &self,
+        mut copies: Vec<(Span, Address)>,
+        device: DeviceId,
+        stream: Stream,
+    ) -> Result<()> {
+        let remote: Vec<_> = self.remote.lock().iter().filter_map(Weak::upgrade).collect();
+        for blocks in remote {
+            let own: Vec<_> = copies.extract_if(.., |copy| blocks.contains(copy.0.start)).collect();
+            if !own.is_empty() {
+                // SAFETY: as the caller promises.
+                unsafe { blocks.read(&own, self.core.device(device)?, stream) }?;
+            }
+        }
+        // SAFETY: as the caller promises.
+        unsafe { self.core.read(&copies, device, stream) }
     }
 
     /// Whether `address` is in memory that another process owns.
@@ -123,14 +156,6 @@ impl Sharer for Ipc {
         let mut own = spans.iter().filter(|(id, _)| *id == device.id);
         own.try_for_each(|&(_, span)| device.backend.share(peer, &[span]))
     }
-}
-
-/// The server calls this with a lock held that a trim also takes, so it must not call the host.
-fn hand_out(core: &Weak<Core>, block: (Address, Secret), address: Address) -> Result<Piece> {
-    let freed = || Error::InvalidState("it has been freed".into());
-    let core = core.upgrade().ok_or_else(freed)?;
-    core.require_running()?;
-    core.heap_at(block.0).ok_or_else(freed)?.hand_out(block, address, &core.options()?)
 }
 
 fn random() -> Result<[u64; 2]> {

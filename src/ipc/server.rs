@@ -12,20 +12,14 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, Shutdown, SocketFlags};
 use rustix::process::geteuid;
 
-use super::wire::{self, Name, Reply, Request};
+use super::copy;
+use super::wire::{self, Name, Reply, Request, Ticket};
 use crate::base::error::{Error, Result, contain_panic};
 use crate::base::system::parallel;
 use crate::base::units::Address;
-use crate::heap::{Piece, Secret};
+use crate::heap::Piece;
 use crate::pages::Hold;
-
-/// From a block's start and secret, and an address in it, to the extent there.
-pub(crate) trait Supplier:
-    Fn(Address, Secret, Address) -> Result<Piece> + Send + Sync + 'static
-{
-}
-
-impl<F: Fn(Address, Secret, Address) -> Result<Piece> + Send + Sync + 'static> Supplier for F {}
+use crate::runtime::core::Core;
 
 type Receivers = Mutex<Vec<Weak<Receiver>>>;
 
@@ -36,7 +30,7 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub fn start(name: Name, supplier: Arc<dyn Supplier>) -> Result<Arc<Self>> {
+    pub fn start(name: Name, core: Weak<Core>) -> Result<Arc<Self>> {
         let listen = || -> io::Result<_> {
             let socket = wire::socket()?;
             net::bind(&socket, &wire::address(name)?)?;
@@ -46,7 +40,7 @@ impl Server {
         let listener = listen().map_err(Error::system("listen"))?;
         let receivers = Arc::<Receivers>::default();
         let server = Self { name, listener: listener.clone(), receivers: receivers.clone() };
-        let accept = move || accept_all(&listener, &receivers, &supplier);
+        let accept = move || accept_all(&listener, &receivers, &core);
         parallel::named().spawn(accept).map_err(Error::system("pthread_create"))?;
         Ok(Arc::new(server))
     }
@@ -66,7 +60,7 @@ impl Drop for Server {
     }
 }
 
-fn accept_all(listener: &OwnedFd, receivers: &Receivers, supplier: &Arc<dyn Supplier>) {
+fn accept_all(listener: &OwnedFd, receivers: &Receivers, core: &Weak<Core>) {
     loop {
         let socket = match net::accept_with(listener, SocketFlags::CLOEXEC) {
             Ok(socket) => socket,
@@ -78,8 +72,8 @@ fn accept_all(listener: &OwnedFd, receivers: &Receivers, supplier: &Arc<dyn Supp
         };
         let peer = net::sockopt::socket_peercred(&socket);
         if peer.is_ok_and(|peer| peer.uid == geteuid() || peer.uid.is_root()) {
-            let (supplier, holds) = (supplier.clone(), Mutex::default());
-            let receiver = Arc::new(Receiver { socket, supplier, holds });
+            let (core, holds) = (core.clone(), Mutex::default());
+            let receiver = Arc::new(Receiver { socket, core, holds });
             let mut receivers = receivers.lock();
             receivers.retain(|known| known.strong_count() > 0);
             receivers.push(Arc::downgrade(&receiver));
@@ -91,7 +85,7 @@ fn accept_all(listener: &OwnedFd, receivers: &Receivers, supplier: &Arc<dyn Supp
 
 struct Receiver {
     socket: OwnedFd,
-    supplier: Arc<dyn Supplier>,
+    core: Weak<Core>,
     /// By import.
     holds: Mutex<FxHashMap<u64, Vec<Hold>>>,
 }
@@ -110,9 +104,14 @@ impl Receiver {
             match wire::receive(&self.socket, RecvFlags::DONTWAIT) {
                 Ok((Request::Return { import }, _)) => drop(holds.remove(&import)),
                 Ok((Request::Take { import, ticket, address }, _)) => {
-                    let supply =
-                        || (self.supplier)(Address(ticket.start), ticket.secret, Address(address));
+                    let supply = || self.hand_out(ticket, Address(address));
                     holds.entry(import).or_default().extend(self.reply(contain_panic(supply)));
+                }
+                Ok((Request::Copy, socket)) => {
+                    // A copy waits for switches, and this may be the thread of one.
+                    if let Some((core, socket)) = self.core.upgrade().zip(socket) {
+                        let _ = parallel::named().spawn(move || copy::serve(&core, &socket));
+                    }
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
                 Err(_) => {
@@ -121,6 +120,15 @@ impl Receiver {
                 }
             }
         }
+    }
+
+    /// This runs under a lock that a trim also takes, so it must not call the host.
+    fn hand_out(&self, Ticket { start, secret, .. }: Ticket, address: Address) -> Result<Piece> {
+        let freed = || Error::InvalidState("it has been freed".into());
+        let core = self.core.upgrade().ok_or_else(freed)?;
+        core.require_running()?;
+        let heap = core.heap_at(Address(start)).ok_or_else(freed)?;
+        heap.hand_out((Address(start), secret), address, &core.options()?)
     }
 
     fn reply(&self, piece: Result<Piece>) -> Option<Hold> {

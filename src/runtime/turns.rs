@@ -103,6 +103,11 @@ impl Turn {
         self.turns.moved.wait_while(&mut self.turns.queues.lock(), |queues| !self.has_come(queues));
     }
 
+    /// Whether anything but holds is queued for one of its tags.
+    pub fn is_awaited(&self) -> bool {
+        self.tags.iter().any(|tag| self.turns.has(tag, |intent| !matches!(intent, Intent::Hold(_))))
+    }
+
     fn has_come(&self, queues: &Queues) -> bool {
         self.tags.iter().all(|tag| {
             let queue = &queues.by_tag[tag];

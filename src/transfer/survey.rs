@@ -4,9 +4,9 @@
 //! summaries for one part of a heap never queue behind the copies of an earlier part.
 
 use super::Transfer;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::units::{Bytes, Span};
-use crate::codec::{self, CHUNK, Chunk, ChunkSummary};
+use crate::codec::{self, CHUNK, Chunk, ChunkSummary, Digest};
 use crate::driver::{Event, Lane, OwnedStream, Pinned, Work};
 
 /// The staging that the fingerprint key takes.
@@ -82,6 +82,22 @@ impl Transfer {
         let stream = &self.survey_lane().stream;
         // SAFETY: as the caller promises.
         parts.iter().map(|chunks| unsafe { room.survey(stream, chunks, key, pack) }).collect()
+    }
+
+    /// Takes the fingerprints of `chunks`, and waits for them.
+    ///
+    /// # Safety
+    /// The chunks stay mapped during the call.
+    pub unsafe fn fingerprints(&mut self, chunks: &[Span]) -> Result<Vec<Digest>> {
+        if !self.device.has_kernels() {
+            let problem = format!("{} cannot run the kernel for fingerprints", self.device.id);
+            return Err(Error::InvalidState(problem));
+        }
+        let key = self.key()?.ok_or_else(|| self.device.exhausted(KEY_ROOM))?;
+        // SAFETY: as the caller promises, and the lane is waited for below.
+        let surveys = unsafe { self.survey(&[chunks], Some(key), false) };
+        self.survey_lane().stream.finish()?;
+        Ok(surveys?[0].summaries()?.iter().map(|summary| summary.digest).collect())
     }
 
     pub(super) fn survey_lane(&self) -> &Lane {

@@ -24,6 +24,8 @@ from ._base.library import cmake_prefix_path, library_path
 from ._checkpoint import from_pretrained, load, save
 from ._copy.copy import copy_state
 from ._copy.read_backup import read_backup
+from ._copy.share import share_state
+from ._copy.shared_state import SharedState
 from ._inspection.coverage import Coverage, coverage, tag_of
 from ._inspection.queries import device_stats, is_paused, reset_peak_stats, stats, tags
 from ._inspection.summary import summary
@@ -71,6 +73,7 @@ __all__ = [
     "Pin",
     "Report",
     "Residency",
+    "SharedState",
     "Shortage",
     "Subscription",
     "adopt",
@@ -105,6 +108,7 @@ __all__ = [
     "resume_async",
     "save",
     "set_limit",
+    "share_state",
     "stats",
     "stop_capture",
     "summary",

@@ -63,18 +63,25 @@ pub(crate) fn disk_room(directory: &Path) -> Option<Bytes> {
     Some(Bytes((system.f_bavail as usize).saturating_mul(system.f_bsize.unsigned_abs() as usize)))
 }
 
-/// A read-only mapping of a file, which a forked child does not inherit. The host must not read it,
-/// because that is a fault once the file has been cut short.
+/// A shared mapping of a file, which a forked child does not inherit. The host must not touch it if the
+/// file could be cut short, because that would be a fault.
 pub(crate) struct FilePages(Span);
 
 impl FilePages {
     pub fn new(file: impl AsFd, len: Bytes) -> Result<Self> {
+        Self::map(file, len, ProtFlags::READ)
+    }
+
+    pub fn writable(file: impl AsFd, len: Bytes) -> Result<Self> {
+        Self::map(file, len, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    fn map(file: impl AsFd, len: Bytes, access: ProtFlags) -> Result<Self> {
         let len = len.round_up(page_size());
         // SAFETY: the kernel picks an unused address, and the advice changes no contents.
         unsafe {
-            let start =
-                mm::mmap(ptr::null_mut(), len.0, ProtFlags::READ, MapFlags::SHARED, file, 0)
-                    .map_err(Error::system("mmap"))?;
+            let start = mm::mmap(ptr::null_mut(), len.0, access, MapFlags::SHARED, file, 0)
+                .map_err(Error::system("mmap"))?;
             let _ = mm::madvise(start, len.0, Advice::LinuxDontFork);
             Ok(Self(Span::new(Address::of(start), len)))
         }

@@ -32,9 +32,16 @@ pub(super) struct Closing(Mutex<Vec<Arc<Tag>>>);
 
 /// Keeps tags as they are, paused or resident. Their switches wait until it is dropped.
 pub struct Hold {
-    _turn: Turn,
+    turn: Turn,
     /// Residencies pass over a tag with an open region, rather than wait for its turn.
     _regions: Vec<OpenRegion>,
+}
+
+impl Hold {
+    /// Whether a switch is waiting for it.
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.turn.is_awaited()
+    }
 }
 
 impl Core {
@@ -97,7 +104,7 @@ impl Core {
         let intent = Intent::Hold(thread::current().id());
         let turn = self.turns.join(tags.iter().map(|tag| (tag.name.clone(), intent.clone())));
         turn.wait();
-        Hold { _turn: turn, _regions: regions }
+        Hold { turn, _regions: regions }
     }
 
     /// Makes `tags` the ones that `closing` keeps wholly closed, ahead of a pause.

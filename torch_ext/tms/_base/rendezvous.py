@@ -55,7 +55,7 @@ class Rendezvous:
             own = error
         failure = own and [kind_of(own).__name__, str(own) or repr(own)]
         line = json.dumps([dist.get_rank(), verb, description, failure])
-        reports = [line] if self._is_abandoned else self._exchange(line)
+        reports = [line] if self._is_abandoned else self.gather(line)
         if own and not isinstance(own, Exception):
             raise own
         everyone = sorted(map(json.loads, reports))
@@ -72,7 +72,7 @@ class Rendezvous:
                 raise ValueError(f"{first} {first_description}, and rank {rank} {its_description}")
         return result
 
-    def _exchange(self, line: str) -> list[str]:
+    def gather(self, line: str) -> list[str]:
         """Gathers one line from each rank.
 
         The last rank to arrive publishes the result, and a rank that times out publishes a failure.

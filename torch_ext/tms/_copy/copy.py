@@ -16,6 +16,7 @@ from .._regions.regions import outside
 from .gather import Gather
 from .pairs import Pairs, is_gathered
 from .ranks import Ranks
+from .shared_state import SharedState, opened
 from .state import State, with_common_names
 
 
@@ -38,6 +39,9 @@ def copy_state(source: Tensors, target: Tensors, *, strict: bool = True) -> _Inc
     raise its error. Any other copy is each rank's own. An FSDP2 target is resharded, as by
     `load_state_dict`.
 
+    The source may also be what `share_state` has given in another process. The call then waits for
+    the bytes, and the owner's device needs room for an eighth of them more, up to 512 MiB.
+
     For a target on a GPU, the packed backup crosses the link and is unpacked in the order of the
     current stream. That takes 160 MiB of staging during the call, up to 256 MiB more if dtypes or
     strides differ, and 64 MiB more to gather.
@@ -53,7 +57,16 @@ def copy_state(source: Tensors, target: Tensors, *, strict: bool = True) -> _Inc
     Raises:
         ValueError: Names, shapes or states do not match, a source was discarded or a target is
             paused. It lists them, and nothing is written.
+        RuntimeError: The owner of a shared source has died, or has freed it or changed it during
+            the copy. The target may be partly written.
     """
+    if isinstance(source, SharedState):
+        with opened(source) as state:
+            return _copy_state(state, target, strict)
+    return _copy_state(source, target, strict)
+
+
+def _copy_state(source: Tensors, target: Tensors, strict: bool) -> _IncompatibleKeys:
     try:
         own = State.of(target)
     except Exception as error:
@@ -98,11 +111,11 @@ class _Copy:
         self._targets, missing = _sorted_out(own, given, is_strict)
         self.left_out = _IncompatibleKeys(missing, unexpected)
         self._extra_states = {
-            name: _extra_state_of(holder)
+            name: extra_state_of(holder)
             for name, holder in given.extra_states.items()
             if name in own.extra_states
         }
-        self.pairs = Pairs(sources, self._targets)
+        self.pairs = Pairs(sources, self._targets, given.shards)
         self.gather = Gather(self.pairs.wholes)
 
     def write_own_pieces(self) -> None:
@@ -160,7 +173,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(f'"{name}"' for name in names[:5]) + " and others" * (len(names) > 5)
 
 
-def _extra_state_of(holder: Any) -> Any:
+def extra_state_of(holder: Any) -> Any:
     """A copy, because `set_extra_state` may keep what it is given."""
 
     def copy(leaf: Any) -> Any:

@@ -1,7 +1,7 @@
 """Turning the tensors of both sides into plain ones, which the native library copies by name."""
 
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from .._base.fsdp import is_dtensor
 from .._base.library import ops
 from .._base.tensors import Named, by_name, parts_of
 from .gather import Whole
-from .shards import cuts_of, own_piece
+from .shards import Shard, box_of, cuts_of, own_piece
 
 
 def is_gathered(source: torch.Tensor, target: torch.Tensor) -> bool:
@@ -21,13 +21,25 @@ def is_gathered(source: torch.Tensor, target: torch.Tensor) -> bool:
 class Pairs:
     """Where one side is a DTensor and the other whole, the pair is this rank's piece of each."""
 
-    def __init__(self, sources: dict[str, torch.Tensor], targets: dict[str, torch.Tensor]) -> None:
+    def __init__(
+        self,
+        sources: dict[str, torch.Tensor],
+        targets: dict[str, torch.Tensor],
+        shards: dict[int, list[Shard]],
+    ) -> None:
         self.wholes: dict[str, Whole] = {}
         """The targets that also need the pieces of other ranks."""
         sources, targets = dict(sources), dict(targets)
         for name in sorted(sources.keys() & targets.keys()):
             source, target = sources[name], targets[name]
-            if is_gathered(source, target):
+            if id(source) in shards and (wanted := _shard_of(name, target, source.shape)):
+                del sources[name], targets[name]
+                for shard in shards[id(source)]:
+                    box, piece = shard.within(wanted.box)
+                    if piece.numel():
+                        key = f"{name}[{', '.join(f'{part.start}:{part.stop}' for part in box)}]"
+                        sources[key], targets[key] = piece, wanted.within(box).tensor
+            elif is_gathered(source, target):
                 sources[name], targets[name] = self._pieces(name, source, target, gathers=True)
             elif is_gathered(target, source):
                 targets[name], sources[name] = self._pieces(name, target, source, gathers=False)
@@ -38,7 +50,8 @@ class Pairs:
         self, name: str, dtensor: Any, whole: torch.Tensor, *, gathers: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if dtensor.shape != whole.shape:
-            return _placeholder(dtensor), whole  # It is listed with all else that does not match.
+            # It is listed with all else that does not match.
+            return placeholder(dtensor.shape, dtensor.dtype), whole
         cuts, whole = cuts_of(name, dtensor), whole.detach()
         if cuts and gathers:
             self.wholes[name] = Whole(whole, cuts, dtensor.device_mesh.device_type)
@@ -55,7 +68,7 @@ class Pairs:
         # A rank whose own piece is empty has to be able to write the pieces of the others.
         idle = (name for name in self.wholes if self._targets[name].numel() == 0)
         targets = {name: self.wholes[name].tensor for name in idle}
-        sources = {name: _placeholder(tensor) for name, tensor in targets.items()}
+        sources = {name: placeholder(whole.shape, whole.dtype) for name, whole in targets.items()}
         misfit = {"": torch.empty(0, device="meta")}
         try:
             ops.copy_state(misfit | self._sources | sources, misfit | self._targets | targets)
@@ -65,9 +78,18 @@ class Pairs:
                 raise ValueError("\n".join([heading, *problems[1:]])) from None
 
 
-def _placeholder(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain tensor of the same shape and dtype, which takes next to no memory."""
-    return torch.empty((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+def placeholder(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A plain tensor that takes next to no memory."""
+    return torch.empty((), dtype=dtype, device="cpu").expand(shape)
+
+
+def _shard_of(name: str, target: Any, shape: torch.Size) -> Shard | None:
+    """What this process has of `target`, if shards of a plain tensor of `shape` can fill it."""
+    if target.shape != shape:
+        return None
+    if is_dtensor(target):
+        return Shard(box_of(shape, cuts_of(name, target)), target._local_tensor.detach())
+    return None if parts_of(target) else Shard(box_of(shape, []), target.detach())
 
 
 def _described(tensors: Named) -> Named:

@@ -23,10 +23,15 @@ class Ranks:
     def are_several(self) -> bool:
         return bool(self._rendezvous)
 
-    def agree(self, step: Callable[[], T], describe: Callable[[T], str] = lambda result: "") -> T:
+    def agree(
+        self,
+        step: Callable[[], T],
+        describe: Callable[[T], str] = lambda result: "",
+        verb: str = "copy",
+    ) -> T:
         """As `Rendezvous.agree`. A failure spreads along each dimension of a mesh in turn."""
         for rendezvous in self._rendezvous:
-            step = partial(rendezvous.agree, "copy", step, describe)
+            step = partial(rendezvous.agree, verb, step, describe)
         return step()
 
     def fail(self, error: Exception) -> NoReturn:

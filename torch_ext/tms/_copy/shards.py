@@ -1,13 +1,34 @@
 """Which piece of a whole tensor each rank of a DTensor has."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from .._base.tensors import parts_of
+
+Box = tuple[range, ...]
+"""The indices along each dimension that a piece of a whole tensor has."""
+
+
+class Shard(NamedTuple):
+    box: Box
+    tensor: torch.Tensor
+
+    def within(self, box: Box) -> "Shard":
+        """The part of this shard that lies in `box`, which may be empty."""
+        common = tuple(
+            range(start := max(own.start, other.start), max(start, min(own.stop, other.stop)))
+            for own, other in zip(self.box, box, strict=True)
+        )
+        slices = (
+            slice(part.start - own.start, part.stop - own.start)
+            for part, own in zip(common, self.box, strict=True)
+        )
+        return Shard(common, self.tensor[tuple(slices)])
 
 
 @dataclass(frozen=True)
@@ -51,6 +72,15 @@ def cuts_of(name: str, dtensor: Any) -> list[Cut]:
         else:
             raise refusal(f"has the placement {placement!r}; redistribute it first")
     return cuts
+
+
+def box_of(shape: Sequence[int], cuts: list[Cut]) -> Box:
+    """Where `own_piece` lies in the whole tensor."""
+    box = [range(length) for length in shape]
+    for cut in cuts:
+        length = math.ceil(len(box[cut.dim]) / cut.group.size())
+        box[cut.dim] = box[cut.dim][length * cut.group.rank() :][:length]
+    return tuple(box)
 
 
 def own_piece(whole: torch.Tensor, cuts: list[Cut]) -> torch.Tensor:

@@ -10,6 +10,7 @@ import torch
 from .._access.methods import storage_of
 from .._base.tensors import Named, Search, Tensors, by_name, joined, parts_of
 from .other_state import EXTRA_STATE, held_tensors, other_state_of, overrides
+from .shards import Shard
 
 # What torch.compile, activation checkpointing and FSDP add to the name of a module that they wrap.
 WRAPPING = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -28,9 +29,13 @@ class State:
     """The ids of the buffers that `state_dict` omits."""
     weights_of: dict[int, set[int]] = field(default_factory=dict)
     """For the id of other state, such as a quantizer's scales, those of its module's parameters."""
+    shards: dict[int, list[Shard]] = field(default_factory=dict)
+    """For the id of a placeholder, the shards that other processes have of the tensor."""
 
     @classmethod
     def of(cls, side: Tensors, *, keeps_extra_state_whole: bool = False) -> "State":
+        if isinstance(side, State):
+            return side if keeps_extra_state_whole else side._with_extra_state_opened()
         state = cls()
         if keeps_extra_state_whole and isinstance(side, Mapping):
             state.extra_states = {key: side[key] for key in side if str(key).endswith(EXTRA_STATE)}
@@ -40,6 +45,11 @@ class State:
         )
         state.tensors = by_name(search(side))
         return state
+
+    def _with_extra_state_opened(self) -> "State":
+        extra = State.of(self.extra_states)
+        tensors, values = self.tensors | extra.tensors, self.values | extra.values
+        return replace(self, tensors=tensors, extra_states={}, values=values)
 
     def _sort(self, prefix: str, part: torch.nn.Module) -> Named:
         """Yields the tensors of a module's other state, and notes the rest of that state."""

@@ -1,0 +1,376 @@
+"""Copies from the handles of `share_state`, whose tensors another process has."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import tms
+from machine import MIB, until
+from ranks import on_ranks
+from tensors import equal, fill_the_card, noise, same, tagged, used, weights
+from tms._copy.shared_state import opened
+from wrappers import Opaque, Quantised
+
+
+class Other:
+    """A process that runs a generator function, one step for each call. It starts before CUDA."""
+
+    def __init__(self, script):
+        def run():
+            self._pipe.close()
+            steps = script()
+            while True:
+                theirs.send(steps.send(theirs.recv()))
+
+        self._pipe, theirs = multiprocessing.Pipe()
+        self.process = multiprocessing.get_context("fork").Process(target=run)
+        self.process.start()
+        theirs.close()
+
+    def __call__(self, value=None):
+        self._pipe.send(value)
+        return self._pipe.recv()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def kill(self):
+        self.process.kill()
+        until(lambda: self.process.exitcode is not None)
+
+
+def contents():
+    small = {f"small {index}": noise(100 + index) for index in range(70)}
+    return {
+        "packs": weights(11 * MIB + 6),
+        "noise": noise(3 * MIB),
+        "zeros": torch.zeros(999),
+    } | small
+
+
+def blank(state, device):
+    return {name: torch.ones_like(tensor).to(device) for name, tensor in state.items()}
+
+
+def test_every_kind_of_source_is_copied_and_stays_as_it_is(device, tmp_path):
+    expected = contents()
+    tms.save(expected, tmp_path / "state.safetensors")
+
+    def owner():
+        def shared(tag, **options):
+            state = {name: tagged(own, device, tag, **options) for name, own in expected.items()}
+            return tag, state, tms.share_state(state)
+
+        kinds = [shared("retained", retain=True), shared("once", retain=False)]
+        kinds += [shared("disk", backup="disk"), shared("mapped", backup="mapped")]
+        loaded = tms.load(tmp_path / "state.safetensors", "file", device=device, paused=True)
+        yield tms.share_state(loaded)
+        assert tms.stats("file")["resident_bytes"] == 0
+        yield kinds[0][2]
+        tms.pause("retained", nbytes=MIB)
+        assert tms.stats("retained")["resident_bytes"] > 0
+        yield kinds[0][2]
+        for tag, _, handle in kinds:
+            tms.pause(tag)
+            before = tms.stats(tag)
+            yield handle
+            assert tms.stats(tag) == before
+        tms.resume()
+        assert all(equal(state, expected) for _, state, _ in kinds)
+        yield None
+
+    with Other(owner) as other:
+        while handle := other():
+            assert len(pickle.dumps(handle)) < 8000
+            for place in "cuda", "cpu":
+                tms.copy_state(handle, target := blank(expected, place))
+                assert equal(target, expected)
+
+
+def test_a_handle_gives_the_latest_weights_in_any_dtype_and_layout(compute):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(*(torch.nn.Linear(33, 33) for _ in range(3)))
+        model[2].weight = model[0].weight
+        model.register_buffer("unsaved", torch.rand(5, 7).t()[1:, ::2], persistent=False)
+        model.register_buffer("empty", torch.empty(0, 3))
+        return model.to(compute)
+
+    def owner():
+        tms.adopt(model := build(1), "a")
+        yield tms.share_state(torch.nn.ModuleDict({"_orig_mod": model}))
+        tms.copy_state(build(2), model)
+        yield tms.pause()
+
+    with Other(owner) as other:
+        handle, target = other(), build(0).bfloat16()
+        for seed in 1, 2:
+            assert tms.copy_state(handle, target) == ([], [])
+            expected = build(seed).bfloat16()
+            assert equal(target.state_dict(), expected.state_dict())
+            assert torch.equal(target.unsaved, expected.unsaved)
+            if seed == 1:
+                other()
+        with pytest.raises(ValueError, match=r"1\.bias: missing from the target"):
+            tms.copy_state(handle, target[:1])
+        left_out = tms.copy_state(handle, target[:2], strict=False)
+        assert left_out == ([], ["empty", "2.bias"])
+
+
+class Counting(torch.nn.Linear):
+    def get_extra_state(self):
+        return {"steps": self.steps}
+
+    def set_extra_state(self, state):
+        self.steps = state["steps"]
+
+
+def test_wrappers_and_extra_state_are_shared():
+    def build(steps):
+        torch.manual_seed(steps)
+        (model := Counting(4, 4)).steps = steps
+        wrappers = [kind(noise(64), torch.rand(1)) for kind in (Opaque, Quantised)]
+        return [model, *wrappers, torch.rand(3, dtype=torch.complex64).conj()]
+
+    tms.adopt(source := build(1), "a")
+    tms.pause()
+    tms.copy_state(tms.share_state(source), target := build(2))
+    tms.resume()
+    assert target[0].steps == 1
+    assert all(equal(vars(target[index]), vars(source[index])) for index in (1, 2))
+    assert torch.equal(target[3], source[3])
+
+
+def test_what_cannot_be_shared_is_named():
+    offloaded, discarded = torch.nn.Linear(512, 512), tagged(noise(8), "cpu", backup=None)
+    tms.pause()
+    _offload = tms.offload(offloaded, 64 * MIB, device="cpu")
+    for tensor, cause in [
+        (noise(8), "it is in no tag"),
+        (torch.empty(8, device="meta"), "it is in no tag"),
+        (torch.eye(2).to_sparse(), "it is not a dense tensor"),
+        (offloaded.weight, "it is offloaded"),
+        (discarded, ".*has no backup"),
+    ]:
+        with pytest.raises(ValueError, match=f'cannot share "odd": {cause}'):
+            tms.share_state({"odd": tensor})
+
+
+@pytest.mark.alone
+def test_a_copy_takes_little_memory_and_gives_it_back(device):
+    def owner():
+        source = tagged(noise(MIB).repeat(128), device)
+        tms.copy_state(handle := tms.share_state(source), source.new_empty(source.shape))
+        yield handle
+        while True:
+            yield used(device)
+
+    with Other(owner) as other:
+        handle, target = other(), noise(MIB).repeat(128).to(device)
+        tms.copy_state(handle, target)
+        before = other()
+        with opened(handle) as state:
+            tms.copy_state(state, target)
+            during = other()
+        assert during - before < 48 * MIB
+        until(lambda: other() <= during - 16 * MIB)
+
+
+@pytest.mark.alone
+def test_a_full_card_sends_a_paused_tensor_through_the_host():
+    expected = weights(6 * MIB)
+
+    def owner():
+        source = tagged(expected, "cuda")
+        tms.pause()
+        yield tms.share_state(source)
+        yield len(_hoard := fill_the_card())
+
+    with Other(owner) as other:
+        handle, target = other(), torch.ones_like(expected).cuda()
+        tms.copy_state(handle, target.clone())
+        other()
+        tms.copy_state(handle, target)
+        assert same(target, expected)
+
+
+def with_an_owner(device):
+    """The other process runs each function that it is sent on its list of tensors."""
+
+    def owner():
+        tensors = [tagged(noise(3 * MIB), device) for _ in range(2)]
+        action = yield tms.share_state(tensors)
+        while True:
+            action = yield action(tensors)
+
+    return Other(owner)
+
+
+def flip_a_byte(tensors):
+    tensors[1][-1:].copy_(~tensors[1][-1:].cpu())
+
+
+def free_one(tensors):
+    tensors.pop()
+    tms.empty_cache()
+
+
+def test_a_change_during_a_copy_is_an_error(device):
+    def changed():
+        return pytest.raises(RuntimeError, match="partly written.*has changed them during the copy")
+
+    with with_an_owner(device) as other:
+        handle, target = other(), [noise(3 * MIB).to(device) for _ in range(2)]
+        with changed(), opened(handle) as state:  # noqa: PT012
+            tms.copy_state(state, target)
+            other(flip_a_byte)
+        # This change would be undone by the end.
+        with changed(), opened(handle) as state:  # noqa: PT012
+            other(flip_a_byte)
+            tms.copy_state(state, target)
+            other(flip_a_byte)
+        tms.copy_state(handle, target)
+        with pytest.raises(RuntimeError, match="has been freed"), opened(handle) as state:  # noqa: PT012
+            other(free_one)
+            tms.copy_state(state, target)
+        with pytest.raises(RuntimeError, match="has been freed"):
+            tms.copy_state(handle, target)
+
+
+def test_an_owner_that_frees_its_tensors_at_any_moment_survives():
+    target = torch.empty(40 * MIB, dtype=torch.uint8)
+    with ThreadPoolExecutor(1) as pool:
+        for step in range(12):
+            source = tagged(torch.tensor(step + 1, dtype=torch.uint8).expand(40 * MIB), "cpu")
+            copy = pool.submit(tms.copy_state, tms.share_state(source), target)
+            time.sleep(0.004 * step)
+            del source
+            if error := copy.exception():
+                assert "has been freed" in str(error)
+            else:
+                assert target.min() == target.max() == step + 1
+
+
+def fork_a_child(_):
+    """The child keeps its parent's sockets open."""
+    if (child := os.fork()) == 0:
+        time.sleep(60)
+        os._exit(0)
+    return child
+
+
+@pytest.mark.parametrize("has_a_child", [False, True])
+def test_the_death_of_an_owner_is_an_error_at_once(has_a_child):
+    gone, start = "the process that owns it cannot be reached", time.monotonic()
+    with with_an_owner("cpu") as other:
+        handle, target = other(), [noise(3 * MIB) for _ in range(2)]
+        with pytest.raises(RuntimeError, match=gone), opened(handle) as state:  # noqa: PT012
+            child = other(fork_a_child) if has_a_child else None
+            other.kill()
+            tms.copy_state(state, target)
+        with pytest.raises(RuntimeError, match=gone):
+            tms.copy_state(handle, target)
+    assert time.monotonic() - start < 30
+    if child:
+        os.kill(child, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("fate", ["ends", "is killed", "is silent"])
+def test_a_switch_waits_for_a_reader_but_not_for_ever(fate):
+    expected = noise(MIB)
+
+    def reader():
+        handle, target = (yield), noise(MIB)
+        try:
+            with opened(handle) as state:
+                yield
+                tms.copy_state(state, target)
+        except RuntimeError as error:
+            yield str(error)
+        yield same(target, expected)
+
+    with Other(reader) as other:
+        source = tagged(expected, "cpu")
+        other()
+        other(tms.share_state(source))
+        (pause := threading.Thread(target=tms.pause)).start()
+        pause.join(0.3)
+        assert pause.is_alive()
+        if fate == "ends":
+            assert other() is True
+        elif fate == "is killed":
+            other.kill()
+        pause.join(30 if fate == "is silent" else 5)
+        assert tms.is_paused("a")
+        assert fate != "is silent" or "was silent for 10s" in other()
+
+
+def whole(seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(*(torch.nn.Linear(*shape) for shape in [(7, 7), (7, 7), (7, 1)]))
+    model[1].weight = model[0].weight
+    model.register_buffer("scale", torch.rand(3))
+    return model
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_fp32_shards_reach_whole_bf16_tensors_in_a_process_of_no_group(size):
+    def reader():
+        target, handle = whole(0).bfloat16(), (yield)
+        while True:
+            tms.copy_state(handle, target)
+            handle = yield {name: tensor.tolist() for name, tensor in target.state_dict().items()}
+
+    with Other(reader) as other:
+        other()
+
+        @on_ranks(size)
+        def _(rank):
+            model, mesh = whole(1), dist.init_device_mesh("cpu", (size,))
+            fully_shard(model[2], mesh=mesh)
+            tms.adopt(fully_shard(model, mesh=mesh), "trainer")
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for is_paused in False, True:
+                model(torch.ones(7)).backward()
+                optimizer.step()
+                tms.copy_state(model, expected := whole(2).bfloat16())
+                with torch.no_grad():
+                    model(torch.ones(7))  # The root now shows unsharded copies.
+                handle = tms.share_state(model)
+                tms.distributed.pause(["trainer"] * is_paused)
+                if rank == size - 1:
+                    state = expected.state_dict()
+                    assert other(handle) == {name: own.tolist() for name, own in state.items()}
+                dist.barrier()
+
+
+def test_shards_of_two_dimensions_reach_shards_of_another_layout():
+    @on_ranks(4)
+    def _(rank):
+        def split(tensor, mesh, *placements):
+            return distribute_tensor(tensor.clone(), mesh, placements, src_data_rank=None)
+
+        square, line = (dist.init_device_mesh("cpu", shape) for shape in [(2, 2), (4,)])
+        data = torch.arange(35.0).view(5, 7)
+        layouts = (Shard(0), Shard(1)), (Replicate(), Shard(1)), (Shard(0), Shard(0))
+        tms.adopt(source := [split(data, square, *layout) for layout in layouts], "a")
+        target = [split(-data, line, Shard(dim)) for dim in (0, 0, 1)]
+        tms.copy_state(handle := tms.share_state(source), target)
+        assert all(torch.equal(tensor.full_tensor(), data) for tensor in target)
+        with pytest.raises(ValueError, match=r"2: the source has shape \[5, 7\]"):
+            tms.copy_state(handle, [data.clone(), data.clone(), torch.zeros(7, 5)])
+        with pytest.raises(ValueError, match='rank 3 could not share.*"3": it is in no tag'):
+            tms.share_state(source + [data] * (rank == 3))
