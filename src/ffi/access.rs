@@ -2,6 +2,7 @@
 
 use super::boundary::enter;
 use super::bridge;
+use super::switching::stream_on;
 use crate::base::error::Result;
 use crate::base::units::{Address, Bytes, Span};
 use crate::process::{self, Owned};
@@ -22,14 +23,32 @@ pub(super) fn is_any_arriving() -> bool {
     process::core().is_any_arriving()
 }
 
-pub(super) struct Hold {
-    _hold: Owned<core::Hold>,
+pub(super) struct Hold(Owned<core::Hold>);
+
+impl Hold {
+    pub(super) fn switching_tags(&self) -> Vec<String> {
+        let swap = self.0.get().ok().and_then(|hold| hold.swap.as_ref());
+        swap.iter().flat_map(|(_, tags)| tags).map(ToString::to_string).collect()
+    }
+
+    pub(super) fn wait_for(&self, span: bridge::Span, device: i16, stream: usize) -> Result<()> {
+        enter(|core| {
+            let Some((pending, _)) = &self.0.get()?.swap else { return Ok(()) };
+            core.wait_for(pending, Some(&[span.into()]), stream_on(device, stream))
+        })
+    }
+}
+
+pub(super) fn hold_for_copy(sources: &[usize], targets: &[usize]) -> Result<Box<Hold>> {
+    let [sources, targets] =
+        [sources, targets].map(|all| all.iter().copied().map(Address).collect::<Vec<_>>());
+    enter(|core| Ok(Box::new(Hold(Owned::new(core.hold_for_copy(&sources, &targets))))))
 }
 
 pub(super) fn hold_tags(tags: &[&str], addresses: &[usize]) -> Result<Box<Hold>> {
     let addresses: Vec<_> = addresses.iter().copied().map(Address).collect();
     enter(|core| {
         tags.iter().try_for_each(|tag| core.declare(tag))?;
-        Ok(Box::new(Hold { _hold: Owned::new(core.hold(tags, &addresses)) }))
+        Ok(Box::new(Hold(Owned::new(core.hold(tags, &addresses)))))
     })
 }

@@ -255,6 +255,12 @@ mod bridge {
         fn is_any_arriving() -> bool;
         /// It makes `tags` known.
         fn hold_tags(tags: &[&str], addresses: &[usize]) -> Result<Box<Hold>>;
+        /// As [`crate::Core::hold_for_copy`].
+        fn hold_for_copy(sources: &[usize], targets: &[usize]) -> Result<Box<Hold>>;
+        /// The held tags of the swap that it has not waited for.
+        fn switching_tags(self: &Hold) -> Vec<String>;
+        /// As `wait_for_span`, for that swap.
+        fn wait_for(self: &Hold, span: Span, device: i16, stream: usize) -> Result<()>;
     }
 
     extern "Rust" {

@@ -82,7 +82,7 @@ fn start(switches: impl FnOnce(&Arc<Core>) -> Result<Switches>) -> Result<Box<Pe
 }
 
 /// The CPU has no streams, so the caller waits.
-fn stream_on(device: i16, stream: usize) -> Option<(DeviceId, Stream)> {
+pub(super) fn stream_on(device: i16, stream: usize) -> Option<(DeviceId, Stream)> {
     Some((DeviceId::from_index(device), Stream(stream)))
         .filter(|&(device, _)| device != DeviceId::Cpu)
 }

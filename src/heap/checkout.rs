@@ -241,6 +241,7 @@ impl HeapState {
 
 impl Drop for Checkout {
     fn drop(&mut self) {
+        self.heap.departing.end();
         // The backup is freed with the heap unlocked, and more blocks may be freed meanwhile.
         let mut state = loop {
             self.forget_freed();

@@ -180,6 +180,13 @@ impl<'a> Incoming<'a> {
             // The plan ends the transfer before it calls `confirm` or `roll_back`.
             copied += unsafe { restore.queue(transfer, backup.store(), progress, map) }?;
         }
+        if self.backing().has_records() && self.poisoned.is_empty() {
+            // In a swap the memory comes slowly, and a copy may be waiting to fill it.
+            while let Some((next, _)) = self.tiling.next_in(Span::ALL) {
+                map(self.checkout, &mut self.tiling, &mut self.mapped, next.head(PAGE), supply)?;
+                progress.arrive(self.mapped.last().copied(), None);
+            }
+        }
         self.provide(supply)?;
         copied += self.backing().refill(self.checkout, &self.pages)?;
         if !self.poisoned.is_empty() {

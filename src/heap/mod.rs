@@ -6,6 +6,7 @@
 
 mod backing;
 mod checkout;
+mod departing;
 mod exports;
 mod footprint;
 mod growth;
@@ -32,6 +33,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(crate) use self::backing::Offloaded;
 pub(crate) use self::checkout::Checkout;
+use self::departing::Departing;
 pub(crate) use self::exports::{Piece, Secret};
 pub(crate) use self::footprint::Footprint;
 use self::footprint::SharedFootprint;
@@ -128,6 +130,7 @@ pub(crate) struct Heap {
     /// The state, and its usage when the counters were last updated.
     state: Mutex<(HeapState, Usage)>,
     checked_in: Condvar,
+    departing: Departing,
 }
 
 impl Heap {
@@ -148,6 +151,7 @@ impl Heap {
             footprint: SharedFootprint::default(),
             is_donor: AtomicBool::new(false),
             checked_in: Condvar::new(),
+            departing: Departing::default(),
         })
     }
 

@@ -61,6 +61,7 @@ pub(crate) struct Outgoing<'a> {
 impl<'a> Outgoing<'a> {
     /// Chooses extents, takes their size off `amount`, and closes their pages to new blocks.
     pub fn new(checkout: &'a mut Checkout, amount: &mut Amount, options: &Options) -> Self {
+        checkout.heap.departing.begin();
         let (users, (extents, freed, live, newly_paused)) = checkout.begin_drain(|state| {
             let extents = state.choose_extents(amount);
             let on_device = |span: &Span| {

@@ -103,6 +103,21 @@ impl Turn {
         self.turns.moved.wait_while(&mut self.turns.queues.lock(), |queues| !self.has_come(queues));
     }
 
+    /// What the turn before this one does to each tag, if it is the only one besides holds.
+    pub fn sole_predecessor(&self) -> Option<FxHashMap<Arc<str>, Intent>> {
+        let (queues, mut sole) = (self.turns.queues.lock(), None);
+        let mut intents = FxHashMap::default();
+        for tag in &self.tags {
+            let earlier = queues.by_tag[tag].iter().filter(|&&(number, _)| number < self.number);
+            for (number, intent) in earlier.filter(|(_, intent)| !matches!(intent, Intent::Hold(_)))
+            {
+                (sole.get_or_insert(number) == &number).then_some(())?;
+                intents.insert(tag.clone(), intent.clone());
+            }
+        }
+        Some(intents)
+    }
+
     /// Whether anything but holds is queued for one of its tags.
     pub fn is_awaited(&self) -> bool {
         self.tags.iter().any(|tag| self.turns.has(tag, |intent| !matches!(intent, Intent::Hold(_))))

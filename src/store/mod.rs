@@ -112,6 +112,24 @@ impl Backup {
         Ok(copy)
     }
 
+    /// Shares the records within `span` with a backup that is only read, if they are in pinned RAM.
+    pub fn mirror_into(&self, mirror: &mut Option<Self>, span: Span) {
+        let Some(ram) = self.store.pinned() else { return };
+        let new = || Self::empty(Store::Ram(Ram::new(&ram.device, true)), true);
+        let mirror = mirror.get_or_insert_with(new);
+        if let Store::Ram(shared) = &mut mirror.store {
+            shared.mirror(ram);
+        }
+        // The host reads a checkpoint's records itself, which takes too long for a mirror's lock.
+        mirror.insert(self.records_in(span).filter(|record| record.origin.is_none()).cloned());
+    }
+
+    pub fn wait_for_readers(&mut self) {
+        if let Store::Ram(ram) = &mut self.store {
+            ram.wait_for_readers();
+        }
+    }
+
     pub fn store(&self) -> &Store {
         &self.store
     }
@@ -216,9 +234,7 @@ impl Backup {
 
     /// Makes `len` bytes of places spare and writable.
     fn make_room(&mut self, len: Bytes, slack: Bytes) -> Result<()> {
-        if let Store::Ram(ram) = &mut self.store {
-            ram.wait_for_readers();
-        }
+        self.wait_for_readers();
         if let lacking @ Bytes(1..) = len.saturating_sub(self.spare.len()) {
             for place in self.store.grow(lacking + slack)? {
                 self.held += place.len();

@@ -20,15 +20,16 @@ pub(super) const GRANULE: Bytes = Bytes(128);
 /// Segments are small enough to share out among threads, and for a shrinking backup to free some.
 const SEGMENT: Bytes = Bytes::mib(128);
 
+#[derive(Clone)]
 struct Segment {
-    /// It is shared only if it is a [`super::View`]'s.
+    /// It is shared only with a [`super::View`] or a mirror.
     memory: Arc<Pinned>,
     /// What has not been released.
     held: Bytes,
 }
 
 pub(crate) struct Ram {
-    device: Arc<Device>,
+    pub(super) device: Arc<Device>,
     pins: bool,
     segments: BTreeMap<Address, Segment>,
     next: Address,
@@ -43,6 +44,12 @@ impl Ram {
         let pins = is_retained && !device.traits.is_host;
         let (segments, readers) = Default::default();
         Self { device: device.clone(), pins, segments, next: Address(0), claim: None, readers }
+    }
+
+    /// Shares the segments that `other` has. A store's places never move to another segment.
+    pub(super) fn mirror(&mut self, other: &Self) {
+        let known = std::mem::replace(&mut self.next, other.next);
+        self.segments.extend(other.segments.range(known..).map(|(&key, new)| (key, new.clone())));
     }
 
     pub(super) fn is_reachable(&self) -> bool {

@@ -9,6 +9,7 @@ mod pending;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use self::arrival::Arrival;
@@ -115,7 +116,7 @@ impl Plan<'_> {
     /// Checks that the arriving heaps will fit, and lets them create only the memory that the leaving
     /// heaps will not hand over. So a swap never holds more than its larger side.
     fn budget(&mut self, departure: &Departure<'_>, arrival: &Arrival<'_>) -> Result<Supply> {
-        let mut credits = Vec::new();
+        let (mut credits, mut has_spare_room) = (Vec::new(), !departure.is_empty());
         for device in driver::distinct(arrival.devices()) {
             // A plain resume on a GPU finds out by trying.
             if departure.is_empty() && device.traits.heap.has_handles {
@@ -127,8 +128,11 @@ impl Plan<'_> {
                 device.require(extra)?;
                 self.options.may_stage &= extra + MOST_STAGING <= device.backend.available();
             }
+            // That is the swap's own staging, and the staging and conversions of a copy beside it.
+            has_spare_room &= extra + MOST_STAGING * 3 <= device.backend.available();
             credits.push((device.id, extra));
         }
+        self.progress.has_spare_room.store(has_spare_room, Relaxed);
         Ok(Supply::new(credits))
     }
 }

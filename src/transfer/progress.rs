@@ -50,6 +50,8 @@ pub(crate) struct Progress {
     state: Mutex<State>,
     advanced: Condvar,
     is_cancelled: AtomicBool,
+    /// The devices have room for the staging of a copy, besides all that the resume will take.
+    pub has_spare_room: AtomicBool,
 }
 
 impl Progress {

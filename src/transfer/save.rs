@@ -30,7 +30,8 @@ const LEAST_PART: Bytes = Bytes::mib(16);
 
 /// How far a save has come.
 #[derive(Clone, Copy)]
-pub(crate) struct Saved {
+pub(crate) struct Saved<'a> {
+    pub backup: &'a Backup,
     /// Every chunk below this address is in the store.
     pub below: Address,
     /// The save has the store and the buffers that it needs, so it is unlikely to fail.
@@ -76,7 +77,7 @@ impl Save {
         &self,
         transfer: &mut Transfer,
         backup: &mut Backup,
-        on_saved: &(impl Fn(Saved) + Sync),
+        on_saved: &(impl Fn(Saved<'_>) + Sync),
     ) -> Result<Bytes> {
         let parts = self.parts();
         let chunks: Vec<_> = parts.iter().map(|&(_, chunks)| chunks).collect();
@@ -95,10 +96,10 @@ impl Save {
             let fresh = records(backup, chunks, summaries, key.is_some());
             let (unsaved, _claim) = (self.plan(backup, span, fresh)?, backup.take_claim());
             copied += stored_bytes(&unsaved);
-            let store = backup.store();
+            let (backup, store) = (&*backup, backup.store());
             let has_all_buffers =
                 store.direct().is_some() || (!store.is_disk() && lanes.iter().all(Lane::has_slot));
-            let report = |below| on_saved(Saved { below, has_all_buffers });
+            let report = |below| on_saved(Saved { backup, below, has_all_buffers });
             if store.pinned().is_some() {
                 for batch in batches(&unsaved, self.shape.slot, |record| record.footprint()) {
                     // SAFETY: as the caller promises.
@@ -116,7 +117,7 @@ impl Save {
         }
         while let Some(count) = link.queued.len().checked_sub(1) {
             let below = link.retire(backup.store(), count)?.unwrap_or(Span::ALL.end);
-            on_saved(Saved { below, has_all_buffers: true });
+            on_saved(Saved { backup, below, has_all_buffers: true });
         }
         Ok(copied)
     }

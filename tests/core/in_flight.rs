@@ -210,6 +210,59 @@ fn a_capture_waits_for_a_pause_that_has_begun(rig: &Rig) {
     assert!(rig.core.is_paused("a").unwrap());
 }
 
+/// A trainer whose retained backup is out of date, and a paused generator of the same shape.
+fn trainer_and_generator(rig: &Rig) -> ([Block; 3], [Block; 3]) {
+    let targets = [0; 3].map(|_| rig.block("generator", DISCARD, LAYER, Contents::Noise));
+    let mut sources = [0; 3].map(|_| rig.block("trainer", RETAINED, LAYER, Contents::Noise));
+    rig.pause(&[]).unwrap();
+    rig.resume(&["trainer"]).unwrap();
+    for source in &mut sources {
+        source.expected.reverse();
+        rig.write(source);
+    }
+    (sources, targets)
+}
+
+#[test]
+fn a_copy_follows_a_swap_block_by_block() {
+    let rig = &Rig::new(CUDA);
+    let (sources, targets) = trainer_and_generator(rig);
+    // The first block leaves, and the second does not.
+    let stalled = rig.probe.stall("unmap", 1);
+    let pending = rig.swap_async(&["trainer"], &["generator"]).unwrap();
+    let [from, to] = [&sources, &targets].map(|side| side.each_ref().map(|block| block.start));
+    let (hold, stream) = (rig.core.hold_for_copy(&from, &to), rig.new_stream());
+    let copy = |index: usize| {
+        let (source, target) = (&sources[index], &targets[index]);
+        rig.core.wait_for(&pending, Some(&[target.span()]), Some((CUDA, stream))).unwrap();
+        // SAFETY: the target has arrived, and is held.
+        unsafe { rig.core.read(&[(source.span(), target.start)], CUDA, stream) }.unwrap();
+        rig.check_on(stream, [&Block { start: target.start, expected: source.expected.clone() }]);
+    };
+    copy(0);
+    assert!(hold.swap.is_some() && !pending.is_done());
+    drop(stalled);
+    (1..3).for_each(copy);
+    drop(hold);
+    rig.swap(&["generator"], &["trainer"]).unwrap();
+    rig.check(&sources);
+}
+
+#[test]
+fn a_copy_waits_for_a_swap_on_a_full_card_or_in_the_other_direction() {
+    for is_full in [false, true] {
+        let rig = &Rig::new(CUDA);
+        let (sources, targets) = trainer_and_generator(rig);
+        let mut sides = [[targets[0].start], [sources[0].start]];
+        if is_full {
+            rig.leave_room(Bytes::ZERO);
+            sides.reverse();
+        }
+        let pending = rig.swap_async(&["trainer"], &["generator"]).unwrap();
+        assert!(rig.core.hold_for_copy(&sides[0], &sides[1]).swap.is_none() && pending.is_done());
+    }
+}
+
 #[test]
 fn a_mapped_block_has_moved_before_a_background_resume_returns() {
     let rig = &Rig::new(CUDA);

@@ -161,7 +161,7 @@ const char* flaw(const at::Tensor& tensor) {
   return has_memory ? nullptr : "has no memory, or its storage has been shrunk";
 }
 
-std::string obstacle(const Copy& copy) {
+std::string obstacle(const Copy& copy, const Switching& switching) {
   const auto& [source, target] = copy;
   if (flaw(source) != nullptr || flaw(target) != nullptr) {
     return flaw(source) != nullptr ? c10::str("the source ", flaw(source))
@@ -180,7 +180,8 @@ std::string obstacle(const Copy& copy) {
     return c10::str("the source has no backup, so pausing tag \"", tag_of(source).value_or(""),
                     "\" discarded it");
   }
-  if (const std::string tag(paused_tag_of(whole_of(*storage_of(target)))); !tag.empty()) {
+  if (const std::string tag(paused_tag_of(whole_of(*storage_of(target))));
+      !tag.empty() && switching.count(tag) == 0) {
     return c10::str("the target's tag \"", tag, "\" is paused; resume it first");
   }
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -197,7 +198,7 @@ std::string obstacle(const Copy& copy) {
   return overlaps ? "the source and the target overlap" : "";
 }
 
-void run(const std::vector<Copy>& copies) {
+void run(const std::vector<Copy>& copies, const Switching& switching) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const Outside outside;
   std::map<std::int16_t, std::vector<Copy>> stored;
@@ -209,7 +210,8 @@ void run(const std::vector<Copy>& copies) {
       whole.target.unsafeGetTensorImpl()->bump_version();
     }
     const Copy copy = without_repeats(whole);
-    if (is_in_backup(copy.source)) {
+    if (is_in_backup(copy.source) ||
+        (!switching.empty() && switching.count(tag_of(copy.source).value_or("")) > 0)) {
       stored[index_of(copy.target.device())].push_back(copy);
     } else {
       copy.target.copy_(copy.source);

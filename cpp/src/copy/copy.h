@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <set>
 #include <vector>
 
 #include "access/seal.h"
@@ -14,6 +15,9 @@ struct Copy {
   at::Tensor source;
   at::Tensor target;
 };
+
+/// The tags of a swap that a copy runs beside. Its sources are leaving and its targets arriving.
+using Switching = std::set<std::string>;
 
 inline core::Contents contents_of(const at::Tensor& tensor) {
   const Extent extent = extent_of(tensor);
@@ -32,10 +36,10 @@ inline bool is_in_backup(const at::Tensor& tensor) {
 const char* flaw(const at::Tensor& tensor);
 
 /// Why `source` cannot be copied into `target`, or the empty string if it can.
-std::string obstacle(const Copy& copy);
+std::string obstacle(const Copy& copy, const Switching& switching = {});
 
 /// Runs copies that have no obstacle. On a GPU they are queued on the target's current stream.
-void run(const std::vector<Copy>& copies);
+void run(const std::vector<Copy>& copies, const Switching& switching = {});
 
 /// Waits for the copies that `run` has queued from backups, and frees their staging.
 void finish(const std::vector<Copy>& copies);

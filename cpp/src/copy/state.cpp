@@ -2,18 +2,24 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <tuple>
 
 #include "access/hold.h"
+#include "access/storages.h"
 #include "copy/copy.h"
+#include "cuda/support.h"
 #include "offload/changes.h"
 
 namespace tms {
 namespace {
 
 constexpr std::size_t kMostProblemsListed = 100;
+
+/// How much is read at once beside a swap. The link brings this in about a millisecond.
+constexpr std::size_t kStep = std::size_t{64} << 20;
 
 /// Tied tensors have the same view.
 using View =
@@ -28,11 +34,11 @@ View view_of(const at::Tensor& tensor) {
   return {start, tensor.scalar_type(), tensor.sizes().vec(), tensor.strides().vec()};
 }
 
-bool have_equal_values(const at::Tensor& one, const at::Tensor& other) {
+bool have_equal_values(const at::Tensor& one, const at::Tensor& other, const Switching& switching) {
   const Outside outside;
   const auto new_copy = [&] { return at::empty(one.sizes(), one.dtype()); };
   const std::vector<Copy> copies{{one, new_copy()}, {other, new_copy()}};
-  run(copies);
+  run(copies, switching);
   const auto raw = [](const Copy& copy) { return copy.target.flatten().view(at::kByte); };
   return raw(copies[0]).equal(raw(copies[1]));
 }
@@ -40,7 +46,8 @@ bool have_equal_values(const at::Tensor& one, const at::Tensor& other) {
 /// Pairs the tensors of a source and a target by name.
 class Matching {
  public:
-  Matching(const NamedTensors& source, const NamedTensors& target) {
+  Matching(const NamedTensors& source, const NamedTensors& target, Switching switching)
+      : switching(std::move(switching)) {
     const std::map<std::string, at::Tensor> sources(source.begin(), source.end());
     std::set<std::string> matched;
     for (const auto& [name, tensor] : target) {
@@ -63,13 +70,14 @@ class Matching {
     find_overwritten_sources();
   }
 
+  Switching switching;
   std::vector<Copy> copies;
   std::vector<std::string> problems;
 
  private:
   void add(const std::string& name, const Copy& copy) {
     read_.insert(view_of(copy.source));
-    if (const std::string problem = obstacle(copy); !problem.empty()) {
+    if (const std::string problem = obstacle(copy, switching); !problem.empty()) {
       problems.push_back(name + ": " + problem);
       return;
     }
@@ -79,7 +87,7 @@ class Matching {
       copies.push_back(copy);
       named_copies_.emplace_back(name, copy);
     } else if (view_of(first_source) != view_of(copy.source) &&
-               !have_equal_values(first_source, copy.source)) {
+               !have_equal_values(first_source, copy.source, switching)) {
       problems.push_back(name + ": tied to " + first_name +
                          " in the target, but not in the source");
     }
@@ -115,6 +123,45 @@ class Matching {
   std::map<View, std::pair<std::string, at::Tensor>> written_;
 };
 
+std::vector<std::size_t> starts_of(const NamedTensors& tensors) {
+  std::vector<std::size_t> starts;
+  for (const auto& [name, tensor] : tensors) {
+    if (c10::StorageImpl* storage = storage_of(tensor)) {
+      starts.push_back(start_of(*storage));
+    }
+  }
+  return starts;
+}
+
+void wait_for_memory(const core::Hold& hold, const at::Tensor& target) {
+  if (c10::StorageImpl* storage = storage_of(target); storage != nullptr && is_in_heap(*storage)) {
+    const c10::Device device = target.device();
+    const std::size_t stream = device.is_cuda() ? cuda::uncaptured_stream(device.index()) : 0;
+    checked(
+        [&] { hold.wait_for({start_of(*storage), storage->nbytes()}, index_of(device), stream); });
+    access::reseal(*storage);
+  }
+}
+
+/// Follows the swap, which saves the sources in the order of their addresses.
+void run_beside_swap(std::vector<Copy> copies, const core::Hold& hold, const Switching& switching) {
+  std::sort(copies.begin(), copies.end(), [](const Copy& one, const Copy& other) {
+    return extent_of(one.source) < extent_of(other.source);
+  });
+  std::vector<Copy> step;
+  std::size_t len = 0;
+  for (const Copy& copy : copies) {
+    if (len + copy.source.nbytes() > kStep) {
+      run(std::exchange(step, {}), switching);
+      len = 0;
+    }
+    wait_for_memory(hold, copy.target);
+    step.push_back(copy);
+    len += copy.source.nbytes();
+  }
+  run(step, switching);
+}
+
 void require_paused(const at::Tensor& tensor) {
   TORCH_CHECK_VALUE(tensor.defined() && tensor.has_storage() && !tensor.is_quantized(),
                     "tms: only a dense tensor's backup can be read");
@@ -141,8 +188,15 @@ void copy_state(const NamedTensors& source, const NamedTensors& target) {
     targets.push_back(tensor);
   }
   const PlannedWrites writes(targets);
-  const auto hold = access::hold_named(source, target);
-  const Matching matching(source, target);
+  const std::vector<std::size_t> from = starts_of(source);
+  const std::vector<std::size_t> to = starts_of(target);
+  const auto hold = checked(
+      [&] { return core::hold_for_copy({from.data(), from.size()}, {to.data(), to.size()}); });
+  Switching switching;
+  for (const rust::String& tag : hold->switching_tags()) {
+    switching.emplace(tag);
+  }
+  const Matching matching(source, target, switching);
   const c10::ArrayRef<std::string> problems = matching.problems;
   const std::size_t listed = std::min(problems.size(), kMostProblemsListed);
   TORCH_CHECK_VALUE(
@@ -152,7 +206,7 @@ void copy_state(const NamedTensors& source, const NamedTensors& target) {
   for (const Copy& copy : matching.copies) {
     writes.require(copy.target);
   }
-  run(matching.copies);
+  switching.empty() ? run(matching.copies) : run_beside_swap(matching.copies, *hold, switching);
   finish(matching.copies);
 }
 

@@ -93,9 +93,10 @@ impl Backing for Stored {
         // An extent with discarded contents could not be brought back after a failure.
         let early = if outgoing.discards { EarlyRelease::Never } else { early };
         let (checkout, extents) = (&*outgoing.checkout, Mutex::new(&mut outgoing.extents));
-        let on_saved = |Saved { below, has_all_buffers }| match early {
+        let on_saved = |Saved { backup, below, has_all_buffers }: Saved<'_>| match early {
             // An extent that fails to unmap is left for `evict`, which reports it.
             EarlyRelease::ToSupply => {
+                checkout.heap.departing.advance(backup, below);
                 _ = evict_below(checkout, &mut extents.lock(), below, Some(supply));
             }
             EarlyRelease::ToDriver if has_all_buffers => {

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread;
 
 use parking_lot::Mutex;
@@ -12,10 +12,12 @@ use parking_lot::Mutex;
 use super::Core;
 use crate::base::span_set::SpanSet;
 use crate::base::units::{Address, Span};
+use crate::driver::Class;
 use crate::heap::{Contents, Heap};
 use crate::runtime::tag::{OpenRegion, Tag};
 use crate::runtime::turns::{Intent, Turn};
 use crate::switching::Pending;
+use crate::transfer::Waiter;
 
 /// What [`Core::closed`] says of a tag.
 #[derive(Default)]
@@ -35,6 +37,8 @@ pub struct Hold {
     turn: Turn,
     /// Residencies pass over a tag with an open region, rather than wait for its turn.
     _regions: Vec<OpenRegion>,
+    /// The swap that [`Core::hold_for_copy`] has not waited for, and the held tags that it switches.
+    pub swap: Option<(Arc<Pending>, Vec<Arc<str>>)>,
 }
 
 impl Hold {
@@ -95,6 +99,47 @@ impl Core {
 
     /// Waits for the switches of `tags` and of the tags that have `addresses`, and holds later ones back.
     pub fn hold(&self, tags: &[&str], addresses: &[Address]) -> Hold {
+        let hold = self.queue_hold(tags, addresses);
+        hold.turn.wait();
+        hold
+    }
+
+    /// The same for a copy, except that a swap from the sources' tags to the targets' need only have
+    /// begun. The caller then [waits for](Self::wait_for) each target, and [reads](Self::read) the sources.
+    pub fn hold_for_copy(&self, sources: &[Address], targets: &[Address]) -> Hold {
+        let mut hold = self.queue_hold(&[], &[sources, targets].concat());
+        hold.swap = self.begun_swap(&hold.turn, sources, targets);
+        if hold.swap.is_none() {
+            hold.turn.wait();
+        }
+        hold
+    }
+
+    fn begun_swap(
+        &self,
+        turn: &Turn,
+        sources: &[Address],
+        targets: &[Address],
+    ) -> Option<(Arc<Pending>, Vec<Arc<str>>)> {
+        let intents = turn.sole_predecessor()?;
+        let pending = intents.values().find_map(|intent| match intent {
+            Intent::Resume(pending) => Some(pending.clone()),
+            _ => None,
+        })?;
+        let fits = |addresses: &[Address], is_expected: fn(&Intent) -> bool| {
+            addresses.iter().filter_map(|&address| self.heap_at(address)).all(|heap| {
+                let is_plain = heap.kind.class != Class::Offload && !heap.kind.stays_mapped();
+                intents.get(heap.tag()).is_none_or(|intent| is_plain && is_expected(intent))
+            })
+        };
+        let may_go_on = fits(sources, |intent| matches!(intent, Intent::Pause))
+            && fits(targets, |intent| matches!(intent, Intent::Resume(_)))
+            && pending.progress.wait_for(&[], Waiter::Thread).is_ok()
+            && pending.progress.has_spare_room.load(Relaxed);
+        may_go_on.then(|| (pending, intents.into_keys().collect()))
+    }
+
+    fn queue_hold(&self, tags: &[&str], addresses: &[Address]) -> Hold {
         let owners = addresses.iter().filter_map(|&address| self.tag_of(address));
         let names: BTreeSet<_> = owners.chain(tags.iter().map(|&name| name.into())).collect();
         let known = |name: &Arc<str>| self.tags.read().get(name).cloned();
@@ -103,8 +148,7 @@ impl Core {
         let regions = tags.iter().map(Tag::open_region).collect();
         let intent = Intent::Hold(thread::current().id());
         let turn = self.turns.join(tags.iter().map(|tag| (tag.name.clone(), intent.clone())));
-        turn.wait();
-        Hold { turn, _regions: regions }
+        Hold { turn, _regions: regions, swap: None }
     }
 
     /// Makes `tags` the ones that `closing` keeps wholly closed, ahead of a pause.

@@ -42,9 +42,7 @@ impl Core {
         }
         by_heap.values().try_for_each(|(heap, copies)| {
             // SAFETY: as the caller promises.
-            let read = || unsafe {
-                heap.check_out().read(copies, self.device(device)?, stream, &self.readers)
-            };
+            let read = || unsafe { heap.read(copies, self.device(device)?, stream, &self.readers) };
             self.with_room(true, read).map_err(|error| {
                 let len: Bytes = copies.iter().map(|(span, _)| span.len()).sum();
                 error.during(format!("read {len} of tag {:?}", heap.tag()))

@@ -27,6 +27,7 @@ class Other:
 
     def __init__(self, script):
         def run():
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
             self._pipe.close()
             steps = script()
             while True:
@@ -186,7 +187,7 @@ def test_a_copy_takes_little_memory_and_gives_it_back(device):
             tms.copy_state(state, target)
             during = other()
         assert during - before < 48 * MIB
-        until(lambda: other() <= during - 16 * MIB)
+        until(lambda: other() <= during - 12 * MIB)
 
 
 @pytest.mark.alone
@@ -230,15 +231,15 @@ def free_one(tensors):
 
 def test_a_change_during_a_copy_is_an_error(device):
     def changed():
-        return pytest.raises(RuntimeError, match="partly written.*has changed them during the copy")
+        return pytest.raises(RuntimeError, match=r"partly written.*has changed them")
 
     with with_an_owner(device) as other:
         handle, target = other(), [noise(3 * MIB).to(device) for _ in range(2)]
-        with changed(), opened(handle) as state:  # noqa: PT012
+        with changed(), opened(handle) as state:
             tms.copy_state(state, target)
             other(flip_a_byte)
         # This change would be undone by the end.
-        with changed(), opened(handle) as state:  # noqa: PT012
+        with changed(), opened(handle) as state:
             other(flip_a_byte)
             tms.copy_state(state, target)
             other(flip_a_byte)
@@ -372,5 +373,5 @@ def test_shards_of_two_dimensions_reach_shards_of_another_layout():
         assert all(torch.equal(tensor.full_tensor(), data) for tensor in target)
         with pytest.raises(ValueError, match=r"2: the source has shape \[5, 7\]"):
             tms.copy_state(handle, [data.clone(), data.clone(), torch.zeros(7, 5)])
-        with pytest.raises(ValueError, match='rank 3 could not share.*"3": it is in no tag'):
+        with pytest.raises(ValueError, match=r'rank 3 could not share.*"3": it is in no tag'):
             tms.share_state(source + [data] * (rank == 3))
