@@ -34,6 +34,12 @@ class Offloader:
         # The next tensor to be restored may be given this tensor's memory.
         self._inward.wait_stream(self._outward)
 
+    def save_all(self, tensors: list[torch.Tensor]) -> None:
+        """Queues the copies after earlier compute. Later compute does not wait for them."""
+        self._outward.wait_stream(torch.cuda.current_stream())
+        for tensor in tensors:
+            self.save(tensor)
+
     def restore(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         """Queues a copy of what was saved of `source`. Compute waits for it by an event."""
         with torch.cuda.stream(self._inward):

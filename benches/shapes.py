@@ -8,10 +8,12 @@ import torch
 Shape = tuple[int, ...]
 
 
-def _llama(layers: int, width: int, kv: int, hidden: int, embeddings: int) -> list[Shape]:
+def _llama(
+    layers: int, width: int, kv: int, hidden: int, embeddings: int, tokens: int = 128256
+) -> list[Shape]:
     attention: list[Shape] = [(width, width), (kv, width), (kv, width), (width, width)]
     layer = [*attention, *[(hidden, width)] * 3, (width,), (width,)]
-    return [*layer * layers, *[(128256, width)] * embeddings, (width,)]
+    return [*layer * layers, *[(tokens, width)] * embeddings, (width,)]
 
 
 SHAPES: dict[str, list[Shape]] = {
@@ -19,6 +21,7 @@ SHAPES: dict[str, list[Shape]] = {
     "half": _llama(16, 4096, 1024, 14336, embeddings=1),  # Half of Llama-3-8B
     "medium": _llama(16, 3072, 1024, 8192, embeddings=1),  # Llama-3.2-3B, with 16 of 28 layers
     "small": _llama(16, 2048, 512, 8192, embeddings=1),  # Llama-3.2-1B
+    "tiny": _llama(2, 512, 128, 1024, embeddings=1, tokens=512),
     "moe": [(768, 2048)] * 4608,
 }
 

@@ -15,6 +15,8 @@ Backup = Literal["host", "disk"] | None
 class Tool(ABC):
     """Holds models by tag."""
 
+    device_type = "cuda"
+
     def __init__(self) -> None:
         self.models: dict[str, list[torch.Tensor]] = {}
         self.backups: dict[str, Backup] = {}
@@ -35,7 +37,7 @@ class Tool(ABC):
         return nullcontext()
 
     def allocate(self, model: str, dtype: torch.dtype) -> list[torch.Tensor]:
-        return shapes.allocate(model, dtype)
+        return shapes.allocate(model, dtype, self.device_type)
 
     @abstractmethod
     def pause(self, tag: str) -> None: ...
