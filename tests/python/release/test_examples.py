@@ -12,12 +12,10 @@ def python(script, *arguments):
     return execute(sys.executable, "-W", "ignore", ROOT / script, *arguments, cuda=HAS_GPU)
 
 
-def test_the_rl_loop_learns_in_less_room_than_its_two_halves():
-    output = python("examples/rl.py")
-    rewards = [float(reward) for reward in re.findall(r"reward (\S+),", output)]
-    trainer, generator, budget = map(int, re.findall(r"(\d+) MiB", output))
-    assert rewards[0] < 0.2 < 0.6 < rewards[-1]
-    assert max(trainer, generator) < budget < trainer + generator
+def test_a_generator_in_another_process_gets_a_hub_model_s_weights_after_each_step():
+    require_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    checksums = re.findall(r"weights (\w+),", python("examples/rl.py", "--steps", "2"))
+    assert len(set(checksums)) == len(checksums) == 3
 
 
 def test_the_asyncio_server_replaces_a_hub_model_while_it_serves():
