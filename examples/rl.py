@@ -67,13 +67,12 @@ def train(pipe: Connection, name: str, steps: int) -> None:
         expected = checksum(policy)
         tms.pause()
         pipe.send(prompt)
-        rollouts: list[list[int]]
         rollouts, found, seconds = pipe.recv()
         tms.resume()
         assert found == expected, "the generator's weights are not the trainer's"
         text = tokenizer.decode(rollouts[0])
         print(f"step {step}: weights {found:08x}, hand-over {1000 * seconds:.0f} ms, {text!r}")
-        return rollouts
+        return list(rollouts)
 
     samples = roll_out(0)
     for step in range(1, steps + 1):

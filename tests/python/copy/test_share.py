@@ -265,6 +265,29 @@ def test_an_owner_that_frees_its_tensors_at_any_moment_survives():
                 assert target.min() == target.max() == step + 1
 
 
+@pytest.mark.parametrize("retain", [False, True])
+def test_a_copy_leaves_the_owner_s_graph_capture_alone(retain):
+    expected = weights(3 * MIB)
+
+    def owner():
+        sources = [tagged(expected, "cuda", tag, retain=retain) for tag in ("paused", "resident")]
+        tms.pause("paused")
+        graph, result = torch.cuda.CUDAGraph(), torch.empty_like(sources[1])
+        with torch.cuda.graph(graph):
+            result.copy_(sources[1])
+            yield list(map(tms.share_state, sources))
+        graph.replay()
+        yield same(result, expected)
+
+    with Other(owner) as other:
+        (paused, resident), target = other(), torch.ones_like(expected).cuda()
+        tms.copy_state(paused, target)
+        assert same(target, expected)
+        with pytest.raises(RuntimeError, match="captur"):
+            tms.copy_state(resident, target)
+        assert other()
+
+
 def fork_a_child(_):
     """The child keeps its parent's sockets open."""
     if (child := os.fork()) == 0:
