@@ -276,6 +276,12 @@ mod bridge {
         fn is_any_arriving() -> bool;
         /// It makes `tags` known.
         fn hold_tags(tags: &[&str], addresses: &[usize]) -> Result<Box<Hold>>;
+        /// As [`crate::Core::hold_for_copy`].
+        fn hold_for_copy(sources: &[usize], targets: &[usize]) -> Result<Box<Hold>>;
+        /// The held tags of the swap that it has not waited for.
+        fn switching_tags(self: &Hold) -> Vec<String>;
+        /// As `wait_for_span`, for that swap.
+        fn wait_for(self: &Hold, span: Span, device: i16, stream: usize) -> Result<()>;
     }
 
     extern "Rust" {
@@ -392,12 +398,17 @@ mod bridge {
 
     extern "Rust" {
         type Import;
+        type RemoteBlocks;
 
         fn export_block(address: usize) -> Result<Export>;
         fn is_ticket(handle: &[u8]) -> bool;
         fn import_block(device: i16, ticket: &[u8]) -> Result<Box<Import>>;
         fn start(self: &Import) -> usize;
         fn is_imported(address: usize) -> bool;
+        /// `read` takes the blocks' starts as sources. Each ticket has its owner's device.
+        fn open_remote_blocks(tickets: &[&str], devices: &[i16]) -> Result<Box<RemoteBlocks>>;
+        fn starts(self: &RemoteBlocks) -> Result<Vec<usize>>;
+        fn verify(self: &RemoteBlocks) -> Result<()>;
     }
 
     extern "Rust" {

@@ -241,10 +241,12 @@ impl HeapState {
 
 impl Drop for Checkout {
     fn drop(&mut self) {
+        self.heap.departing.end();
         // The backup is freed with the heap unlocked, and more blocks may be freed meanwhile.
         let mut state = loop {
             self.forget_freed();
             let mut state = self.heap.lock();
+            state.defers_frees = false;
             self.dead = state.recycle_freed();
             let unused = self.backup.take_if(|backup| state.is_empty() || backup.is_empty());
             if unused.is_none() && self.dead.is_empty() {
