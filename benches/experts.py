@@ -1,12 +1,14 @@
 """A mixture of experts in a third of its size: decode steps, and a long prompt.
 
-It needs a GPU with 40 GB. The routers have random weights. With `--routes`, a
-model of Granite's sizes follows the choices that `routes.py` has recorded from the real Granite.
+It needs a GPU with 40 GB. A router with random weights keeps choosing the same few experts, so each
+token's experts are drawn uniformly instead. With `--routes`, a model of Granite's sizes follows the
+choices that `routes.py` has recorded from the real Granite.
 """
 
 import argparse
 import copy
 import sys
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -37,7 +39,7 @@ GRANITE = {
     "vocab_size": 49155,
     "tie_word_embeddings": True,
 }
-STEPS, WARM_UP, PROMPT = 96, 16, 4096
+STEPS, WARM_UP, PROMPT = 128, 16, 4096
 
 
 def copy_chosen_experts(layers: list[Any]) -> None:
@@ -63,22 +65,22 @@ def copy_chosen_experts(layers: list[Any]) -> None:
 class Job:
     """The same tokens for each way of running the model, which must give the same logits."""
 
-    def __init__(self, config: Any, routes: torch.Tensor | None) -> None:
-        self.tokens = torch.randint(config.vocab_size, (1, PROMPT), device="cuda")
-        self.routes = routes
-        self.choices = None if routes is None else routes[0].clone()
+    def __init__(self, config: Any, routes: torch.Tensor) -> None:
+        """`routes` has the chosen experts by token and layer."""
+        self.tokens = torch.randint(config.vocab_size, (1, len(routes)), device="cuda")
+        self.routes = self.choices = routes.transpose(0, 1).contiguous().cuda()
         self.expected: dict[str, torch.Tensor] = {}
 
     def follow_routes(self, layers: list[Any]) -> None:
-        def choose(layer: Any, arguments: tuple[torch.Tensor, ...]) -> Any:
-            assert self.choices is not None
-            return arguments[0], self.choices[layers.index(layer)][None], arguments[2]
+        def choose(index: int, _: Any, arguments: tuple[torch.Tensor, ...]) -> Any:
+            return arguments[0], self.choices[index], arguments[2]
 
-        for layer in layers if self.routes is not None else ():
-            layer.register_forward_pre_hook(choose, prepend=True)
+        for index, layer in enumerate(layers):
+            layer.register_forward_pre_hook(partial(choose, index))
 
     def prefill(self, model: Any, tool: str) -> None:
         model.set_experts_implementation("grouped_mm")
+        self.choices = self.routes
         for turn in range(7):
             with timed(f"prefill: {tool}" if turn >= 2 else "warm-up"):
                 logits = model(self.tokens, logits_to_keep=1, use_cache=False).logits
@@ -86,13 +88,12 @@ class Job:
 
     def decode(self, model: Any, tool: str, *, in_graph: bool) -> None:
         model.set_experts_implementation("batched_mm")
-        steps = STEPS if self.routes is None else len(self.routes)
-        cache, token = StaticCache(model.config, max_cache_len=steps), self.tokens[:, :1].clone()
+        cache = StaticCache(model.config, max_cache_len=STEPS)
+        token, self.choices = self.tokens[:, :1].clone(), self.routes[:, :1].clone()
         graph, name = torch.cuda.CUDAGraph(), "graph" if in_graph else "decode"
-        for step in range(steps):
+        for step in range(STEPS):
             token.copy_(self.tokens[:, step : step + 1])
-            if self.choices is not None and self.routes is not None:
-                self.choices.copy_(self.routes[step])
+            self.choices.copy_(self.routes[:, step : step + 1])
             if in_graph and step == WARM_UP // 2:
                 with torch.cuda.graph(graph):
                     logits = model(token, past_key_values=cache).logits
@@ -104,8 +105,7 @@ class Job:
         self._check(name, logits)
 
     def run(self, model: Any, tool: str) -> None:
-        if self.routes is None:
-            self.prefill(model, tool)
+        self.prefill(model, tool)
         self.decode(model, tool, in_graph=False)
         if tool != "baseline":
             self.decode(model, tool, in_graph=True)
@@ -127,7 +127,8 @@ def main() -> None:
     config = Qwen3MoeConfig(num_experts_per_tok=8, **GRANITE if path else SPARSE)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    job, other = Job(config, torch.load(path).cuda() if path else None), copy.deepcopy(model)
+    uniform = torch.rand(PROMPT, config.num_hidden_layers, config.num_experts).topk(8).indices
+    job, other = Job(config, torch.load(path) if path else uniform), copy.deepcopy(model)
     for each in model, other:
         job.follow_routes(experts_of(each))
     job.run(model, "resident")
