@@ -116,8 +116,9 @@ __device__ inline u32 running_total(u32 priority, u32 prefixes) {
 __device__ inline u32 find_lengths(const Sample& sample, u8* lengths) {
   __shared__ u32 used;
   __shared__ u32 sample_bits;
-  const bool has_value = threadIdx.x < kValues;
-  if (threadIdx.x == 0) {
+  const u32 thread = threadIdx.x;
+  const bool has_value = thread < kValues;
+  if (thread == 0) {
     used = sample_bits = 0;
   }
   __syncthreads();
@@ -138,7 +139,7 @@ __device__ inline u32 find_lengths(const Sample& sample, u8* lengths) {
     bits -= taken != 0 ? 1 : 0;
   }
   if (has_value) {
-    lengths[threadIdx.x] = bits;
+    lengths[thread] = bits;
     atomicAdd(&sample_bits, sample.count * bits);
   }
   __syncthreads();
@@ -185,6 +186,7 @@ __device__ inline void pack(const Task& task, u32* counts) {
   for (u32 index = strand; index < vectors; index += kThreads) {
     bits += bits_of(task.chunk[index], lengths);
   }
+  // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): a block has kThreads threads.
   counts[strand] = kHeld + bits / 32;
   __syncthreads();
   u32 cursor = 0;

@@ -238,8 +238,10 @@ pub(super) fn unpack(packed: &[u32], chunk: &mut [u32]) {
             for (lane, entries) in entries.into_iter().enumerate() {
                 pair[lane] = (entries >> 8 & 0xFF | entries >> 16 & 0xFF00) as u16;
                 let bits = used[lane] + (entries & 15) + (entries >> 16 & 15);
-                first[lane] = if bits >= 32 { second[lane] } else { first[lane] };
-                second[lane] = if bits >= 32 { third[lane] } else { second[lane] };
+                // An `if` would become a branch that cannot be predicted.
+                let moves = (bits / 32).wrapping_neg();
+                first[lane] ^= (first[lane] ^ second[lane]) & moves;
+                second[lane] ^= (second[lane] ^ third[lane]) & moves;
                 (used[lane], spent) = (bits % 32, spent | (bits / 32) << lane);
             }
             for lane in lanes_in(spent & u32::MAX >> (WARP - row.len())) {

@@ -134,7 +134,9 @@ fn bytes_pack_to_within_three_hundredths_of_their_entropy() {
     ];
     for (kind, bytes) in kinds.iter().enumerate() {
         let mut shares = [0.0_f64; 256];
-        bytes.iter().for_each(|&byte| shares[usize::from(byte)] += 0.5_f64.powi(19));
+        for &byte in bytes {
+            shares[usize::from(byte)] += 1.0 / f64::from(len as u32);
+        }
         let entropy: f64 = shares.iter().filter(|&&p| p > 0.0).map(|p| -p * p.log2() / 8.0).sum();
         let chunk = pod_collect_to_vec(bytes);
         let words = pack(survey(&chunk).code, &chunk).len() as u32;

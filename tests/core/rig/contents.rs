@@ -14,8 +14,9 @@ pub enum Contents {
 }
 
 impl Contents {
-    pub const ALL: [Self; 7] =
-        [Self::Noise, Self::Bf16, Self::Fp16, Self::Fp32, Self::Constant, Self::Fp8, Self::Int8];
+    /// `Int8` takes the same path as `Fp8`.
+    pub const ALL: [Self; 6] =
+        [Self::Noise, Self::Bf16, Self::Fp16, Self::Fp32, Self::Constant, Self::Fp8];
 
     pub fn generate(self, len: usize, seed: u64) -> Vec<u8> {
         let mut rng = Rng::with_seed(seed);
