@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import tms
@@ -218,7 +219,7 @@ def test_each_kind_of_bad_file_is_named(file, tmp_path):
         ((1 << 40).to_bytes(8, "little") + good[8:], "oversized header"),
         (good.replace(b"BF16", b"BF17"), "malformed header"),
         (bytes(100), "is not a safetensors file"),
-        (SAMPLE.read_bytes().replace(b'packed":"1"', b'packed":"2"'), 'version "2"'),
+        (SAMPLE.read_bytes().replace(b'packed":"1"', b'packed":"3"'), 'version "3"'),
         (SAMPLE.read_bytes().replace(b'"ramp"', b'"lamp"'), "is damaged"),
     ]:
         file.write_bytes(contents)
@@ -338,6 +339,27 @@ def sample():
 def test_version_1_of_the_packed_format_loads(device):
     assert equal(tms.load(SAMPLE, "a", device=device), sample())
     assert load_file(SAMPLE)["blocks"].numel() < 0.9 * sample()["ramp"].nbytes
+
+
+def sample_of_version_2():
+    """What tests/data/packed-v2.safetensors holds. Its last row of 512 bytes is not whole."""
+    steps = torch.arange(20_100)
+    bell = sum(steps * steps % prime % 4 for prime in (1009, 2003, 3001, 4001)) - 6
+    return {"bell": bell.to(torch.int8)}
+
+
+def test_version_2_of_the_packed_format_loads(device):
+    file, expected = SAMPLE.with_stem("packed-v2"), sample_of_version_2()
+    assert equal(tms.load(file, "a", device=device), expected)
+    assert load_file(file)["blocks"].numel() < 0.9 * expected["bell"].nbytes
+
+
+@pytest.mark.parametrize(("version", "tensors"), [("1", sample), ("2", sample_of_version_2)])
+def test_a_packed_file_has_the_lowest_version_that_it_can(version, tensors, file):
+    tms.save(tensors(), file, packed=True)
+    with safe_open(file, "pt") as container:
+        assert container.metadata()["tms.packed"] == version
+    assert equal(tms.load(file, "a", device="cpu"), tensors())
 
 
 def test_a_progress_bar_is_shown_only_when_asked_for(file):
