@@ -249,6 +249,25 @@ fn a_copy_follows_a_swap_block_by_block() {
 }
 
 #[test]
+fn a_swap_that_fails_under_a_copy_loses_nothing() {
+    let rig = &Rig::new(CUDA);
+    let (sources, targets) = trainer_and_generator(rig);
+    let stalled = rig.probe.stall("unmap", 1);
+    let pending = rig.swap_async(&["trainer"], &["generator"]).unwrap();
+    let hold = rig.core.hold_for_copy(&[sources[0].start], &[targets[0].start]);
+    rig.core.wait_for(&pending, Some(&[targets[0].span()]), None).unwrap();
+    let (copy, stream) = ((sources[0].span(), targets[0].start), rig.new_stream());
+    // SAFETY: the target has arrived, and is held.
+    unsafe { rig.core.read(&[copy], CUDA, stream) }.unwrap();
+    fail_from_here(rig, stalled, &pending);
+    assert!(rig.core.wait_for(&pending, Some(&[targets[2].span()]), None).is_err());
+    rig.check_on(stream, [&Block { start: copy.1, expected: sources[0].expected.clone() }]);
+    drop(hold);
+    rig.resume(&["trainer"]).unwrap();
+    rig.check(&sources);
+}
+
+#[test]
 fn a_copy_waits_for_a_swap_on_a_full_card_or_in_the_other_direction() {
     for is_full in [false, true] {
         let rig = &Rig::new(CUDA);
