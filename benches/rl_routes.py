@@ -60,7 +60,7 @@ class TmsRoutes(Routes):
     def there(self, has_room: bool) -> float:
         tms, tags = self.tool.tms, self.trainer.tags
         if has_room:
-            tms.resume("generator")
+            tms.resume_async("generator")
             tms.copy_state(self.trainer.weights, self.generator.weights)
             pending = tms.swap_async(pause=tags)
         else:

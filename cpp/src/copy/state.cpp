@@ -143,7 +143,8 @@ void wait_for_memory(const core::Hold& hold, const at::Tensor& target) {
   }
 }
 
-/// Follows the swap, which saves the sources in the order of their addresses.
+/// Follows the swap, which saves the sources in the order of their addresses. The last copies are
+/// only queued, so that the caller can launch a pass while they run.
 void run_beside_swap(std::vector<Copy> copies, const core::Hold& hold, const Switching& switching) {
   std::sort(copies.begin(), copies.end(), [](const Copy& one, const Copy& other) {
     return extent_of(one.source) < extent_of(other.source);
@@ -206,8 +207,12 @@ void copy_state(const NamedTensors& source, const NamedTensors& target) {
   for (const Copy& copy : matching.copies) {
     writes.require(copy.target);
   }
-  switching.empty() ? run(matching.copies) : run_beside_swap(matching.copies, *hold, switching);
-  finish(matching.copies);
+  if (switching.empty()) {
+    run(matching.copies);
+    finish(matching.copies);
+  } else {
+    run_beside_swap(matching.copies, *hold, switching);
+  }
 }
 
 void read_backup(const at::Tensor& tensor, const at::Tensor& out) {

@@ -40,7 +40,8 @@ def copy_state(source: Tensors, target: Tensors, *, strict: bool = True) -> _Inc
     `load_state_dict`.
 
     After a `swap_async` from the source's tags to the target's, the copy does not wait for the swap
-    to end. Each tensor comes back from a retained backup as soon as it has been saved.
+    to end. Each tensor comes back from a retained backup as soon as it has been saved. The
+    staging then stays until the next switch or `empty_cache`.
 
     The source may also be what `share_state` has given in another process. The call then waits for
     the bytes, and the owner's device needs room for an eighth of them more, up to 512 MiB.
