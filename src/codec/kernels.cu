@@ -1,7 +1,7 @@
 // The GPU twin of this folder's Rust, which documents the formats. Each chunk gets kThreads
 // threads.
 //
-// The core embeds kernels.ptx, which scripts/compile_kernels.py makes from this file.
+// The core embeds kernels.ptx, which scripts/compile_kernels.py makes from this file and rows.cu.
 
 #include "exponent.cuh"
 #include "huffman.cuh"

@@ -90,7 +90,8 @@ impl Split {
             let mut tiers: Vec<_> = weights.iter().map(tier).collect();
             let (kept, least) = (taken(weights, &tiers), largest.max(least_ring));
             let free = (kept + least + staging <= len).then(|| len - staging - kept)?;
-            divide(weights, &mut tiers, free - deep.clamp(least, free));
+            let ring = deep.clamp(least, free);
+            divide(weights, &mut tiers, ring, free - ring);
             let ring = len - staging - taken(weights, &tiers);
             Some(Self { tiers, ring, staging, len })
         };
@@ -157,28 +158,30 @@ fn ring_for_stacks(weights: &[Weight], total: Bytes) -> Option<Bytes> {
 }
 
 /// Gives `room` to the streamed weights, wherever a byte saves the most time.
-fn divide(weights: &[Weight], tiers: &mut [Tier], mut room: Bytes) {
+fn divide(weights: &[Weight], tiers: &mut [Tier], ring: Bytes, room: Bytes) {
     let stacks = weights.iter().filter(|weight| weight.is_sparse_stack());
     let heat_of_stacks = stacks.map(|weight| weight.usage.heat()).max();
     let is_hot = |Weight { usage, .. }: Weight| {
         !usage.is_sparse && 2 * usage.heat() >= heat_of_stacks.unwrap_or_default()
     };
-    let raise = |weight, tier| is_hot(weight).then_some(tier);
-    room = promote(
-        weights,
-        tiers,
-        Tier::Streamed,
-        |weight| raise(weight, weight.smallest_on_device()),
-        room,
-    );
-    if heat_of_stacks.is_some() {
-        // A byte of an expert's cache is read so seldom that it saves less than an unpacking does.
-        room = promote(weights, tiers, Tier::Packed, |weight| raise(weight, Tier::Resident), room);
-    }
-    room = share_as_caches(weights, tiers, room);
-    room =
-        promote(weights, tiers, Tier::Streamed, |weight| Some(weight.smallest_on_device()), room);
-    promote(weights, tiers, Tier::Packed, |_| Some(Tier::Resident), room);
+    let keep = |tiers: &mut [Tier], room, is_chosen: &dyn Fn(Weight) -> bool| {
+        let to = |weight: Weight| is_chosen(weight).then(|| weight.smallest_on_device());
+        promote(weights, tiers, Tier::Streamed, to, room)
+    };
+    let unpack = |tiers: &mut [Tier], room, is_chosen: &dyn Fn(Weight) -> bool| {
+        let to = |weight| is_chosen(weight).then_some(Tier::Resident);
+        promote(weights, tiers, Tier::Packed, to, room)
+    };
+    // A weight that nearly fills the ring, as an output layer may, cannot load while another is in use.
+    let hottest = weights.iter().map(|weight| weight.usage.heat()).max().unwrap_or_default();
+    let stalls = |weight: Weight| weight.plain > ring * 3 / 4 && 2 * weight.usage.heat() > hottest;
+    let room = keep(tiers, room, &|weight| is_hot(weight) && stalls(weight));
+    let room = keep(tiers, room, &is_hot);
+    // A byte of an expert's cache is read so seldom that it saves less than an unpacking does.
+    let room = unpack(tiers, room, &|weight| is_hot(weight) && heat_of_stacks.is_some());
+    let room = share_as_caches(weights, tiers, room);
+    let room = keep(tiers, room, &|_| true);
+    unpack(tiers, room, &|_| true);
 }
 
 /// Keeps the same share of each sparse weight on the device, and returns what is left of `room`.
@@ -301,6 +304,16 @@ mod tests {
         let (weights, split) = (llama(), split(&llama(), Bytes(135 * GB / 10)));
         let mut packed = weights.iter().zip(split.tiers).filter(|(_, tier)| *tier == Tier::Packed);
         assert!(packed.all(|(weight, _)| weight.plain > Bytes::mib(100)));
+    }
+
+    #[test]
+    fn an_embedding_streams_and_the_output_layer_beside_it_stays() {
+        let mut weights = llama();
+        (0..2).for_each(|_| weights[0].usage.count(Some(1)));
+        for budget in [4 * GB, 7 * GB, 10 * GB] {
+            let tiers = split(&weights, Bytes(budget)).tiers;
+            assert!(matches!(tiers[..], [Tier::Cached(_) | Tier::Streamed, .., Tier::Packed]));
+        }
     }
 
     #[test]

@@ -92,9 +92,10 @@ impl Weight {
     }
 
     /// Whether `selection` is likely to leave out enough lines to be worth a load that cannot begin before
-    /// its op. With twice as many picks as lines, random picks leave out a seventh.
+    /// its op. With twice as many picks as lines, random picks leave out a seventh. An embedding begins
+    /// its pass, so an earlier load of it would have nothing to overlap.
     pub fn is_few(self, selection: &Selection) -> bool {
-        self.share_of(selection) <= 2 * WHOLE
+        self.home.row.is_none() || self.share_of(selection) <= 2 * WHOLE
     }
 }
 

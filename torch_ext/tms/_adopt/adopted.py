@@ -24,7 +24,7 @@ from .._copy.other_state import has_other_state, held_tensors
 _Lists = defaultdict[str, list[torch.Tensor]]
 
 _PLAIN = {torch.nn.Parameter, torch.Tensor}
-_WITHOUT_MEMORY = type(None), torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer
+_WITHOUT_MEMORY = torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer
 _IN_A_GRAPH = (
     "a CUDA graph that was captured since may depend on their addresses; "
     "adopt the module again before a capture"
@@ -118,6 +118,7 @@ def _strays_of(adoption: Adoption) -> list[tuple[torch.Tensor, str]]:
     parts = list(itertools.chain.from_iterable(_levels(root, _tags)))
     attributes = list(map(vars, parts))
     found = [*_values(attributes, "_parameters"), *_values(attributes, "_buffers")]
+    found = [tensor for tensor in found if tensor is not None]
     found += shards_behind(found)
     if adoption.has_other_state or not set(map(type, found)) <= _PLAIN:
         others = (tensor for tensor in found if type(tensor) not in _PLAIN)

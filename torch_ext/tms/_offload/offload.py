@@ -52,7 +52,7 @@ class Offload:
           that were not foreseen.
         - `cache_bytes`: the memory that keeps recently used rows of experts and embeddings.
         - `row_hits`, `row_misses`: the experts, and the 2 MiB pieces of embeddings, that ops have
-          found on the device and that they have not. A long prompt counts as a whole load instead.
+          found on the device and that they have not. A long prompt loads all experts instead.
         - `bytes_copied`: the bytes that have come from the backup.
         """
         return dict(ops.offload_stats(self._handle))
