@@ -45,7 +45,7 @@ STEPS, WARM_UP, PROMPT = 128, 16, 4096
 def copy_chosen_experts(layers: list[Any]) -> None:
     """The baseline: the layers share one buffer, and each copies its chosen experts there."""
     buffers = [weight.data for weight in layers[0].parameters()]
-    pinned = {}
+    pinned: dict[Any, list[torch.Tensor]] = {}
 
     def load(layer: Any, arguments: tuple[torch.Tensor, ...]) -> None:
         for expert in set(arguments[1].flatten().tolist()):
@@ -88,10 +88,11 @@ class Job:
 
     def decode(self, model: Any, tool: str, *, in_graph: bool) -> None:
         model.set_experts_implementation("batched_mm")
-        cache = StaticCache(model.config, max_cache_len=STEPS)
+        steps = STEPS if self.tokens.numel() == PROMPT else self.tokens.numel()
+        cache = StaticCache(model.config, max_cache_len=steps)
         token, self.choices = self.tokens[:, :1].clone(), self.routes[:, :1].clone()
         graph, name = torch.cuda.CUDAGraph(), "graph" if in_graph else "decode"
-        for step in range(STEPS):
+        for step in range(steps):
             token.copy_(self.tokens[:, step : step + 1])
             self.choices.copy_(self.routes[:, step : step + 1])
             if in_graph and step == WARM_UP // 2:

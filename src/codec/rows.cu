@@ -39,6 +39,7 @@ struct Step {
 
 struct Counters {
   u64 clock;
+  u64 last_slice;
   u64 hits;
   u64 misses;
   u64 copied;
@@ -117,7 +118,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) tms_choose_slots(const Ro
   __shared__ u32 totals[3];
   const u32 thread = threadIdx.x;
   const Counters before = thread < load.lines.count ? *load.counters : Counters{};
-  const u64 now = before.clock + 1;
+  const bool is_slice = load.selection.picks == Picks::First;
+  const u64 start = load.selection.start;
+  const u64 now = before.clock + (!is_slice || start <= before.last_slice ? 1 : 0);
   for (u32 line = thread; line < kMaxLines; line += kThreads) {
     slot_of[line] = victims[line] = kUnwanted;
   }
@@ -130,7 +133,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) tms_choose_slots(const Ro
   for (u32 index = thread; index < load.slot_count; index += kThreads) {
     const Slot slot = load.slots[index];
     const bool is_hit = slot.line != kNone && slot_of[slot.line] != kUnwanted;
-    used_at[index] = is_hit ? now : slot.used_at;
+    const bool is_ahead = is_slice && slot.line * load.lines.len > start && slot.used_at + 1 == now;
+    used_at[index] = is_hit || is_ahead ? now : slot.used_at;
     if (is_hit) {
       slot_of[slot.line] = index;
     }
@@ -166,8 +170,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) tms_choose_slots(const Ro
     load.steps[step] = {kNone, kNone, 0};
   }
   if (thread == 0) {
-    *load.counters = {now, before.hits + totals[0], before.misses + totals[1],
-                      before.copied + 128ULL * totals[2]};
+    *load.counters = {now, is_slice ? start : ~0ULL, before.hits + totals[0],
+                      before.misses + totals[1], before.copied + 128ULL * totals[2]};
   }
 }
 

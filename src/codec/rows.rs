@@ -128,7 +128,7 @@ pub(crate) struct Slot {
 #[repr(C)]
 pub(crate) struct Step {
     pub line: u32,
-    /// It is [`NONE`] if the op's other lines have all the slots.
+    /// It is [`NONE`] if no slot can be given up.
     pub slot: u32,
     /// Non-zero if the line is not in the cache yet.
     pub is_miss: u32,
@@ -137,8 +137,10 @@ pub(crate) struct Step {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Counters {
-    /// The number of ops so far.
+    /// The number of steps so far. A step is one op, or a run of slices in ascending order.
     pub clock: u64,
+    /// Where the last op's slice starts, or the largest value if it had indices.
+    pub last_slice: u64,
     pub hits: u64,
     pub misses: u64,
     /// The stored bytes of the misses.
@@ -177,11 +179,25 @@ pub struct RowLoad {
 }
 
 /// Gives each wanted line that the cache lacks the slot that has been unused for longest.
-pub(crate) fn choose_slots(wanted: &[bool], slots: &mut [Slot], now: u64) -> Vec<Step> {
+///
+/// A loop over experts reads one slice for each op. A slice spares the lines that its step has used, and the
+/// later ones that the last step used. Otherwise each miss would evict a line that is about to be wanted.
+pub(crate) fn choose_slots(
+    selection: &Selection,
+    wanted: &[bool],
+    slots: &mut [Slot],
+    counters: &mut Counters,
+) -> Vec<Step> {
+    let is_slice = selection.picks == Picks::First;
+    counters.clock += u64::from(!is_slice || selection.start <= counters.last_slice);
+    counters.last_slice = if is_slice { selection.start } else { u64::MAX };
+    let (now, first) = (counters.clock, wanted.iter().take_while(|&&is_wanted| !is_wanted).count());
     let (mut slot_of, mut victims) = (vec![None; wanted.len()], Vec::new());
     for (index, slot) in slots.iter().enumerate() {
+        let is_ahead = is_slice && slot.line > first as u64 && slot.used_at + 1 == now;
         match wanted.get(slot.line as usize) {
             Some(true) => slot_of[slot.line as usize] = Some(index),
+            _ if is_ahead || slot.used_at == now => {}
             _ => victims.push(index),
         }
     }

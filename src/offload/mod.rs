@@ -87,6 +87,8 @@ struct State {
     /// The bytes of all uses so far, and the figure at which the split is next reviewed.
     used: Bytes,
     next_review: Bytes,
+    /// The figure of `used` before which a weight that is read in a new way changes no split.
+    next_correction: Bytes,
     /// During a run of changes: the figure of `used` at which the run counts as over.
     changing_until: Option<Bytes>,
     /// The memory of the working set.
@@ -142,6 +144,7 @@ impl Offload {
                 traffic: Traffic::default(),
                 used: Bytes::ZERO,
                 next_review: total * FIRST_REVIEW,
+                next_correction: Bytes::ZERO,
                 changing_until: None,
                 blocks: Vec::new(),
                 pipeline: None,
@@ -315,7 +318,9 @@ impl Offload {
         held_at.extend(&addresses);
         // One pass can read many slices of a stack.
         let used = |&weight: &usize| match selection_of(weight) {
-            Some(slice) if slice.picks == Picks::First => Bytes(slice.len as usize),
+            Some(slice) if slice.picks == Picks::First && state.changing_until.is_none() => {
+                Bytes(slice.len as usize)
+            }
             _ => state.weights.all[weight].plain,
         };
         state.used += weights.iter().map(used).sum();
@@ -332,9 +337,9 @@ impl Offload {
         Ok(addresses)
     }
 
-    /// Changes the split if the ring cannot hold `weights` at once, if one of them has turned out to be
-    /// sparse or not to be, or if the uses so far call for a much better one.
-    /// A pipeline's denoiser, for example, is used far more than its text encoder.
+    /// Changes the split if the ring cannot hold `weights` at once, if one of them is read in another way
+    /// than was assumed, or if the uses so far call for a much better split. A pipeline's denoiser, for
+    /// example, is used far more than its text encoder.
     fn adapt(&self, state: &mut State, weights: &[usize]) -> Result<()> {
         let is_over = |until: &mut Bytes| state.used > *until && self.can_rebuild();
         let has_ended = state.changing_until.take_if(is_over).is_some();
@@ -342,12 +347,18 @@ impl Offload {
             self.end_pipeline(state);
         }
         let has_moved = state.changing_until.is_none() && self.follow_free_memory(state);
-        let fits_use = |pipeline: &Pipeline| {
-            let is_misjudged =
-                |&weight: &usize| pipeline.has_misjudged(weight, state.weights.all[weight]);
-            !(weights.iter().any(is_misjudged) && self.can_rebuild())
+        let is_misjudged = |&weight: &usize| {
+            let mut pipeline = state.pipeline.iter();
+            pipeline.any(|pipeline| pipeline.has_misjudged(weight, state.weights.all[weight]))
         };
-        if has_moved || !state.pipeline.as_ref().is_some_and(fits_use) {
+        // The weights change their ways one after another, so a pass makes at most one correction.
+        let corrects = state.used >= state.next_correction
+            && weights.iter().any(is_misjudged)
+            && self.can_rebuild();
+        if corrects {
+            state.next_correction = state.used + state.weights.total();
+        }
+        if has_moved || corrects || state.pipeline.is_none() {
             self.rebuild(state, state.budget, state.least_ring)?;
         }
         if state.used >= state.next_review && state.changing_until.is_none() {
@@ -387,9 +398,9 @@ impl Offload {
     }
 
     fn split(&self, state: &State, budget: Bytes, least_ring: Bytes) -> Result<Split> {
-        let mut room = self.demand(state, least_ring).room_in(budget)?;
+        let room = self.demand(state, least_ring).room_in(budget)?;
         if state.changing_until.is_some() {
-            room.len = room.least();
+            return Ok(Split::least(&state.weights.all, room));
         }
         Ok(Split::choose(&state.weights.all, room, least_ring))
     }

@@ -99,6 +99,12 @@ impl Split {
         splits.min_by_key(|split| split.cost(weights)).expect("the room holds the largest weight")
     }
 
+    /// The split that takes the least room, and that has nothing to fill when it is made.
+    pub fn least(weights: &[Weight], room: Room) -> Self {
+        let (len, staging) = (room.least(), room.least_staging());
+        Self { tiers: vec![Tier::Streamed; weights.len()], ring: len - staging, staging, len }
+    }
+
     /// The lengths of the staging, of what each weight keeps for itself, and of the ring, in their order.
     pub fn parts(&self, weights: &[Weight]) -> impl Iterator<Item = Bytes> {
         let kept = weights.iter().zip(&self.tiers).map(|(weight, &tier)| weight.len_in(tier));

@@ -183,10 +183,9 @@ impl RowCache {
         let (counters, slots) = unsafe {
             (&mut self.counters.as_mut_slice::<Counters>()[0], self.slots.as_mut_slice())
         };
-        counters.clock += 1;
         let wanted = self.home.lines().wanted(selection, indices);
         let (mut fills, mut reads) = (Vec::new(), Vec::new());
-        for Step { line, slot, is_miss } in choose_slots(&wanted, slots, counters.clock) {
+        for Step { line, slot, is_miss } in choose_slots(selection, &wanted, slots, counters) {
             let line = line as usize;
             reads.push(self.read(line, slot, to));
             if is_miss == 0 {

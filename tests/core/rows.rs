@@ -16,6 +16,8 @@ on_both_backends!(
     a_table_that_is_only_looked_up_leaves_its_room_to_the_others,
     a_failure_of_any_call_leaves_the_cache_right,
     every_row_of_a_long_stack_is_right,
+    a_loop_over_more_slices_than_fit_finds_the_cache_full_of_them,
+    a_change_in_how_all_weights_are_read_refills_the_working_set_twice_at_most,
 );
 
 const ROW: usize = 256 << 10;
@@ -239,4 +241,27 @@ fn every_row_of_a_long_stack_is_right(rig: &Rig) {
     let mut model = Model::new(rig, &[100, 100], &[], 30, BackupKind::Auto);
     (0..100).step_by(10).for_each(|first| model.pick(1, &(first..first + 10).collect::<Vec<_>>()));
     assert_eq!(model.stat("row_hits") + model.stat("row_misses"), 100);
+}
+
+fn a_change_in_how_all_weights_are_read_refills_the_working_set_twice_at_most(rig: &Rig) {
+    let mut model = Model::new(rig, &[4; 24], &[], 12, BackupKind::Auto);
+    let before = model.stat("bytes_copied");
+    (0..3 * 24).for_each(|op| model.read_whole(op % 24));
+    assert!(model.stat("bytes_copied") - before < (3 * 24 + 2 * 12) << 20);
+    assert_eq!(model.stat("cache_bytes"), 0);
+}
+
+fn a_loop_over_more_slices_than_fit_finds_the_cache_full_of_them(rig: &Rig) {
+    let budget = if rig.device == DeviceId::Cpu { 14 } else { 16 };
+    let mut model = Model::new(rig, &[ROWS; 6], &[], budget, BackupKind::Auto);
+    let mut hits_in = |rows: &[usize]| {
+        let before = model.stat("row_hits");
+        for &row in rows {
+            model.read(0, ROW, &[row], Some(Picks::First), Stream::default()).unwrap();
+        }
+        model.stat("row_hits") - before
+    };
+    let (low, high) = ([4, 5, 6, 8, 9, 10], [9, 12, 13, 14, 15]);
+    let hits = [&low[..], &low, &low, &high, &high].map(&mut hits_in);
+    assert_eq!(hits[2..], [4, 0, 4]);
 }

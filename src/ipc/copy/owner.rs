@@ -66,7 +66,9 @@ impl<'a> Session<'a> {
         core.require_running()?;
         let heaps = starts.iter().map(|&start| core.heap_at(start));
         let heaps = heaps.collect::<Option<Vec<_>>>();
-        let heaps = heaps.ok_or_else(|| Error::InvalidState("a tensor has been freed".into()))?;
+        let heaps = heaps.ok_or_else(|| {
+            Error::InvalidState("a tensor has been freed; call share_state again".into())
+        })?;
         let blocks = heaps.into_iter().zip(tickets).collect();
         let (digests, fillings, readers, surveyors, windows) = Default::default();
         Ok(Self { core, socket, blocks, digests, fillings, readers, surveyors, windows, hold })

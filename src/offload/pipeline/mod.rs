@@ -180,6 +180,10 @@ impl Pipeline {
         } else {
             backend.attach_to_capture(stream, graphs.clone())?;
         }
+        if matches!(epoch, Epoch::Eager(_)) && !self.set.caches.is_empty() {
+            // The host may now read the caches' tables, which earlier ops may have yet to change.
+            self.last_ops.values().try_for_each(|event| event.finish())?;
+        }
         self.loader.restart(&idle);
         self.cache_uses.clear();
         (self.ring, self.epoch) = (Ring::new(self.ring.span(), idle), epoch);
@@ -238,8 +242,10 @@ impl Pipeline {
         }
         let backend = self.device().backend.clone();
         // With no event, only a wait keeps the next load from overwriting what the op reads.
-        let done =
-            Arc::new(Event::new(&backend, stream).inspect_err(|_| _ = backend.finish(stream))?);
+        let done = Arc::new(Event::new(&backend, stream).inspect_err(|_| {
+            let _ = backend.finish(stream);
+            self.epoch = Epoch::Unknown;
+        })?);
         for &weight in weights {
             self.ring.slot_of(weight).into_iter().for_each(|slot| slot.use_until(&done));
             self.cache_uses.entry(weight).and_modify(|uses| uses.changed.precede(&done));

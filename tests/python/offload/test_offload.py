@@ -231,3 +231,12 @@ def test_deleting_the_model_frees_everything(device):
     with pytest.raises(RuntimeError, match="its weights have been deleted"):
         handle.stats()
     tms.remove(handle.tag)
+
+
+def test_a_second_offload_of_the_whole_model_changes_the_budget():
+    model, handle, twin = offloaded(decoder, "cpu")
+    with pytest.raises(ValueError, match="offloaded already"):
+        tms.offload(model.model.layers[0], 2 * BUDGET)
+    assert tms.offload(model, 2 * BUDGET).stats()["budget_bytes"] == 2 * BUDGET
+    assert handle.stats()["budget_bytes"] == 2 * BUDGET
+    assert torch.equal(answer(model), answer(twin))

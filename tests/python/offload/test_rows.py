@@ -128,6 +128,26 @@ def test_a_graph_loads_its_row_again_after_eager_ops_and_a_pause():
     assert rows_loaded(handle) == 18
 
 
+def test_a_whole_read_after_the_last_graph_waits_for_the_row_loads_before_it():
+    tensors, twin, handle = stacks("cuda")
+    handle.resize(20 * MIB)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        tensors[1][3].clone()
+    tensors[0][14].clone()
+    del graph
+    assert torch.equal(tensors[0].clone().cpu(), twin.cpu())
+
+
+def test_slices_are_cheap_again_soon_after_a_write():
+    tensors, _, handle = stacks("cpu")
+    tensors[0].mul_(2)
+    before = handle.stats()["bytes_copied"]
+    for index in range(48):
+        tensors[index % 6][index % EXPERTS].clone()
+    assert handle.stats()["bytes_copied"] - before < 48 * MIB
+
+
 def mixture(way, device):
     """An offloaded model with 48 MiB of experts, its whole twin, and the handle."""
     from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM

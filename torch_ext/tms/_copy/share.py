@@ -27,8 +27,9 @@ def share_state(tensors: Tensors) -> SharedState:
 
     The tensors have to be in tags, and may be resident or paused. The handle copies nothing and
     keeps nothing alive. Each copy gets the contents that the tensors have then, so one handle
-    serves until one of them is freed or replaced. Only state that is no tensor, such as a module's
-    extra state, is taken now.
+    serves every step. Like a `state_dict()`, it stands for the tensors that a module has now. A
+    copy raises once one of them has been freed, so share the module again after a cast or any other
+    replacement. State that is no tensor, such as a module's extra state, is taken now.
 
     A thread of tms's serves the copies, so this process need do nothing for them. Its switches of
     these tags wait for a copy to end. The reader has to be on the same machine, as the same user.

@@ -120,6 +120,11 @@ class Members:
             size = size_text(sum(tensor.nbytes for tensor, own in stuck if own == cause))
             warn(f'{size} stay outside the budget of the offload in tag "{self.tag}": {cause}')
 
+    def has_just(self, tensors: list[torch.Tensor]) -> bool:
+        """Whether `tensors` have all the offloaded weights, and nothing from outside."""
+        storages = {id(tensor.untyped_storage()) for tensor in tensors}
+        return storages >= self._weights.keys() and all(owner_of(own) is self for own in tensors)
+
     def make_resident(self, weights: list[torch.Tensor]) -> None:
         self.add(writable=weights)
         for weight in weights:

@@ -15,7 +15,7 @@ from .._base.tensors import Tensors, follow_parts, plain_tensors
 from .._overlap.overlap import tensors_have_moved
 from . import changes
 from .compiled import eager_generation_of, support_compiling
-from .members import Contents, Members
+from .members import Contents, Members, owner_of
 from .raw_reads import support_raw_reads
 
 
@@ -90,6 +90,7 @@ def offload(
     The tensors may be on any device, and may be paused. These stay resident: tensors under 128 KiB,
     gradients, floating-point buffers and attributes, and the parameters that are trained. Every
     weight can be written to or replaced, and one that the module gets later joins the offload.
+    For a module that is offloaded already, this changes the budget and returns a handle.
 
     While a CUDA graph of the model exists, `resize`, `remove` and any change of a weight raise, and
     ops outside the graph load each weight only when they need it. Replays must not run beside each
@@ -120,6 +121,11 @@ def offload(
         if tensor.is_meta:
             raise ValueError(f'tms: cannot offload "{name}", which is on the meta device')
     weights, writable = plain_tensors(contents.weights), plain_tensors(contents.writable)
+    owner = owner_of(module) if tag is None and backup == "auto" else None
+    places = (None, owner.device, torch.device(owner.device.type)) if owner else ()
+    if owner and device_of(device) in places and owner.has_just(weights):
+        (existing := Offload(owner)).resize(budget_bytes)
+        return existing
     handle = ops.offload(
         weights,
         None if budget_bytes is None else size(budget_bytes),
