@@ -59,7 +59,8 @@ def draw(case: dict[str, Samples], title: str, path: Path) -> None:
     for tool, colour in TOOLS.items():
         times = {budget: _figure(case, tool, "128 tokens", budget) for budget in BUDGETS}
         speeds = {budget: 1000 / time for budget, time in times.items() if time}
-        axes.plot(list(speeds), list(speeds.values()), "o-", color=colour, label=tool)
+        if speeds:
+            axes.plot(list(speeds), list(speeds.values()), "o-", color=colour, label=tool)
     if resident := _figure(case, "tms", "128 tokens", "resident"):
         axes.axhline(1000 / resident, color="black", linestyle=":", label="resident")
     axes.set(title=title, xlabel="budget in GB, for 16.1 GB of bf16 weights", ylim=0)

@@ -20,6 +20,8 @@ import report
 from cases import CASES
 from tools import TOOLS
 
+COMPARED = [*TOOLS, "accelerate"]
+
 
 @functools.cache
 def environment_of(tool: str, stand_in: Path | None) -> dict[str, str]:
@@ -66,7 +68,7 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    parser.add_argument("--tools", nargs="+", choices=COMPARED, default=COMPARED)
     parser.add_argument(
         "--stand-in", type=Path, metavar="DIR", help="where `pip install --target` has put it"
     )
@@ -77,7 +79,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
 
-    skipped = set(TOOLS) - set(options.tools) | (set() if options.stand_in else {"stand-in"})
+    skipped = set(COMPARED) - set(options.tools) | (set() if options.stand_in else {"stand-in"})
     title, results, failures = "", report.Results(), []
     for case in options.cases:
         for tool in (tool for tool in CASES[case][1] if tool not in skipped):

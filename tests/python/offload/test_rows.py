@@ -13,6 +13,8 @@ from machine import MIB
 EXPERTS, WIDTH = 16, 384
 ROW = 2 * WIDTH * WIDTH
 WAYS = "eager", "batched_mm", "grouped_mm"
+ROWS_OF_A_STEP = 16, 17
+"""Two experts from each of eight stacks, and the embedding's row unless that is resident."""
 
 
 def stacks(device):
@@ -168,7 +170,7 @@ def test_a_step_of_a_mixture_loads_only_its_experts(way, compute):
         before = rows_loaded(handle), handle.stats()["bytes_copied"]
         tokens = torch.randint(512, (1, length)).to(compute)
         assert torch.equal(model(tokens).logits, twin(tokens).logits)
-    assert rows_loaded(handle) - before[0] == 4 * 2 * 2
+    assert rows_loaded(handle) - before[0] in ROWS_OF_A_STEP
     assert handle.stats()["bytes_copied"] - before[1] <= 9 * MIB
     assert handle.stats()["device_bytes"] <= 28 * MIB
 
@@ -200,4 +202,4 @@ def test_a_replay_follows_the_router(way):
         token.fill_(step * 7)
         graph.replay()
         assert torch.equal(logits, twin(token, past_key_values=other).logits)
-    assert rows_loaded(handle) - before == 20 * 4 * 2 * 2
+    assert (rows_loaded(handle) - before) / 20 in ROWS_OF_A_STEP
