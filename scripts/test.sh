@@ -15,10 +15,13 @@ run_pytest() {
 
 test_from_source() {
   use_torch "$1"
-  # The fake CUDA runs one call at a time, so the slowest tests get a process of their own.
+  # The fake CUDA runs one call at a time, so the slowest tests get processes of their own.
   cargo test --locked --test core faults::cuda &
-  cargo test --locked --lib --test core --test layers -- --skip faults::cuda
+  local faults=$!
+  cargo test --locked --test core model::cuda &
+  cargo test --locked --lib --test core --test layers -- --skip faults::cuda --skip model::cuda
   wait $!
+  wait $faults
   RUSTDOC=$PWD/scripts/rustdoc.sh cargo test --locked --doc
   install_tms
   pip install --quiet --no-build-isolation --no-deps --force-reinstall ./torch_ext/compat

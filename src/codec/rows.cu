@@ -110,6 +110,8 @@ __device__ inline void list_victims(const u64* used_at, u32 count, u64 now, u16*
   }
 }
 
+// The analyser cannot know that a weight has at most kMaxLines lines, and no more slots.
+// NOLINTBEGIN(clang-analyzer-security.ArrayBound)
 extern "C" __global__ void __launch_bounds__(kThreads) tms_choose_slots(const RowLoad load) {
   __shared__ u16 slot_of[kMaxLines];
   __shared__ u64 used_at[kMaxLines];
@@ -174,6 +176,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) tms_choose_slots(const Ro
                       before.misses + totals[1], before.copied + 128ULL * totals[2]};
   }
 }
+// NOLINTEND(clang-analyzer-security.ArrayBound)
 
 __device__ inline LineRecord record_of(const RowLoad& load, Step step, u32 index) {
   return load.records[step.line * load.records_per_line + index % load.records_per_line];

@@ -2,6 +2,7 @@
 
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <limits>
@@ -113,7 +114,7 @@ bool is_intercepted(c10::ArrayRef<const c10::IValue> arguments) {
                : is_subclass(value);
   };
   return std::any_of(arguments.begin(), arguments.end(), has_subclass) ||
-         (at::GradMode::is_enabled() && at::SavedTensorDefaultHooks::get_hooks());
+         (c10::GradMode::is_enabled() && at::SavedTensorDefaultHooks::get_hooks());
 }
 
 Selected find_selection(std::string_view op, c10::ArrayRef<const c10::IValue> arguments) {
