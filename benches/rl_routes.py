@@ -92,6 +92,13 @@ class BucketRoutes(Routes):
     @abstractmethod
     def backups(self) -> Iterable[torch.Tensor]: ...
 
+    def fill_generator(self, has_room: bool) -> None:
+        if has_room:
+            self.generator.resume()
+            torch._foreach_copy_(self.generator.weights, self.trainer.weights)
+        else:
+            self.tool.swap_and_hand_over("weights", "generator")
+
     def send(self, is_paused: bool) -> None:
         if self._buckets is None:
             self._buckets = [torch.empty(BUCKET, dtype=torch.bfloat16, device="cuda") for _ in "ab"]
@@ -111,11 +118,7 @@ class BaselineRoutes(BucketRoutes):
     tool: Baseline
 
     def there(self, has_room: bool) -> float:
-        if has_room:
-            self.generator.resume()
-            torch._foreach_copy_(self.generator.weights, self.trainer.weights)
-        else:
-            self.tool.swap_and_hand_over("weights", "generator")
+        self.fill_generator(has_room)
         rest = [tensor for state in self.trainer.state[not has_room :] for tensor in state]
         self.tool.offloader.save_all(rest)
         first_token = self.generator.first_token()
@@ -139,11 +142,7 @@ class PeerRoutes(BucketRoutes):
 
     def there(self, has_room: bool) -> float:
         """Its pause blocks, so whatever need not go first goes after the first token."""
-        if has_room:
-            self.generator.resume()
-            torch._foreach_copy_(self.generator.weights, self.trainer.weights)
-        else:
-            self.tool.swap_and_hand_over("weights", "generator")
+        self.fill_generator(has_room)
         first_token = self.generator.first_token()
         for tag in self.trainer.tags[not has_room :]:
             self.tool.pause(tag)

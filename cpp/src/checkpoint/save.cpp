@@ -43,7 +43,7 @@ rust::Box<core::Hold> hold_if_named_well(const NamedTensors& tensors) {
                       "\": that name is taken");
     TORCH_CHECK_VALUE(tensor.defined(), "tms: cannot save \"", name, "\", which is undefined");
   }
-  return access::hold_named(tensors);
+  return access::hold(access::tensors_in(tensors));
 }
 
 }  // namespace

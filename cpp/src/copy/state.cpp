@@ -123,16 +123,6 @@ class Matching {
   std::map<View, std::pair<std::string, at::Tensor>> written_;
 };
 
-std::vector<std::size_t> starts_of(const NamedTensors& tensors) {
-  std::vector<std::size_t> starts;
-  for (const auto& [name, tensor] : tensors) {
-    if (c10::StorageImpl* storage = storage_of(tensor)) {
-      starts.push_back(start_of(*storage));
-    }
-  }
-  return starts;
-}
-
 void wait_for_memory(const core::Hold& hold, const at::Tensor& target) {
   if (c10::StorageImpl* storage = storage_of(target); storage != nullptr && is_in_heap(*storage)) {
     const c10::Device device = target.device();
@@ -184,13 +174,10 @@ void require_paused(const at::Tensor& tensor) {
 }  // namespace
 
 void copy_state(const NamedTensors& source, const NamedTensors& target) {
-  std::vector<at::Tensor> targets;
-  for (const auto& [name, tensor] : target) {
-    targets.push_back(tensor);
-  }
+  const std::vector<at::Tensor> targets = access::tensors_in(target);
   const PlannedWrites writes(targets);
-  const std::vector<std::size_t> from = starts_of(source);
-  const std::vector<std::size_t> to = starts_of(target);
+  const std::vector<std::size_t> from = access::starts_of(access::tensors_in(source));
+  const std::vector<std::size_t> to = access::starts_of(targets);
   const auto hold = checked(
       [&] { return core::hold_for_copy({from.data(), from.size()}, {to.data(), to.size()}); });
   Switching switching;
