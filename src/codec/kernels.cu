@@ -131,25 +131,31 @@ extern "C" __global__ void __launch_bounds__(kUnpackThreads) tms_unpack(const Ta
   unpack_task(task, thread % kThreads);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    tms_pull(const uint4* start, const uint4* end, uint4* to) {
-  constexpr u32 kStride = kPullBlocks * kThreads;
-  const u32 count = end - start;
-  for (u32 index = blockIdx.x * kThreads + threadIdx.x; index < count; index += 4 * kStride) {
+// Does one thread's part of a copy that `Threads` share. Both sides are padded to a whole vector.
+template <u32 Threads = kThreads>
+__device__ inline void copy_vectors(const void* from, u64 len, void* to, u32 thread) {
+  const u32 count = (len + 15) / 16;
+  for (u32 index = thread; index < count; index += 4 * Threads) {
     uint4 vectors[4] = {};
 #pragma unroll
     for (u32 n = 0; n < 4; ++n) {
-      if (index + n * kStride < count) {
-        vectors[n] = start[index + n * kStride];
+      if (index + n * Threads < count) {
+        vectors[n] = static_cast<const uint4*>(from)[index + n * Threads];
       }
     }
 #pragma unroll
     for (u32 n = 0; n < 4; ++n) {
-      if (index + n * kStride < count) {
-        to[index + n * kStride] = vectors[n];
+      if (index + n * Threads < count) {
+        static_cast<uint4*>(to)[index + n * Threads] = vectors[n];
       }
     }
   }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    tms_pull(const uint4* start, const uint4* end, uint4* to) {
+  copy_vectors<kPullBlocks * kThreads>(start, (end - start) * sizeof(uint4), to,
+                                       blockIdx.x * kThreads + threadIdx.x);
 }
 
 // NOLINTEND(modernize-avoid-c-arrays, bugprone-implicit-widening-of-multiplication-result)

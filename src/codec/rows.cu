@@ -186,26 +186,6 @@ __device__ inline u32* place_of(const RowLoad& load, Step step, const LineRecord
   return reinterpret_cast<u32*>(load.cache + u64{step.slot} * load.slot_len + record.start);
 }
 
-// One of kThreads threads' part in a copy. The source is padded to a whole vector.
-__device__ inline void copy_vectors(const void* from, u32 len, void* to, u32 thread) {
-  const u32 count = (len + 15) / 16;
-  for (u32 index = thread; index < count; index += 4 * kThreads) {
-    uint4 vectors[4] = {};
-#pragma unroll
-    for (u32 n = 0; n < 4; ++n) {
-      if (index + n * kThreads < count) {
-        vectors[n] = static_cast<const uint4*>(from)[index + n * kThreads];
-      }
-    }
-#pragma unroll
-    for (u32 n = 0; n < 4; ++n) {
-      if (index + n * kThreads < count) {
-        static_cast<uint4*>(to)[index + n * kThreads] = vectors[n];
-      }
-    }
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads) tms_fill_slots(const RowLoad load) {
   // Each read of pinned memory crosses the link, so one thread reads for the block.
   __shared__ Step step;
