@@ -154,13 +154,12 @@ fn median_by_bytes(sorted: &[Bytes], total: Bytes) -> Bytes {
     sorted.iter().copied().find(reaches_middle).unwrap_or_default()
 }
 
-/// If most of the model is stacks, each byte of the ring is lost to their caches. The ring then holds just
-/// two stacks that follow each other, so that a long prompt can load one while it reads the other.
+/// If most of the model is stacks, each byte of the ring is lost to their caches, so it holds just one.
+/// A long prompt then gains as much from the larger caches as it loses by waiting between two stacks.
 fn ring_for_stacks(weights: &[Weight], total: Bytes) -> Option<Bytes> {
     let stacks = weights.iter().filter(|weight| weight.is_sparse_stack());
-    let lens: Vec<_> = stacks.map(|weight| weight.plain).collect();
-    let is_most = lens.iter().copied().sum::<Bytes>() > total / 2;
-    lens.windows(2).map(|pair| pair[0] + pair[1]).max().filter(|_| is_most)
+    let lens = stacks.map(|weight| weight.plain);
+    lens.clone().max().filter(|_| lens.sum::<Bytes>() > total / 2)
 }
 
 /// Gives `room` to the streamed weights, wherever a byte saves the most time.
