@@ -1,13 +1,16 @@
 """A mixture of experts in a third of its size: decode steps, and a long prompt.
 
-It needs a GPU with 40 GB. A router with random weights keeps choosing the same few experts, so each
+It needs a GPU with 48 GB. A router with random weights keeps choosing the same few experts, so each
 token's experts are drawn uniformly instead. With `--routes`, a model of Granite's sizes follows the
 choices that `routes.py` has recorded from the real Granite.
+
+The tools take turns at each step, because the host's speed drifts by more than they differ.
 """
 
 import argparse
 import copy
 import sys
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -41,6 +44,9 @@ GRANITE = {
 }
 STEPS, WARM_UP, PROMPT = 128, 16, 4096
 
+Run = Callable[[Any, str], Iterator[torch.Tensor]]
+"""Yields a model's logits at each step, and takes its samples under the given name."""
+
 
 def copy_chosen_experts(layers: list[Any]) -> None:
     """The baseline: the layers share one buffer, and each copies its chosen experts there."""
@@ -69,50 +75,51 @@ class Job:
         """`routes` has the chosen experts by token and layer."""
         self.tokens = torch.randint(config.vocab_size, (1, len(routes)), device="cuda")
         self.routes = self.choices = routes.transpose(0, 1).contiguous().cuda()
-        self.expected: dict[str, torch.Tensor] = {}
 
     def follow_routes(self, layers: list[Any]) -> None:
         def choose(index: int, _: Any, arguments: tuple[torch.Tensor, ...]) -> Any:
             return arguments[0], self.choices[index], arguments[2]
 
         for index, layer in enumerate(layers):
-            layer.register_forward_pre_hook(partial(choose, index))
+            layer.register_forward_pre_hook(partial(choose, index), prepend=True)
 
-    def prefill(self, model: Any, tool: str) -> None:
+    def prefill(self, model: Any, name: str) -> Iterator[torch.Tensor]:
         model.set_experts_implementation("grouped_mm")
         self.choices = self.routes
         for turn in range(7):
-            with timed(f"prefill: {tool}" if turn >= 2 else "warm-up"):
+            with timed(name if turn >= 2 else "warm-up"):
                 logits = model(self.tokens, logits_to_keep=1, use_cache=False).logits
-        self._check("prefill", logits)
+            yield logits
 
-    def decode(self, model: Any, tool: str, *, in_graph: bool) -> None:
+    def decode(self, model: Any, name: str, *, in_graph: bool = False) -> Iterator[torch.Tensor]:
         model.set_experts_implementation("batched_mm")
         steps = STEPS if self.tokens.numel() == PROMPT else self.tokens.numel()
-        cache = StaticCache(model.config, max_cache_len=steps)
-        token, self.choices = self.tokens[:, :1].clone(), self.routes[:, :1].clone()
-        graph, name = torch.cuda.CUDAGraph(), "graph" if in_graph else "decode"
+        cache, graph = StaticCache(model.config, max_cache_len=steps), torch.cuda.CUDAGraph()
+        token, choices = self.tokens[:, :1].clone(), self.routes[:, :1].clone()
         for step in range(steps):
             token.copy_(self.tokens[:, step : step + 1])
-            self.choices.copy_(self.routes[:, step : step + 1])
+            self.choices = choices.copy_(self.routes[:, step : step + 1])
             if in_graph and step == WARM_UP // 2:
                 with torch.cuda.graph(graph):
                     logits = model(token, past_key_values=cache).logits
-            with timed(f"{name}: {tool}" if step >= WARM_UP else "warm-up"):
+            with timed(name if step >= WARM_UP else "warm-up"):
                 if in_graph and step >= WARM_UP // 2:
                     graph.replay()
                 else:
                     logits = model(token, past_key_values=cache).logits
-        self._check(name, logits)
+            yield logits
 
-    def run(self, model: Any, tool: str) -> None:
-        self.prefill(model, tool)
-        self.decode(model, tool, in_graph=False)
-        if tool != "baseline":
-            self.decode(model, tool, in_graph=True)
 
-    def _check(self, name: str, logits: torch.Tensor) -> None:
-        if not torch.equal(logits, self.expected.setdefault(name, logits.clone())):
+def take_turns(name: str, run: Run, models: dict[str, Any]) -> None:
+    runs = {tool: run(model, f"{name}: {tool}") for tool, model in models.items()}
+
+    def step(tool: str) -> torch.Tensor | None:
+        # An offload observes every op in the process, and the other tools must not pay for that.
+        torch.autograd._enable_record_function(tool == "tms")
+        return next(runs[tool], None)
+
+    for first, *others in zip(*(iter(partial(step, tool), None) for tool in runs), strict=True):
+        if not all(torch.equal(first, logits) for logits in others):
             sys.exit(f"the logits of the {name} differ")
 
 
@@ -129,14 +136,17 @@ def main() -> None:
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     uniform = torch.rand(PROMPT, config.num_hidden_layers, config.num_experts).topk(8).indices
-    job, other = Job(config, torch.load(path) if path else uniform), copy.deepcopy(model)
-    for each in model, other:
+    job = Job(config, torch.load(path) if path else uniform)
+    models = {"resident": model, "baseline": copy.deepcopy(model)}
+    copy_chosen_experts(experts_of(models["baseline"])[config.num_hidden_layers // 4 :])
+    models["tms"] = copy.deepcopy(model)
+    handle = tms.offload(models["tms"], sum(weight.nbytes for weight in model.parameters()) // 3)
+    for each in models.values():
         job.follow_routes(experts_of(each))
-    job.run(model, "resident")
-    copy_chosen_experts(experts_of(other)[config.num_hidden_layers // 4 :])
-    job.run(other, "baseline")
-    handle = tms.offload(model, sum(weight.nbytes for weight in model.parameters()) // 3)
-    job.run(model, "tms")
+    take_turns("prefill", job.prefill, models)
+    take_turns("decode", job.decode, models)
+    del models["baseline"]
+    take_turns("graph", partial(job.decode, in_graph=True), models)
 
     stats = handle.stats()
     hits = stats["row_hits"] / (stats["row_hits"] + stats["row_misses"])
