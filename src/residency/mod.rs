@@ -257,18 +257,18 @@ impl Shared {
         fit().or_else(fit_when_trimmed).map_err(|error| error.during(using(names)))?;
 
         // A tag that two members of a group managed would count twice.
+        let is_peer = |other: &Arc<Self>| !Arc::ptr_eq(other, self) && other.group == self.group;
+        let mut takeovers = Vec::new();
         for tag in tags.iter().filter(|_| self.group.is_some()) {
-            let is_peer =
-                |other: &Arc<Self>| !Arc::ptr_eq(other, self) && other.group == self.group;
             if let Some(peer) = pass::manager_of(tag).filter(is_peer) {
-                peer.table.lock().ceded.insert(tag.name.clone());
-                peer.watcher.wake();
+                takeovers.push(peer.table.lock().cede(tag.name.clone(), self.watcher.clone()));
             }
         }
         let mut table = self.table.lock();
         if table.is_closed {
             return Err(closed());
         }
+        table.takeovers.append(&mut takeovers);
         for tag in &tags {
             table.ceded.remove(&tag.name);
             table.tags.add(tag);

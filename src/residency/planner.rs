@@ -44,7 +44,8 @@ pub(super) enum Obstacle {
     /// A tag that must leave has an open region or a lease from within the horizon, or a direct
     /// pause has yet to end, or a silent member has the room.
     Stall,
-    /// The plan depends on a member that is switching, and whose record is about to change.
+    /// The plan depends on a member that is switching or has ceded a tag, and whose record is about
+    /// to change.
     Switch,
 }
 
@@ -134,7 +135,8 @@ impl<'a> State<'a> {
         total += &taken;
         let amount = if terms.is_partial { total.over(terms.budget) } else { Amount::All };
         let mut excess = total.largest().saturating_sub(terms.budget);
-        let is_about_to_get_room = excess > Bytes::ZERO && self.peers.is_anyone(Record::is_pausing);
+        let is_about_to_get_room = excess > Bytes::ZERO
+            && (self.peers.is_anyone(Record::is_pausing) || !self.table.takeovers.is_empty());
         let (chosen, is_enough) =
             choose(total, terms.budget, self.candidates(demand), |candidate| &candidate.resident);
 

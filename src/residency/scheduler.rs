@@ -71,9 +71,15 @@ pub(super) fn run(shared: &Shared, group: Option<Group>) {
 
 impl Scheduler<'_> {
     fn step(&mut self) {
+        self.table.takeovers.retain(|takeover| takeover.strong_count() > 0);
         self.exchange(None);
         self.table.remove_ceded();
         self.table.tags.refresh();
+        if !self.table.unpublished.is_empty() {
+            let _takeovers = std::mem::take(&mut self.table.unpublished);
+            self.exchange(self.record());
+            return;
+        }
         self.setbacks.expire(self.now());
         let (action, review) = decide(self.state());
         if let Some(Review { draining, stance, backoffs }) = review {

@@ -38,6 +38,13 @@ struct Entry {
     watcher: Arc<Watcher>,
 }
 
+impl World {
+    fn shared() -> Arc<(Mutex<Self>, Condvar)> {
+        let world = Self { now: Instant::now(), running: None, members: BTreeMap::new() };
+        Arc::new((Mutex::new(world), Condvar::new()))
+    }
+}
+
 /// One member's way to the world. Once the member has no entry, it is dead and has no effect.
 #[derive(Clone)]
 struct Link {
@@ -154,26 +161,31 @@ struct Member {
     stopped_until: Instant,
 }
 
-impl Member {
-    fn join(link: Link, is_partial: bool, rng: &mut Rng) -> Self {
-        let core = Arc::new(Core::with_backends(|_| Ok(Arc::new(NullBackend))));
-        for tag in TAGS {
-            let route =
-                core.route(tag, Policy { backup: BackupKind::Host, retain: Some(false) }).unwrap();
-            for _ in 0..rng.usize(1..=3) {
-                core.allocate(&route, DEVICE, Stream::default(), BLOCK).unwrap();
-            }
+/// A core whose tags are paused, and have from one to `most_blocks` blocks.
+fn paused_core(most_blocks: usize, rng: &mut Rng) -> Arc<Core> {
+    let core = Arc::new(Core::with_backends(|_| Ok(Arc::new(NullBackend))));
+    for tag in TAGS {
+        let route =
+            core.route(tag, Policy { backup: BackupKind::Host, retain: Some(false) }).unwrap();
+        for _ in 0..rng.usize(1..=most_blocks) {
+            core.allocate(&route, DEVICE, Stream::default(), BLOCK).unwrap();
         }
-        core.switch(Switch::pause(&[])).unwrap();
-        core.set_host(link.clone());
+    }
+    core.switch(Switch::pause(&[])).unwrap();
+    core
+}
 
+impl Member {
+    fn join(link: Link, core: Arc<Core>, is_partial: bool) -> Self {
         let (watcher, clock) = (Arc::<Watcher>::default(), Arc::new(link.clone()));
         let entry = Entry { record: Record::default(), owed_since: None, watcher: watcher.clone() };
         link.world.0.lock().members.insert(link.id.clone(), entry);
         let devices = Devices::One(DEVICE);
         let terms =
             Terms { budget: BUDGET, devices, idle_timeout: None, host_budget: None, is_partial };
-        let (group, mut started) = (Some(Group::over(link.clone(), clock.clone())), None);
+        let (mut group, mut started) = (Group::over(link.clone(), clock.clone()), None);
+        group.key = Some(Default::default());
+        let group = Some(group);
         link.run(|| started = Residency::start(core.clone(), terms, watcher, clock, group).ok());
         Self {
             stopped_until: link.now(),
@@ -214,11 +226,12 @@ impl Drop for Member {
 fn simulate(seed: u64) -> usize {
     const STEPS_WITH_FAULTS: usize = 2500;
     let mut rng = Rng::with_seed(seed);
-    let world = World { now: Instant::now(), running: None, members: BTreeMap::new() };
-    let (world, is_partial) = (Arc::new((Mutex::new(world), Condvar::new())), rng.bool());
+    let (world, is_partial) = (World::shared(), rng.bool());
     let join = |rng: &mut Rng| {
         let link = Link { id: rng.u64(..).to_string().into(), world: world.clone() };
-        Member::join(link, is_partial, rng)
+        let core = paused_core(3, rng);
+        core.set_host(link.clone());
+        Member::join(link, core, is_partial)
     };
     let mut members: Vec<_> = (0..rng.usize(2..=5)).map(|_| join(&mut rng)).collect();
     let longest_step = rng.choice([1_000, 5_000, 20_000]).unwrap();
@@ -272,4 +285,34 @@ fn a_group_keeps_its_budget_and_serves_everyone_whoever_is_killed_or_stopped() {
     let served: Vec<_> = (0..seeds).map(run).collect();
     assert!(served.iter().sum::<usize>() > 10 * served.len());
     assert_eq!([0, 1, 2].map(run), served[..3], "a seed does not decide its run");
+}
+
+#[test]
+fn tags_that_pass_between_two_members_of_one_process_are_not_evicted() {
+    for seed in 0..20 {
+        let (mut rng, world) = (Rng::with_seed(seed), World::shared());
+        let core = paused_core(1, &mut rng);
+        let join = |id: &str| {
+            Member::join(Link { id: id.into(), world: world.clone() }, core.clone(), seed % 2 == 0)
+        };
+        let members = ["first", "second"].map(join);
+        let step = |rng: &mut Rng| {
+            world.0.lock().now += Duration::from_micros(rng.u64(1..1000));
+            members[rng.usize(..2)].link.run(|| ());
+        };
+        for _ in 0..10 {
+            // The budget has room for the three tags, unless more than one counts twice.
+            let residency = &members[rng.usize(..2)].residency;
+            let lease = residency.request(&TAGS, Owner::Task(0), Readiness::Resident).unwrap();
+            let is_served = (0..1000).any(|_| {
+                step(&mut rng);
+                lease.wait(Duration::ZERO).unwrap()
+            });
+            assert!(is_served, "a request starves with seed {seed}");
+            drop(lease);
+            (0..rng.usize(..8)).for_each(|_| step(&mut rng));
+        }
+        let evictions = members.each_ref().map(|member| member.residency.occupancy().evictions);
+        assert_eq!(evictions, [0, 0], "with seed {seed}");
+    }
 }

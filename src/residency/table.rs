@@ -2,7 +2,7 @@
 #![deny(unsafe_code)]
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use smallvec::SmallVec;
@@ -43,6 +43,16 @@ pub(super) enum Status {
     Released,
 }
 
+/// Lasts from when a member cedes a tag until it has published a record without that tag. Its end
+/// wakes the member that has taken the tag over.
+pub(super) struct Takeover(Arc<Watcher>);
+
+impl Drop for Takeover {
+    fn drop(&mut self) {
+        self.0.wake();
+    }
+}
+
 /// Requests are numbered in the order in which they were made.
 pub(super) struct LeaseTable {
     pub terms: Terms,
@@ -53,6 +63,10 @@ pub(super) struct LeaseTable {
     pub draining: BTreeSet<Name>,
     /// The tags that another member of the group has taken over, until no request waits for them.
     pub ceded: BTreeSet<Name>,
+    /// The takeovers of this member's tags that its record does not show yet.
+    pub unpublished: Vec<Arc<Takeover>>,
+    /// This member's takeovers that had not ended before its last look. Their tags may count twice.
+    pub takeovers: Vec<Weak<Takeover>>,
     /// Oldest first.
     pub prefetches: VecDeque<Names>,
     /// Only the counts of events are kept here.
@@ -78,6 +92,8 @@ impl LeaseTable {
             tags,
             draining,
             ceded: BTreeSet::new(),
+            unpublished: Vec::new(),
+            takeovers: Vec::new(),
             prefetches,
             counts,
             reports_next_use: false,
@@ -190,6 +206,15 @@ impl LeaseTable {
         self.waiters.values().any(|waiter| waiter.tags.contains(&tag.name))
     }
 
+    /// Leaves `tag` to the member that `taker` wakes.
+    pub fn cede(&mut self, tag: Name, taker: Arc<Watcher>) -> Weak<Takeover> {
+        let takeover = Arc::new(Takeover(taker));
+        self.ceded.insert(tag);
+        self.unpublished.extend((!self.is_closed).then(|| takeover.clone()));
+        self.watcher.wake();
+        Arc::downgrade(&takeover)
+    }
+
     /// Stops managing the ceded tags that no request waits for. Their leases stay good.
     pub fn remove_ceded(&mut self) {
         self.ceded.retain(|name| {
@@ -227,6 +252,7 @@ impl LeaseTable {
 
     pub fn close(&mut self) {
         self.is_closed = true;
+        self.unpublished.clear();
         self.fail(|_| true, closed());
     }
 

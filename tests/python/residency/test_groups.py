@@ -310,3 +310,4 @@ def test_a_tag_in_two_members_counts_once(group):
             assert tensor.all()
     with members[0].use("a"), members[1].use("a", timeout=30):
         until(lambda: sum(member.stats()["resident_bytes"] for member in members) == SIZE)
+    assert [member.stats()["evictions"] for member in members] == [0, 0]
