@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Origin;
 use crate::base::system::pages::page_size;
-use crate::base::units::{Address, Bytes, Span};
+use crate::base::units::{Address, Bytes, Span, coalesce};
 use crate::codec::{Digest, Encoding, MAX_TASKS, Pattern};
 
 /// How and where one chunk is stored.
@@ -92,6 +92,20 @@ pub(crate) struct Part {
     pub to: Address,
     /// The number of the caller's copy that this is a part of.
     pub copy: usize,
+}
+
+impl Part {
+    /// The same part, once the bytes of its `chunk` lie at `start`.
+    pub fn moved(self, chunk: Span, start: Address) -> Self {
+        Self { from: Span::new(start + (self.from.start - chunk.start), self.from.len()), ..self }
+    }
+
+    /// The fewest copies that bring `parts`. Two destinations may be neighbours from different
+    /// allocations, and CUDA refuses a copy that runs from one allocation into the next.
+    pub fn copies(parts: &[Self]) -> impl Iterator<Item = (Span, Address)> {
+        let runs = parts.chunk_by(|a, b| a.copy == b.copy);
+        runs.flat_map(|run| coalesce(run.iter().map(|part| (part.from, part.to))))
+    }
 }
 
 impl<'a> Read<'a> {

@@ -13,7 +13,7 @@ use rustix::process::{PidfdFlags, pidfd_open};
 use super::window::{SLOTS, Window};
 use super::{Reply, Request};
 use crate::base::error::{Error, Result};
-use crate::base::units::{Address, Bytes, PAGE, Span, coalesce};
+use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::driver::{Device, DeviceId, Reservation, Stream, Work};
 use crate::ipc::wire::{self, Name, Ticket};
 use crate::store::{Part, batches};
@@ -186,29 +186,20 @@ impl Owner {
         (0..SLOTS).for_each(ask);
         for (slot, batch) in batches.iter().enumerate() {
             self.line.receive()?;
+            let (mut next, mut in_slot) = (window.slot(slot).start, Vec::new());
+            for ((_, chunk), parts) in *batch {
+                in_slot.extend(parts.iter().map(|part| part.moved(*chunk, next)));
+                next = next + chunk.len();
+            }
             // SAFETY: the caller vouches for the destinations, and the slot is ours until we ask again.
             let submit =
                 |(from, to)| unsafe { target.backend.submit(stream, Work::Copy(from, to)) };
-            let submitted =
-                copies_from(window.slot(slot).start, batch).into_iter().try_for_each(submit);
+            let submitted = Part::copies(&in_slot).try_for_each(submit);
             submitted.and(target.backend.finish(stream))?;
             ask(slot + SLOTS);
         }
         Ok(())
     }
-}
-
-/// The copies of the wanted parts of a batch, whose chunks lie one after another from `next`.
-fn copies_from(mut next: Address, batch: &[Wanted]) -> Vec<(Span, Address)> {
-    let mut all = Vec::new();
-    for ((_, chunk), parts) in batch {
-        let in_slot = |part: Span| Span::new(next + (part.start - chunk.start), part.len());
-        all.extend(parts.iter().map(|&part| Part { from: in_slot(part.from), ..part }));
-        next = next + chunk.len();
-    }
-    // CUDA refuses a copy that runs from one allocation into the next.
-    let runs = all.chunk_by(|a, b| a.copy == b.copy);
-    runs.flat_map(|parts| coalesce(parts.iter().map(|part| (part.from, part.to)))).collect()
 }
 
 /// The socket of one copy.

@@ -286,15 +286,10 @@ pub(in crate::transfer) unsafe fn decode(
         room = room + plain_room(read);
         tasks.extend(task(record, stored + offset, plain));
         if read.whole() != Some(plain) {
-            let from =
-                |part: Span| Span::new(plain + (part.start - record.chunk.start), part.len());
-            parts.extend(read.parts.iter().map(|&part| Part { from: from(part.from), ..part }));
+            parts.extend(read.parts.iter().map(|part| part.moved(record.chunk, plain)));
         }
     }
-    // Two destinations may be neighbours from different allocations, and CUDA refuses a copy that runs
-    // from one allocation into the next.
-    let runs = parts.chunk_by(|a, b| a.copy == b.copy);
-    let copies = runs.flat_map(|parts| coalesce(parts.iter().map(|part| (part.from, part.to))));
+    let copies = Part::copies(&parts);
     let unpack = (!tasks.is_empty()).then_some(Work::Unpack(&tasks));
     let mut all = unpack.into_iter().chain(copies.map(|(from, to)| Work::Copy(from, to)));
     // SAFETY: as the caller promises.
