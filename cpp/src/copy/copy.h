@@ -44,4 +44,7 @@ void run(const std::vector<Copy>& copies, const Switching& switching = {});
 /// Waits for the copies that `run` has queued from backups, and frees their staging.
 void finish(const std::vector<Copy>& copies);
 
+/// The public `copy_state`, except that a dry run only throws for what does not match.
+void copy_state(const NamedTensors& source, const NamedTensors& target, bool is_dry_run);
+
 }  // namespace tms

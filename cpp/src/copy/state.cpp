@@ -173,7 +173,7 @@ void require_paused(const at::Tensor& tensor) {
 
 }  // namespace
 
-void copy_state(const NamedTensors& source, const NamedTensors& target) {
+void copy_state(const NamedTensors& source, const NamedTensors& target, bool is_dry_run) {
   const std::vector<at::Tensor> targets = access::tensors_in(target);
   const PlannedWrites writes(targets);
   const std::vector<std::size_t> from = access::starts_of(access::tensors_in(source));
@@ -191,6 +191,9 @@ void copy_state(const NamedTensors& source, const NamedTensors& target) {
       problems.empty(), "tms: nothing was copied, because these do not match:\n  ",
       c10::Join("\n  ", problems.slice(0, listed)),
       listed < problems.size() ? c10::str("\n  and ", problems.size() - listed, " more") : "");
+  if (is_dry_run) {
+    return;
+  }
   for (const Copy& copy : matching.copies) {
     writes.require(copy.target);
   }
@@ -200,6 +203,10 @@ void copy_state(const NamedTensors& source, const NamedTensors& target) {
   } else {
     run_beside_swap(matching.copies, *hold, switching);
   }
+}
+
+void copy_state(const NamedTensors& source, const NamedTensors& target) {
+  copy_state(source, target, false);
 }
 
 void read_backup(const at::Tensor& tensor, const at::Tensor& out) {

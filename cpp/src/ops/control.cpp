@@ -1,5 +1,6 @@
 #include "base/internals.h"
 #include "checkpoint/load.h"
+#include "copy/copy.h"
 #include "cuda/support.h"
 #include "ops/define.h"
 #include "regions/scopes.h"
@@ -138,6 +139,10 @@ void define_tensor_ops(torch::Library& library) {
   define(library, "copy_state(Dict(str, Tensor) source, Dict(str, Tensor) target) -> ()",
          [](const TensorDict& source, const TensorDict& target) {
            copy_state(named(source), named(target));
+         });
+  define(library, "_check_copy(Dict(str, Tensor) source, Dict(str, Tensor) target) -> ()",
+         [](const TensorDict& source, const TensorDict& target) {
+           copy_state(named(source), named(target), /*is_dry_run=*/true);
          });
   define(library,
          "coverage(Dict(str, Tensor) tensors) -> (Dict(str, int), Dict(str, int), Dict(str, int))",

@@ -61,21 +61,12 @@ class Pairs:
         ops.copy_state(self._sources, self._targets)
 
     def check(self) -> None:
-        """Raises what `copy` would, and writes nothing.
-
-        The op lists every mismatch before it writes, so this adds one and then leaves its line out.
-        """
+        """Raises what `copy` would for a mismatch, and writes nothing."""
         # A rank whose own piece is empty has to be able to write the pieces of the others.
         idle = (name for name in self.wholes if self._targets[name].numel() == 0)
         targets = {name: self.wholes[name].tensor for name in idle}
         sources = {name: placeholder(whole.shape, whole.dtype) for name, whole in targets.items()}
-        misfit = {"": torch.empty(0, device="meta")}
-        try:
-            ops.copy_state(misfit | self._sources | sources, misfit | self._targets | targets)
-        except ValueError as error:
-            heading, *problems = str(error).split("\n")
-            if len(problems) != 1:
-                raise ValueError("\n".join([heading, *problems[1:]])) from None
+        ops._check_copy(self._sources | sources, self._targets | targets)
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
