@@ -1,11 +1,13 @@
 """Copies from the handles of `share_state`, whose tensors another process has."""
 
+import ctypes
 import multiprocessing
 import os
 import pickle
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +20,7 @@ import tms
 from machine import MIB, until
 from ranks import on_ranks
 from tensors import equal, fill_the_card, noise, same, tagged, used, weights
+from tms._copy import replacements
 from tms._copy.shared_state import opened
 from wrappers import Opaque, Quantised
 
@@ -251,6 +254,124 @@ def test_a_change_during_a_copy_is_an_error(device):
             tms.copy_state(handle, target)
 
 
+def layers():
+    return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+
+
+def test_a_module_that_has_other_tensors_is_an_error_before_anything_is_written():
+    def new():
+        return torch.nn.Parameter(torch.rand(4, 4))
+
+    def assign(model):
+        model.load_state_dict(layers().state_dict(), assign=True)
+
+    def wrap(model):
+        model[0] = torch.nn.ModuleDict({"base_layer": model[0]})
+
+    weight, target = 'replaced "0.weight"', layers()
+    before = {name: tensor.clone() for name, tensor in target.state_dict().items()}
+    for change, cause in [
+        (lambda model: setattr(model[0], "weight", new()), f"{weight};"),
+        (lambda model: model[0]._parameters.update(weight=new()), weight),
+        (lambda model: setattr(model[0].weight, "data", new().data), weight),
+        (lambda model: setattr(model[0].weight, "data", model[0].weight.data.t()), weight),
+        (lambda model: torch.utils.swap_tensors(model[0].weight, new()), weight),
+        (lambda model: model.to(torch.bfloat16), f"{weight} and changed others"),
+        (assign, weight),
+        (lambda model: setattr(model, "0", torch.nn.Linear(4, 4)), weight),
+        (lambda model: model[1].running_var.set_(torch.ones(4)), 'replaced "1.running_var"'),
+        (lambda model: model.append(torch.nn.Linear(4, 4)), 'added "2.weight"'),
+        (lambda model: model.pop(1), 'removed "1.weight"'),
+        (wrap, 'removed "0.weight"'),
+    ]:
+        tms.adopt(model := layers(), "a")
+        handle, _kept = tms.share_state(model), (model.state_dict(), list(model))
+        change(model)
+        with pytest.raises(RuntimeError, match=f"nothing was copied.* the owner has {cause}"):
+            tms.copy_state(handle, target)
+        assert equal(target.state_dict(), before)
+
+
+def test_a_module_that_gets_the_same_memory_back_is_still_copied():
+    tms.adopt(model := layers(), "a")
+    handle = tms.share_state(model)
+    model.float().load_state_dict(model.state_dict(), assign=True)
+    tms.copy_state(handle, target := layers())
+    assert equal(target.state_dict(), model.state_dict())
+
+
+def test_an_optimizer_that_has_other_state_is_an_error():
+    with tms.region("a", device="cpu"):
+        (weight := torch.ones(4, requires_grad=True)).sum().backward()
+        (optimizer := torch.optim.SGD([weight], momentum=0.9)).step()
+    handle, old = tms.share_state(optimizer), optimizer.state[weight]["momentum_buffer"]
+    optimizer.state[weight]["momentum_buffer"] = old + 1
+    with pytest.raises(RuntimeError, match=r'replaced "state\.0\.momentum_buffer"'):
+        tms.copy_state(handle, optimizer)
+
+
+class Scaled(torch.nn.Linear):
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "scale"] = self.scale
+
+
+class ScaledPipeline:
+    def __init__(self):
+        self.components = {"net": Scaled(4, 4)}
+        self.components["net"].scale = torch.rand(1)
+
+
+def test_a_pipeline_that_has_another_model_or_other_scales_is_an_error():
+    with tms.region("a", device="cpu"):
+        pipeline = ScaledPipeline()
+    handle, model = tms.share_state(pipeline), pipeline.components["net"]
+    tms.copy_state(handle, target := ScaledPipeline())
+    model.scale, old = torch.rand(1), model.scale
+    with pytest.raises(RuntimeError, match=r'replaced "net\.scale";'):
+        tms.copy_state(handle, target)
+    model.scale, pipeline.components = old, target.components
+    with pytest.raises(RuntimeError, match=r'replaced "net\.weight"'):
+        tms.copy_state(handle, target)
+
+
+def test_a_handle_keeps_no_module_alive():
+    tms.adopt(model := layers(), "a")
+    handle, state = tms.share_state(model), model.state_dict()
+    tms.copy_state(handle, layers())
+    references = [weakref.ref(held) for held in (model, model[0], model[0].weight)]
+    del model
+    assert not any(reference() is not None for reference in references)
+    with pytest.raises(RuntimeError, match=r'removed "0\.weight"'):
+        tms.copy_state(handle, state)
+
+
+def test_an_owner_that_holds_the_gil_holds_no_reader_up_for_ever(monkeypatch):
+    ours, theirs = multiprocessing.Pipe()
+
+    def owner():
+        tms.adopt(model := layers(), "a")
+        yield [tms.share_state(source) for source in (model, model.state_dict())]
+        # These calls keep the GIL.
+        library, byte = ctypes.PyDLL(None), ctypes.create_string_buffer(1)
+        library.write(theirs.fileno(), byte, 1)
+        yield library.read(theirs.fileno(), byte, 1)
+
+    with Other(owner) as other, ThreadPoolExecutor(1) as pool:
+        (of_module, of_state), blocked = other(), pool.submit(other)
+        try:
+            os.read(ours.fileno(), 1)
+            tms.copy_state(of_state, expected := layers())
+            with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="holds the GIL"):  # noqa: PT012
+                patch.setattr(replacements, "PATIENCE", 0.1)
+                tms.copy_state(of_module, layers())
+        finally:
+            os.write(ours.fileno(), b"!")
+        assert blocked.result() == 1
+        tms.copy_state(of_module, target := layers())
+        assert equal(target.state_dict(), expected.state_dict())
+
+
 def test_an_owner_that_frees_its_tensors_at_any_moment_survives():
     target = torch.empty(40 * MIB, dtype=torch.uint8)
     with ThreadPoolExecutor(1) as pool:
@@ -379,6 +500,32 @@ def test_fp32_shards_reach_whole_bf16_tensors_in_a_process_of_no_group(size):
                     state = expected.state_dict()
                     assert other(handle) == {name: own.tolist() for name, own in state.items()}
                 dist.barrier()
+
+
+def test_a_handle_to_shards_lasts_through_passes_until_any_rank_replaces_one():
+    @on_ranks(2)
+    def _(rank):
+        model, mesh = whole(1), dist.init_device_mesh("cpu", (2,))
+        fully_shard(model[2], mesh=mesh)
+        tms.adopt(fully_shard(model, mesh=mesh), "trainer")
+        handle, old = tms.share_state(model), model.state_dict()
+
+        def copy(*_):
+            tms.copy_state(handle, target := whole(2))
+            assert equal(target.state_dict(), whole(1).state_dict())
+
+        model[2].register_forward_pre_hook(copy)  # All weights are unsharded then.
+        loss = model(torch.ones(7))
+        copy()
+        loss.backward()
+        copy()
+        dist.barrier()
+        if rank == 1:
+            model[0].bias = torch.nn.Parameter(old["0.bias"] + 1)
+        dist.barrier()
+        with pytest.raises(RuntimeError, match=r'replaced "0\.bias"'):
+            copy()
+        dist.barrier()
 
 
 def test_shards_of_two_dimensions_reach_shards_of_another_layout():

@@ -3,7 +3,7 @@
 import itertools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -43,6 +43,8 @@ class Search:
     """Called for an optimizer that has not made its state yet."""
     on_module: Callable[[torch.nn.Module], None] = field(default=lambda module: None)
     """Called for each module, before its parts."""
+    on_holder: Callable[[str, object], None] = field(default=lambda name, holder: None)
+    """Called for each module, optimizer and pipeline that is no part of another."""
     other_state: Callable[[str, torch.nn.Module], Iterable[tuple[str, Any]]] = field(
         default=lambda name, module: ()
     )
@@ -68,7 +70,8 @@ class Search:
                 key, value = item if is_named else (index, item)
                 yield from self(value, joined(name, key), in_mapping)
         elif (models := _models_of_pipeline(source)) is not None:
-            yield from self(models, name)
+            self.on_holder(name, source)
+            yield from replace(self, on_holder=lambda name, model: None)(models, name)
         else:
             raise TypeError(
                 "tms: expected a module, an optimizer, a pipeline or tensors, "
@@ -76,6 +79,7 @@ class Search:
             )
 
     def _module(self, module: torch.nn.Module, prefix: str) -> Named:
+        self.on_holder(prefix, module)
         shards = hidden_shards()
         for name, part in _parts(module, prefix, ()):
             self.on_module(part)
@@ -100,6 +104,7 @@ class Search:
                 )
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, prefix: str) -> Named:
+        self.on_holder(prefix, optimizer)
         if not optimizer.state:
             self.on_stateless()
         groups = (group["params"] for group in optimizer.param_groups)

@@ -62,7 +62,8 @@ def copy_state(source: Tensors, target: Tensors, *, strict: bool = True) -> _Inc
         ValueError: Names, shapes or states do not match, a source was discarded or a target is
             paused. It lists them, and nothing is written.
         RuntimeError: The owner of a shared source has died, or has freed it or changed it during
-            the copy. The target may be partly written.
+            the copy. The target may be partly written. If the owner's module has other tensors than
+            it has shared, nothing is written.
     """
     if isinstance(source, SharedState):
         with opened(source) as state:
@@ -85,6 +86,8 @@ def _copy_state(source: Tensors, target: Tensors, strict: bool) -> _Incompatible
         copy = _Copy(given, own, strict)
         if ranks.are_several():
             copy.pairs.check()
+        for check in given.checks:
+            check()
         return copy
 
     copy = ranks.agree(prepare, lambda copy: str(copy.gather))

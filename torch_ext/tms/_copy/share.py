@@ -16,6 +16,7 @@ from .._base.rendezvous import Rendezvous
 from .._base.tensors import Tensors, parts_of
 from .copy import extra_state_of
 from .ranks import Ranks
+from .replacements import question_about
 from .shards import box_of, cuts_of
 from .shared_state import Export, ExportedStorage, Placed, SharedState, View
 from .state import State, view_of
@@ -27,11 +28,11 @@ def share_state(tensors: Tensors) -> SharedState:
 
     The tensors have to be in tags, and may be resident or paused. The handle copies nothing and
     keeps nothing alive. Each copy gets the contents that the tensors have then, so one handle
-    serves every step. Like a `state_dict()`, it stands for the tensors that a module has now. A
-    copy raises once one of them has been freed, so share the module again after a cast or any other
-    replacement. State that is no tensor, such as a module's extra state, is taken now.
+    serves every step. If a module, an optimizer or a pipeline has replaced, added or removed a
+    tensor since, a copy raises and names that tensor. State that is no tensor, such as a module's
+    extra state, is taken now.
 
-    A thread of tms's serves the copies, so this process need do nothing for them. Its switches of
+    Threads of tms's serve the copies, so this process need do nothing for them. Its switches of
     these tags wait for a copy to end. The reader has to be on the same machine, as the same user.
 
     If there are DTensors, such as weights under FSDP2, every rank of the mesh has to make the call.
@@ -72,8 +73,12 @@ def _export(state: State) -> Export:
         return [names[key] for key in ids if key in names]
 
     weights_of = {names[key]: named(ids) for key, ids in state.weights_of.items()}
-    storages = list(pickler.storages)
-    return Export(storages, list(entries), file.getvalue(), rest, named(state.unsaved), weights_of)
+    storages, unsaved, question = (
+        list(pickler.storages),
+        named(state.unsaved),
+        question_about(state),
+    )
+    return Export(storages, list(entries), file.getvalue(), rest, unsaved, weights_of, question)
 
 
 def _placed(name: str, dtensor: Any) -> Placed | torch.Tensor:

@@ -5,7 +5,7 @@ import math
 import pickle
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 
 from .._base.library import ops
 from .pairs import placeholder
+from .replacements import Question, asked
 from .shards import Box, Shard
 from .state import State
 
@@ -58,6 +59,7 @@ class Export:
     """All that is no tensor of the state's, by value."""
     unsaved: list[str]
     weights_of: dict[str, list[str]]
+    question: Question | None
 
     def packed(self) -> bytes:
         return zlib.compress(pickle.dumps(self), level=1)
@@ -78,7 +80,11 @@ def opened(shared: SharedState) -> Iterator[State]:
     storages = [storage for export in exports for storage in export.storages]
     columns = [list(column) for column in zip(*storages, strict=True)] or [[]] * 4
     remote, all_bytes = ops._open_remote_storages(*columns)
-    try:
+    with ExitStack() as stack:
+        stack.callback(ops._close_remote_storages, remote, False)
+        # The owners search their modules while this process prepares the copy.
+        questions = filter(None, (export.question for export in exports))
+        exports[0].rest.checks = [stack.enter_context(asked(question)) for question in questions]
         unclaimed = iter(all_bytes)
         ranks = []
         for export in exports:
@@ -86,8 +92,6 @@ def opened(shared: SharedState) -> Iterator[State]:
             ranks.append({name: unpickler.load() for name in export.names})
         yield _joined(exports[0], ranks)
         ops._close_remote_storages(remote, True)
-    finally:
-        ops._close_remote_storages(remote, False)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -1,7 +1,7 @@
 """What each side of a copy has, by name."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,6 +31,10 @@ class State:
     """For the id of other state, such as a quantizer's scales, those of its module's parameters."""
     shards: dict[int, list[Shard]] = field(default_factory=dict)
     """For the id of a placeholder, the shards that other processes have of the tensor."""
+    holders: list[list[tuple[str, Any]]] = field(default_factory=list)
+    """For each module, optimizer or pipeline that was given, itself and then its parts."""
+    checks: list[Callable[[], None]] = field(default_factory=list)
+    """A copy calls these before it writes. Each raises if a shared state is out of date."""
 
     @classmethod
     def of(cls, side: Tensors, *, keeps_extra_state_whole: bool = False) -> "State":
@@ -41,7 +45,10 @@ class State:
             state.extra_states = {key: side[key] for key in side if str(key).endswith(EXTRA_STATE)}
             side = {key: side[key] for key in side if key not in state.extra_states}
         search = Search(
-            host_counters=True, other_state=state._sort, on_other_value=state.values.__setitem__
+            host_counters=True,
+            on_holder=lambda *named: state.holders.append([named]),
+            other_state=state._sort,
+            on_other_value=state.values.__setitem__,
         )
         state.tensors = by_name(search(side))
         return state
@@ -53,6 +60,7 @@ class State:
 
     def _sort(self, prefix: str, part: torch.nn.Module) -> Named:
         """Yields the tensors of a module's other state, and notes the rest of that state."""
+        self.holders[-1].append((prefix, part))
         if unsaved := part._non_persistent_buffers_set:
             self.unsaved |= {id(own) for name, own in part._buffers.items() if name in unsaved}
         if not (entries := other_state_of(part)):
