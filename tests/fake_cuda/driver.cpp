@@ -33,6 +33,7 @@ using UserObject = std::shared_ptr<void>;
 
 constexpr int kLocationDevice = 1;
 constexpr int kDescriptor = 1;
+constexpr int kFabric = 8;
 
 /// A context is its device's number plus one.
 thread_local std::vector<Address> contexts;
@@ -75,6 +76,9 @@ int setting(const char* name, int otherwise) {
 int capability() { return setting("FAKE_CUDA_CAPABILITY", 9); }
 int driver_version() { return setting("FAKE_CUDA_DRIVER", 13000); }
 
+/// The answer to a request for fabric handles. It is `kNotPermitted` without an IMEX channel.
+Status fabric() { return static_cast<Status>(setting("FAKE_CUDA_FABRIC", kNotSupported)); }
+
 }  // namespace
 
 extern "C" {
@@ -85,6 +89,7 @@ Status cuInit(unsigned /*flags*/) {
 }
 int fakeIsDriverStarted() { return fake::is_driver_started ? 1 : 0; }
 
+Status cuGetErrorString(Status /*status*/, const char** text) { return give(text, "a fake error"); }
 Status cuDriverGetVersion(int* version) { return give(version, driver_version()); }
 Status cuDeviceGetCount(int* count) { return give(count, kDevices); }
 Status cuDeviceGet(int* device, int index) { return give(device, index); }
@@ -105,6 +110,10 @@ Status cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
   constexpr int kRdma = 110;
   if (constexpr int kCapability = 75; attribute == kCapability) {
     return give(value, capability());
+  }
+  if (constexpr int kFabricHandles = 128; attribute == kFabricHandles) {
+    return driver_version() < 12030 ? kInvalidValue
+                                    : give(value, fabric() != kNotSupported ? 1 : 0);
   }
   std::set<int> supported{is_wsl() ? kRdma : kHostPointers, kVirtualMemory, kDescriptors};
   if (is_integrated()) {
@@ -135,6 +144,8 @@ Status cuCtxPopCurrent_v2(Address* context) {
 }
 
 Status cuCtxGetCurrent(Address* context) { return give<Address>(context, 1); }
+Status cuCtxGetDevice(int* device) { return give(device, 0); }
+Status cuCtxSetCurrent(Address context) { return context == 1 ? kOk : kNotSupported; }
 
 Status cuCtxSynchronize() {
   return in_context([](const Access& machine) { return machine->synchronize(current()); });
@@ -178,15 +189,33 @@ Status cuMemCreate(std::uint64_t* handle, std::size_t len, const Properties* pro
   if (is_wsl() && properties->is_for_rdma != 0) {
     return kInvalidValue;
   }
+  if ((properties->handle_types & kFabric) != 0 && fabric() != kOk) {
+    return fabric();
+  }
   const Location location = properties->location;
   const int device = location.type == kLocationDevice ? location.id : kOnHost;
   return unsafe_in_capture([&](const Access& machine) {
     const Status status = machine->create(handle, len, device);
     if (status == kOk) {
-      machine->handles[*handle]->is_shareable = properties->handle_types == kDescriptor;
+      machine->handles[*handle]->handle_types = properties->handle_types;
     }
     return status;
   });
+}
+
+Status cuMemRetainAllocationHandle(std::uint64_t* handle, Address address) {
+  const Access machine;
+  const Mapping* mapping = machine->mapping_at(address);
+  if (mapping == nullptr) {
+    return kInvalidValue;
+  }
+  machine->handles[machine->next_id] = mapping->memory;
+  return give(handle, machine->next_id++);
+}
+
+/// Only the kinds of handle are filled in.
+Status cuMemGetAllocationPropertiesFromHandle(Properties* properties, std::uint64_t handle) {
+  return give(&properties->handle_types, Access()->handles.at(handle)->handle_types);
 }
 
 /// The descriptor's position says where in the file the memory is.
@@ -194,7 +223,7 @@ Status cuMemExportToShareableHandle(int* descriptor, std::uint64_t handle, int t
                                     std::uint64_t /*flags*/) {
   const Access machine;
   const std::shared_ptr<Memory>& memory = machine->handles.at(handle);
-  if (type != kDescriptor || !memory->is_shareable) {
+  if (type != kDescriptor || (memory->handle_types & kDescriptor) == 0) {
     return kInvalidValue;
   }
   *descriptor = reopen(getpid(), memory->file);

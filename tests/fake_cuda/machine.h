@@ -31,6 +31,8 @@ enum Status : int {  // NOLINT(performance-enum-size): it is a C function's resu
   kNotReady = 600,
   kAlreadyRegistered = 712,
   kNotRegistered = 713,
+  kNotPermitted = 800,
+  kNotSupported = 801,
   kUnsupportedInCapture = 900,
   kCaptureInvalidated = 901,
   kCaptureUnjoined = 904,
@@ -95,7 +97,8 @@ struct Memory {
   /// Not known of another process's memory.
   std::size_t len;
   bool is_fresh;
-  bool is_shareable = false;
+  /// The kinds of handle through which it can be exported, as a mask.
+  int handle_types = 0;
 
   Memory(int device, int file, off_t offset, std::size_t len)
       : device(device), file(file), offset(offset), len(len), is_fresh(len > 0) {}

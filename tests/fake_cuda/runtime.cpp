@@ -142,7 +142,7 @@ cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* data) {
   const Shared shared{getpid(), memory.file, memory.offset, memory.len};
   std::memcpy(handle, &shared, sizeof shared);
   // The runtime cannot share what the driver's virtual memory calls have made.
-  return result(memory.is_shareable ? fake::kInvalidValue : fake::kOk);
+  return result(memory.handle_types != 0 ? fake::kInvalidValue : fake::kOk);
 }
 
 cudaError_t cudaIpcOpenMemHandle(void** data, cudaIpcMemHandle_t handle, unsigned) {

@@ -5,6 +5,7 @@ mod graphs;
 mod kernels;
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::{
@@ -32,6 +33,8 @@ pub struct CudaBackend {
     context: Context,
     /// The device has no memory of its own, and takes the host's.
     is_integrated: bool,
+    /// New memory asks for fabric handles, with which other libraries share it between hosts.
+    asks_for_fabric: AtomicBool,
     /// The devices that can reach this one's memory, itself first.
     readers: RwLock<Vec<(CUdevice, Context)>>,
     kernels: OnceLock<Kernels>,
@@ -48,13 +51,21 @@ impl CudaBackend {
             return Err(Error::NoDriver(format!("there is no cuda:{index} among {count} devices")));
         }
         let vmm = Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
-        if attribute(device, vmm)? == 0 || !PAGE.0.is_multiple_of(granularity(device)?) {
+        if attribute(device, vmm)? == 0 || !maps_pages(&properties(device)?)? {
             return Err(Error::NoDriver(format!("cuda:{index} cannot map memory in 2 MiB pages")));
         }
         let context = Context::retain(device)?;
         let readers = RwLock::new(vec![(device, context)]);
         let is_integrated = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
-        Ok(Self { index, context, is_integrated, readers, kernels: OnceLock::new() })
+        let asks_for_fabric = offers_fabric(device).unwrap_or(false).into();
+        Ok(Self {
+            index,
+            context,
+            is_integrated,
+            asks_for_fabric,
+            readers,
+            kernels: OnceLock::new(),
+        })
     }
 
     fn device(&self) -> CUdevice {
@@ -142,16 +153,28 @@ impl Backend for CudaBackend {
             properties.allocFlags.gpuDirectRDMACapable = 0;
             properties.requestedHandleTypes = HandleType::CU_MEM_HANDLE_TYPE_NONE;
         }
-        let create = |handle| {
+        let create = |properties| {
             // SAFETY: the call only writes its output.
-            match unsafe { sys::cuMemCreate(handle, len.0, &raw const properties, 0) } {
+            let create = |out| match unsafe {
+                sys::cuMemCreate(out, len.0, &raw const properties, 0)
+            } {
                 CUresult::CUDA_ERROR_OUT_OF_MEMORY if place == Place::Host => {
                     Err(Error::OutOfHostMemory { wanted: len, available: headroom::available() })
                 }
                 result => self.check_room("cuMemCreate", len, result),
-            }
+            };
+            self.context.run(|| output(create)).map(Handle)
         };
-        self.context.run(|| output(create)).map(Handle)
+        if place == Place::Host || !self.asks_for_fabric.load(Relaxed) {
+            return create(properties);
+        }
+        // A device offers fabric handles even to a user who has no IMEX channel, and then refuses them.
+        match create(with_fabric(properties)) {
+            Err(Error::Driver { .. }) => {
+                create(properties).inspect(|_| self.asks_for_fabric.store(false, Relaxed))
+            }
+            outcome => outcome,
+        }
     }
 
     fn release(&self, handle: Handle) {
@@ -420,11 +443,21 @@ fn properties(device: CUdevice) -> Result<sys::CUmemAllocationProp> {
     })
 }
 
-fn granularity(device: CUdevice) -> Result<usize> {
+fn with_fabric(mut properties: sys::CUmemAllocationProp) -> sys::CUmemAllocationProp {
+    properties.requestedHandleTypes.0 |= HandleType::CU_MEM_HANDLE_TYPE_FABRIC.0;
+    properties
+}
+
+/// This fails under a driver that is older than fabric handles.
+fn offers_fabric(device: CUdevice) -> Result<bool> {
+    let fabric = Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED;
+    Ok(attribute(device, fabric)? != 0 && maps_pages(&with_fabric(properties(device)?))?)
+}
+
+/// Whether memory with these properties can be mapped a page at a time.
+fn maps_pages(properties: &sys::CUmemAllocationProp) -> Result<bool> {
     let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-    let properties = properties(device)?;
     // SAFETY: the call only writes its output.
-    output(|size| unsafe {
-        call!(cuMemGetAllocationGranularity(size, &raw const properties, least))
-    })
+    let ask = |size| unsafe { call!(cuMemGetAllocationGranularity(size, properties, least)) };
+    Ok(PAGE.0.is_multiple_of(output(ask)?))
 }
