@@ -55,6 +55,14 @@ test_wheel() {
       tests/python/*/test_{accounting,graphs,routing,stand_in,virtuals,vllm,wheel}.py
     PYTHONPATH=$PWD/build/torch-$version pytest tests/python/offload/test_offload.py -k "one_op or resize"
   done
+  test_whole_vllm
+}
+
+# vLLM pins many packages, torch among them, so it gets a folder of its own.
+test_whole_vllm() {
+  uv pip install --quiet --only-binary :all: --target build/vllm vllm==0.36.0
+  uv pip install --quiet --no-deps --reinstall --target build/vllm dist/torch_tms-*.whl
+  PYTHONPATH=$PWD/build/vllm pytest tests/python/engines/whole_vllm.py
 }
 
 for target in "$@"; do
