@@ -51,7 +51,10 @@ Allocator& Allocator::get() {
   if (allocator.name() == "native") {
     core::set_host(allocator);
     caching::allocator.store(&allocator);
-    c10::SetAllocator(c10::kCUDA, &allocator);
+    // `torch.accelerator` looks here. The priority of torch's own entry differs between versions.
+    for (std::uint8_t priority = 0; c10::GetAllocator(c10::kCUDA) != &allocator; ++priority) {
+      c10::SetAllocator(c10::kCUDA, &allocator, priority);
+    }
   }
   if (is_launched_to_capture()) {
     expect_allocator();

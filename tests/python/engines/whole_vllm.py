@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import torch
 
 import machine
 import tms
@@ -56,6 +57,12 @@ class Probe:
     def fill_torch_cache(self) -> None:
         """Leaves all free memory in torch's cache, as a weight update or a trainer may."""
         fill_the_card()
+
+    def free_beyond_the_cap(self) -> float:
+        """Gives the free memory that vLLM's cap on torch keeps for other libraries."""
+        free, total = torch.cuda.mem_get_info()
+        cap = torch.cuda.get_per_process_memory_fraction() * total
+        return free - (cap - torch.cuda.memory_reserved())
 
     def can_register_weights(self: Any) -> bool:
         return all(map(is_in_one_allocation, self.get_model().parameters()))
@@ -141,6 +148,8 @@ def check_both_levels(engine: Any) -> None:
 def test_an_engine_in_its_own_process_with_the_extensible_cache(tmp_path: Path):
     with running_engine(tmp_path) as engine:
         assert measure(engine, "live_bytes", "vllm.kv_cache") == 0
+        # vLLM means to keep 512 MiB. If it overlooked the tags, they would come on top of that.
+        assert engine.collective_rpc("free_beyond_the_cap")[0] < 512 * MIB + MODEL_BYTES / 2
         check_both_levels(engine)
 
 

@@ -41,6 +41,15 @@ def test_a_full_card_pauses_and_refuses_a_resume_until_there_is_room(backup):
     assert same(tensor, source)
 
 
+def test_the_accelerator_interface_counts_and_trims_tags():
+    with tms.region("a"):
+        tensor = empty(32 * MIB, "cuda")
+    assert torch.accelerator.memory_allocated() == torch.accelerator.memory_reserved() == 32 * MIB
+    del tensor
+    torch.accelerator.empty_cache()
+    assert tms.stats("a")["resident_bytes"] == 0
+
+
 def test_totals_and_peaks_are_those_of_the_sum():
     def read():
         gauges = [torch.cuda.memory_allocated, torch.cuda.max_memory_allocated]
