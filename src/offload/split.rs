@@ -14,9 +14,8 @@ const LINK_COST: u128 = 20;
 /// With this much staging the link never waits for a kernel.
 const AMPLE_STAGING: Bytes = Bytes::mib(112);
 
-/// How many typical weights the ring holds. With two, one is loaded while the other is in use, and a
-/// layer's two fused tensors of experts fit together. A large model can spare more, so that several
-/// are unpacked at once.
+/// How many typical weights the ring holds. With two, one is loaded while the other is in use. A large
+/// model can spare more, so that several are unpacked at once.
 const RING_DEPTH: (usize, usize) = (2, 4);
 
 /// How many of the largest sizes are tried as the largest that passes through the ring.

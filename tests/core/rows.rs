@@ -61,6 +61,14 @@ impl<'a> Model<'a> {
         Self { rig, weights, offload, copies: Vec::new() }
     }
 
+    /// Six stacks, in a budget that leaves each a cache of four rows.
+    fn with_four_slots(rig: &'a Rig, backup: BackupKind) -> Self {
+        let budget = if rig.device == DeviceId::Cpu { 10 } else { 12 };
+        let mut model = Self::new(rig, &[ROWS; 6], &[], budget, backup);
+        assert_eq!(model.stat("cache_bytes"), 6 * 4 * ROW);
+        model
+    }
+
     /// Queues an op that copies `rows` of `len` bytes each, and names them as `picks` says.
     fn read(
         &mut self,
@@ -166,9 +174,7 @@ fn the_cache_keeps_the_rows_that_were_used_last(rig: &Rig) {
     let mut rng = Rng::with_seed(26);
     for backup in backups(rig) {
         let rig = rig.fresh();
-        let budget = if rig.device == DeviceId::Cpu { 14 } else { 16 };
-        let mut model = Model::new(&rig, &[ROWS; 6], &[], budget, backup);
-        assert_eq!(model.stat("cache_bytes"), 6 * 4 * ROW);
+        let mut model = Model::with_four_slots(&rig, backup);
         // The oldest come first. Rows are picked one at a time, so that no two are of one age.
         let (mut recent, mut hits) = (vec![0, 1, 2, 3], 0);
         for _ in 0..30 {
@@ -190,8 +196,7 @@ fn the_cache_keeps_the_rows_that_were_used_last(rig: &Rig) {
 }
 
 fn a_whole_read_takes_the_cached_rows_from_the_cache(rig: &Rig) {
-    let budget = if rig.device == DeviceId::Cpu { 14 } else { 16 };
-    let mut model = Model::new(rig, &[ROWS; 6], &[], budget, BackupKind::Auto);
+    let mut model = Model::with_four_slots(rig, BackupKind::Auto);
     let mut copied_by_long_prompt = |weight, cached: &[usize]| {
         model.pick(weight, cached);
         let before = model.stat("bytes_copied");
@@ -252,8 +257,7 @@ fn a_change_in_how_all_weights_are_read_refills_the_working_set_twice_at_most(ri
 }
 
 fn a_loop_over_more_slices_than_fit_finds_the_cache_full_of_them(rig: &Rig) {
-    let budget = if rig.device == DeviceId::Cpu { 14 } else { 16 };
-    let mut model = Model::new(rig, &[ROWS; 6], &[], budget, BackupKind::Auto);
+    let mut model = Model::with_four_slots(rig, BackupKind::Auto);
     let mut hits_in = |rows: &[usize]| {
         let before = model.stat("row_hits");
         for &row in rows {
