@@ -9,12 +9,11 @@ install_engines() { uv pip install --quiet --no-deps --only-binary :all: sglang=
 
 run_pytest() {
   # Each core has a worker, and torch's idle threads would spin against the others.
-  OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 -m "not alone" "$@"
+  OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not alone" "$@"
   pytest -m alone "$@"
 }
 
-test_from_source() {
-  use_torch "$1"
+test_core() {
   # The fake CUDA runs one call at a time, so the slowest tests get processes of their own.
   cargo test --locked --test core faults::cuda &
   local faults=$!
@@ -23,16 +22,23 @@ test_from_source() {
   wait $!
   wait $faults
   RUSTDOC=$PWD/scripts/rustdoc.sh cargo test --locked --doc
+}
+
+test_from_source() {
+  use_torch "$1"
+  # The steps up to the wait use one core, so the core's tests run beside them.
+  test_core &
   install_tms
   pip install --quiet --no-build-isolation --no-deps --force-reinstall ./torch_ext/compat
   install_engines
-  local apart=(tests/python/copy/test_quantizers.py tests/python/regions/test_array_libraries.py)
-  run_pytest "${apart[@]/#/--ignore=}" --ignore tests/python/release/test_wheel.py \
-    --ignore tests/python/release/test_packaging.py
   # Other libraries import these whenever they can, and then print warnings.
   uv pip install --quiet --no-deps --target "$VIRTUAL_ENV/optional" bitsandbytes "torchao<0.18"
   uv pip install --quiet --target "$VIRTUAL_ENV/optional" cupy-cuda13x numba
+  local apart=(tests/python/copy/test_quantizers.py tests/python/regions/test_array_libraries.py)
   PYTHONPATH=$VIRTUAL_ENV/optional pytest "${apart[@]}"
+  wait $!
+  run_pytest "${apart[@]/#/--ignore=}" --ignore tests/python/release/test_wheel.py \
+    --ignore tests/python/release/test_packaging.py
 }
 
 # These build tms anew, as its users would.
