@@ -81,8 +81,11 @@ impl AddAssign<&Self> for Sizes {
 }
 
 impl SubAssign<&Self> for Sizes {
+    /// It stops at zero, because a tag may have grown between the two measurements.
     fn sub_assign(&mut self, other: &Self) {
-        other.0.iter().for_each(|(&device, &len)| *self.0.entry(device).or_default() -= len);
+        for (&device, &len) in &other.0 {
+            self.0.entry(device).and_modify(|own| *own = own.saturating_sub(len));
+        }
     }
 }
 

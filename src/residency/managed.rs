@@ -63,11 +63,13 @@ pub(super) struct ManagedTags {
     spillable_total: Bytes,
     /// The tags that were being paused when they were last measured.
     leaving: BTreeSet<Name>,
+    /// The tags that another member of the group has taken over. That member counts their memory.
+    ceded: BTreeSet<Name>,
 }
 
 impl ManagedTags {
     pub fn new(devices: Devices, watcher: Arc<Watcher>, clock: Arc<dyn Clock>) -> Self {
-        let (by_name, resident, spillable, resident_total, spillable_total, leaving) =
+        let (by_name, resident, spillable, resident_total, spillable_total, leaving, ceded) =
             Default::default();
         Self {
             devices,
@@ -79,6 +81,7 @@ impl ManagedTags {
             resident_total,
             spillable_total,
             leaving,
+            ceded,
         }
     }
 
@@ -90,8 +93,11 @@ impl ManagedTags {
         self.by_name.keys().map(AsRef::as_ref)
     }
 
-    /// Does nothing if the tag is managed already.
+    /// Does nothing if the tag is managed already, and has not been ceded.
     pub fn add(&mut self, tag: &Arc<Tag>) {
+        if self.ceded.remove(&tag.name) {
+            self.measure(&tag.name);
+        }
         if self.get(&tag.name).is_some_and(|known| Arc::ptr_eq(&known.tag, tag)) {
             return;
         }
@@ -118,6 +124,29 @@ impl ManagedTags {
         self.by_name
             .remove(name)
             .inspect(|managed| managed.tag.account.watchers.remove(&self.watcher));
+    }
+
+    pub fn cede(&mut self, name: &Name) {
+        self.ceded.insert(name.clone());
+        self.measure(name);
+    }
+
+    /// Stops managing the ceded tags, except those that a request is still waiting for.
+    pub fn remove_ceded(&mut self, is_wanted: impl Fn(&Name) -> bool) {
+        for name in std::mem::take(&mut self.ceded) {
+            if is_wanted(&name) {
+                self.ceded.insert(name);
+            } else {
+                self.remove(&name);
+            }
+        }
+    }
+
+    /// The memory of a tag that this member or another one counts already.
+    pub fn counted(&self, name: &str) -> Option<Sizes> {
+        let ManagedTag { tag, resident, .. } = self.get(name)?;
+        let is_ceded = self.ceded.contains(name);
+        Some(if is_ceded { Sizes::resident(tag, self.devices) } else { resident.clone() })
     }
 
     /// Marks the tag as the most recently used.
@@ -196,9 +225,10 @@ impl ManagedTags {
     }
 
     fn measure(&mut self, name: &str) {
-        let devices = self.devices;
+        let (devices, is_ceded) = (self.devices, self.ceded.contains(name));
         self.update(name, |managed| {
-            managed.resident = Sizes::resident(&managed.tag, devices);
+            managed.resident =
+                if is_ceded { Sizes::default() } else { Sizes::resident(&managed.tag, devices) };
             managed.spillable =
                 managed.tag.heaps().iter().map(|heap| heap.footprint().spillable).sum();
         });

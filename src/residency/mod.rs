@@ -261,7 +261,7 @@ impl Shared {
         let mut takeovers = Vec::new();
         for tag in tags.iter().filter(|_| self.group.is_some()) {
             if let Some(peer) = pass::manager_of(tag).filter(is_peer) {
-                takeovers.push(peer.table.lock().cede(tag.name.clone(), self.watcher.clone()));
+                takeovers.push(peer.table.lock().cede(&tag.name, self.watcher.clone()));
             }
         }
         let mut table = self.table.lock();
@@ -270,7 +270,6 @@ impl Shared {
         }
         table.takeovers.append(&mut takeovers);
         for tag in &tags {
-            table.ceded.remove(&tag.name);
             table.tags.add(tag);
             *tag.manager.lock() = Some(Arc::<Self>::downgrade(self));
         }

@@ -127,8 +127,8 @@ impl<'a> State<'a> {
         let (managed, terms) = (&self.table.tags, self.table.terms);
         let mut total = managed.resident_total().clone();
         total += needed;
-        for arriving in demand.tags.iter().filter_map(|name| managed.get(name)) {
-            total -= &arriving.resident;
+        for counted in demand.tags.iter().filter_map(|name| managed.counted(name)) {
+            total -= &counted;
         }
         let taken = self.on_device(self.peers.taken());
         let (mut share, room) = (total.largest(), terms.budget.saturating_sub(taken.largest()));

@@ -43,8 +43,8 @@ pub(super) enum Status {
     Released,
 }
 
-/// Lasts from when a member cedes a tag until it has published a record without that tag. Its end
-/// wakes the member that has taken the tag over.
+/// Lasts from when a member cedes a tag until it has published a record that does not count it.
+/// Its end wakes the member that has taken the tag over.
 pub(super) struct Takeover(Arc<Watcher>);
 
 impl Drop for Takeover {
@@ -61,8 +61,6 @@ pub(super) struct LeaseTable {
     /// The tags whose room is wanted. They take leases only from owners that
     /// [are in the way](Self::is_in_the_way).
     pub draining: BTreeSet<Name>,
-    /// The tags that another member of the group has taken over, until no request waits for them.
-    pub ceded: BTreeSet<Name>,
     /// The takeovers of this member's tags that its record does not show yet.
     pub unpublished: Vec<Arc<Takeover>>,
     /// This member's takeovers that had not ended before its last look. Their tags may count twice.
@@ -91,7 +89,6 @@ impl LeaseTable {
             is_closed: false,
             tags,
             draining,
-            ceded: BTreeSet::new(),
             unpublished: Vec::new(),
             takeovers: Vec::new(),
             prefetches,
@@ -207,9 +204,9 @@ impl LeaseTable {
     }
 
     /// Leaves `tag` to the member that `taker` wakes.
-    pub fn cede(&mut self, tag: Name, taker: Arc<Watcher>) -> Weak<Takeover> {
+    pub fn cede(&mut self, tag: &Name, taker: Arc<Watcher>) -> Weak<Takeover> {
         let takeover = Arc::new(Takeover(taker));
-        self.ceded.insert(tag);
+        self.tags.cede(tag);
         self.unpublished.extend((!self.is_closed).then(|| takeover.clone()));
         self.watcher.wake();
         Arc::downgrade(&takeover)
@@ -217,13 +214,8 @@ impl LeaseTable {
 
     /// Stops managing the ceded tags that no request waits for. Their leases stay good.
     pub fn remove_ceded(&mut self) {
-        self.ceded.retain(|name| {
-            let is_wanted = self.waiters.values().any(|waiter| waiter.tags.contains(name));
-            if !is_wanted {
-                self.tags.remove(name);
-            }
-            is_wanted
-        });
+        let waiters = &self.waiters;
+        self.tags.remove_ceded(|name| waiters.values().any(|waiter| waiter.tags.contains(name)));
     }
 
     /// Gives a lease to every waiter whose tags take one, and says whether any waiter got one.

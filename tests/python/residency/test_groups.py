@@ -6,6 +6,7 @@ import os
 import resource
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -311,3 +312,22 @@ def test_a_tag_in_two_members_counts_once(group):
     with members[0].use("a"), members[1].use("a", timeout=30):
         until(lambda: sum(member.stats()["resident_bytes"] for member in members) == SIZE)
     assert [member.stats()["evictions"] for member in members] == [0, 0]
+
+
+def test_a_tag_counts_once_while_its_old_member_waits_for_it(group):
+    tensors = []
+    for tag, units in {"a": 2, "b": 2, "c": 2, "d": 1}.items():
+        with tms.region(tag, device="cpu"):
+            tensors.append(torch.ones(units * SIZE, dtype=torch.uint8))
+    tms.pause()
+    old, new = members = [tms.Residency(5 * SIZE, device="cpu", shared=group) for _ in range(2)]
+    with old.use("a"), new.use("d"):
+        pass
+    with ThreadPoolExecutor(1) as pool, new.use("b"):
+        waiting = pool.submit(lambda: old.use(["a", "c"], timeout=30).__enter__())
+        until(lambda: old.stats()["waiting"])
+        with new.use("a", timeout=30):
+            until(lambda: sum(member.stats()["resident_bytes"] for member in members) == 5 * SIZE)
+        assert [member.stats()["evictions"] for member in members] == [0, 0]
+        old.close()
+    assert "closed" in str(waiting.exception())
