@@ -169,12 +169,14 @@ impl Backend for CudaBackend {
             return create(properties);
         }
         // A device offers fabric handles even to a user who has no IMEX channel, and then refuses them.
-        match create(with_fabric(properties)) {
-            Err(Error::Driver { .. }) => {
-                create(properties).inspect(|_| self.asks_for_fabric.store(false, Relaxed))
+        create(with_fabric(properties)).or_else(|refusal| {
+            let handle = create(properties)?;
+            if matches!(refusal, Error::Driver { .. }) {
+                tracing::info!("memory on cuda:{} gets no fabric handles: {refusal}", self.index);
+                self.asks_for_fabric.store(false, Relaxed);
             }
-            outcome => outcome,
-        }
+            Ok(handle)
+        })
     }
 
     fn release(&self, handle: Handle) {
