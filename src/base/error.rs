@@ -92,7 +92,7 @@ pub enum Error {
     )]
     BudgetTooSmall { budget: Bytes, what: String, least: Bytes },
 
-    #[error("the process that owns it cannot be reached ({0}); it must outlive the receiving")]
+    #[error("the process that owns it cannot be reached ({0}); it has probably ended")]
     OwnerGone(io::Error),
 
     #[error("cannot use the trace {path:?}: {source}")]

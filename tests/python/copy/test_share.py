@@ -20,7 +20,7 @@ import tms
 from machine import MIB, until
 from ranks import on_ranks
 from tensors import equal, fill_the_card, noise, same, tagged, used, weights
-from tms._copy import replacements
+from tms._copy import owner_check
 from tms._copy.shared_state import opened
 from wrappers import Opaque, Quantised
 
@@ -300,6 +300,23 @@ def test_a_module_that_gets_the_same_memory_back_is_still_copied():
     assert equal(target.state_dict(), model.state_dict())
 
 
+def test_wrapping_a_block_or_filling_a_cache_changes_no_tensor():
+    tms.adopt(model := layers(), "a")
+    handle, expected = tms.share_state(model), model.state_dict()
+    model[0] = torch.compile(model[0])
+    model[1].register_buffer("cache", torch.ones(4), persistent=False)
+    tms.copy_state(handle, target := layers())
+    assert equal(target.state_dict(), expected)
+
+
+def test_a_weight_that_a_cast_has_freed_is_named():
+    tms.adopt(model := layers(), "a")
+    handle = tms.share_state(model)
+    model.bfloat16()
+    with pytest.raises(RuntimeError, match=r'replaced "0\.weight"'):
+        tms.copy_state(handle, layers())
+
+
 def test_an_optimizer_that_has_other_state_is_an_error():
     with tms.region("a", device="cpu"):
         (weight := torch.ones(4, requires_grad=True)).sum().backward()
@@ -308,6 +325,22 @@ def test_an_optimizer_that_has_other_state_is_an_error():
     optimizer.state[weight]["momentum_buffer"] = old + 1
     with pytest.raises(RuntimeError, match=r'replaced "state\.0\.momentum_buffer"'):
         tms.copy_state(handle, optimizer)
+    optimizer.state[weight]["momentum_buffer"] = object()
+    with pytest.raises(RuntimeError, match="could not search its module"):
+        tms.copy_state(handle, {"state.0.momentum_buffer": old})
+
+
+def test_a_step_that_stands_still_half_done_is_an_error():
+    class Halting(torch.optim.SGD):
+        def step(self):
+            tms.copy_state(of_other, layers())
+            with pytest.raises(RuntimeError, match="in the middle of an optimizer's step"):
+                tms.copy_state(handle, layers())
+
+    tms.adopt([model := layers(), other := layers()], "a")
+    handle, of_other = tms.share_state(model), tms.share_state(other)
+    Halting(model.parameters()).step()
+    tms.copy_state(handle, layers())
 
 
 class Scaled(torch.nn.Linear):
@@ -363,7 +396,7 @@ def test_an_owner_that_holds_the_gil_holds_no_reader_up_for_ever(monkeypatch):
             os.read(ours.fileno(), 1)
             tms.copy_state(of_state, expected := layers())
             with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="holds the GIL"):  # noqa: PT012
-                patch.setattr(replacements, "PATIENCE", 0.1)
+                patch.setattr(owner_check, "PATIENCE", 0.1)
                 tms.copy_state(of_module, layers())
         finally:
             os.write(ours.fileno(), b"!")

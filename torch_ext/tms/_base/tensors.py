@@ -125,7 +125,7 @@ def _parts(
     """A part that is shared comes under each of its names, but one that leads back up does not."""
     yield name, module
     ancestors = *ancestors, id(module)
-    for key, child in module._modules.items():
+    for key, child in list(module._modules.items()):
         if child is not None and id(child) not in ancestors:
             yield from _parts(child, joined(name, key), ancestors)
 

@@ -15,8 +15,8 @@ from .._base.logs import logged
 from .._base.rendezvous import Rendezvous
 from .._base.tensors import Tensors, parts_of
 from .copy import extra_state_of
+from .owner_check import check_request_for
 from .ranks import Ranks
-from .replacements import question_about
 from .shards import box_of, cuts_of
 from .shared_state import Export, ExportedStorage, Placed, SharedState, View
 from .state import State, view_of
@@ -73,12 +73,9 @@ def _export(state: State) -> Export:
         return [names[key] for key in ids if key in names]
 
     weights_of = {names[key]: named(ids) for key, ids in state.weights_of.items()}
-    storages, unsaved, question = (
-        list(pickler.storages),
-        named(state.unsaved),
-        question_about(state),
-    )
-    return Export(storages, list(entries), file.getvalue(), rest, unsaved, weights_of, question)
+    storages, unsaved = list(pickler.storages), named(state.unsaved)
+    request = check_request_for(state)
+    return Export(storages, list(entries), file.getvalue(), rest, unsaved, weights_of, request)
 
 
 def _placed(name: str, dtensor: Any) -> Placed | torch.Tensor:

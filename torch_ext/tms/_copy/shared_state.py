@@ -4,7 +4,7 @@ import io
 import math
 import pickle
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._base.library import ops
+from .owner_check import CheckRequest, checking
 from .pairs import placeholder
-from .replacements import Question, asked
 from .shards import Box, Shard
 from .state import State
 
@@ -59,7 +59,7 @@ class Export:
     """All that is no tensor of the state's, by value."""
     unsaved: list[str]
     weights_of: dict[str, list[str]]
-    question: Question | None
+    check_request: CheckRequest | None
 
     def packed(self) -> bytes:
         return zlib.compress(pickle.dumps(self), level=1)
@@ -79,12 +79,21 @@ def opened(shared: SharedState) -> Iterator[State]:
     exports: list[Export] = [pickle.loads(zlib.decompress(export)) for export in shared._exports]
     storages = [storage for export in exports for storage in export.storages]
     columns = [list(column) for column in zip(*storages, strict=True)] or [[]] * 4
-    remote, all_bytes = ops._open_remote_storages(*columns)
     with ExitStack() as stack:
+
+        def begin_checks() -> list[Callable[[], None]]:
+            requests = filter(None, (export.check_request for export in exports))
+            return [stack.enter_context(checking(request)) for request in requests]
+
+        try:
+            remote, all_bytes = ops._open_remote_storages(*columns)
+        except RuntimeError:
+            for check in begin_checks():  # It names a tensor that was replaced, and so freed.
+                check()
+            raise
         stack.callback(ops._close_remote_storages, remote, False)
-        # The owners search their modules while this process prepares the copy.
-        questions = filter(None, (export.question for export in exports))
-        exports[0].rest.checks = [stack.enter_context(asked(question)) for question in questions]
+        # The owners have their first fingerprints, and search while this process prepares the copy.
+        exports[0].rest.checks = begin_checks()
         unclaimed = iter(all_bytes)
         ranks = []
         for export in exports:
