@@ -57,6 +57,12 @@ def test_a_residency_says_that_it_does_not_free_strays():
         tms.Residency(1e9, device="cpu").use("a")
 
 
+def test_a_part_on_the_meta_device_does_not_stop_a_pause():
+    tms.adopt(model := nn.Sequential(layer(), layer()), "a")
+    model[0].to("meta")
+    assert tms.pause().bytes >= SIZE
+
+
 def test_a_pause_frees_new_parts_and_gradients(compute):
     tms.adopt(model := nn.Sequential(layer(compute)), "a")
     tms.adopt(elsewhere := layer(compute), "b")

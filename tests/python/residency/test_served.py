@@ -503,3 +503,21 @@ def test_another_pipeline_can_be_made_from_a_served_one():
         other = type(pipeline).from_pipe(pipeline)
         tms.pause(tag)
         assert torch.equal(answer(other), expected)
+
+
+@pytest.mark.filterwarnings("error:tms")
+def test_a_cast_of_an_evicted_model_stays_within_the_budget(compute):
+    residency, *models = served(compute, count=4)
+    for model, _ in models:
+        model.bfloat16()
+    for model, expected in models:
+        assert torch.allclose(model(inputs(compute).bfloat16()).float(), expected, atol=0.05)
+        assert tms.coverage(model).untagged == {}
+    assert 0 < residency.stats()["resident_bytes"] <= ROOM_FOR_ONE
+
+
+def test_the_next_call_says_that_a_new_weight_is_outside_the_budget():
+    _residency, (model, _) = served("cpu", count=1)
+    model.layer.bias = nn.Parameter(torch.zeros(WIDTH))
+    with pytest.warns(UserWarning, match="does not free 4.0 KiB"):
+        model(inputs())

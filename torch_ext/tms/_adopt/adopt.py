@@ -24,9 +24,9 @@ def adopt(
 
     What a module gets later, as from a cast, a LoRA or a backward pass, joins the tag at its next
     `pause` or `swap` from Python, and is never discarded. tms warns of what it cannot move: tensors
-    in shared memory, and GPU tensors if a CUDA graph has been captured since. A `Residency` cannot
-    move them while other threads may be using the module, so it warns too. Adopt the module again
-    then, and also an optimizer that has new state.
+    in shared memory, and GPU tensors if a CUDA graph has been captured since. A `Residency` moves
+    what a cast of a served model makes. Other threads may be using anything else that is new, so it
+    warns of that. Adopt the module again then, and also an optimizer that has new state.
 
     A NumPy or DLPack array that shares a tensor's memory keeps the old memory and its contents,
     until the array is freed or the tag is paused. A tensor on which you have called `numpy()` is

@@ -126,6 +126,7 @@ def _strays_of(adoption: Adoption) -> list[tuple[torch.Tensor, str]]:
         wrapped += [tensor for part in parts for _, tensor in held_tensors("", part)]
         wrapped += [tensor.grad for tensor in wrapped if tensor.is_leaf and tensor.grad is not None]
         found = [tensor for tensor in found if type(tensor) in _PLAIN] + plain_tensors(wrapped)
+    found = [tensor for tensor in found if not tensor.is_meta]
     return unseen(ops._find_strays, found)  # type: ignore[no-any-return]
 
 
@@ -134,7 +135,7 @@ def find_strays(adoptions: list[Adoption], obstacle: str = "") -> dict[str, list
 
     It warns of the others, once for each module.
     """
-    movable, captures = _Lists(list), ops._captures()
+    movable, captures = _Lists(list), unseen(ops._captures)
     for adoption in adoptions:
         stuck, in_a_graph = _Lists(list), _IN_A_GRAPH * (captures != adoption.captures)
         for tensor, own in _strays_of(adoption):

@@ -144,7 +144,7 @@ class Residency:
 
         Each call of a served model, on any thread, waits for room, wakes the model and holds a
         lease until it ends. That covers `forward`, `generate`, `save_pretrained`,
-        `load_state_dict`, copying, pickling and the public methods of the model's own class. It
+        `load_state_dict`, casts, copying, pickling and the public methods of the model's class. It
         also covers the parts that have a `from_pretrained`, such as an encoder or the base of a
         PEFT model. For anything else, such as a backward pass, take a lease with `use`. A call
         has no timeout, but one inside a call of another model raises if the two cannot fit.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._adopt import adopted
+from .._adopt.adopt import move
 from .._base.library import ops, unseen
 from .._base.logs import forward_log
 from .._overlap.follower import Follower, followers, tags_of
@@ -57,6 +58,7 @@ class Served(Follower):
             inside = filter(None, map(served_of, parts))
             self._tags, self._threads = tags, [self.thread, *(part.thread for part in inside)]
             self._is_stale = False
+            warn_of_strays(tags)
         return self._tags
 
     def lease(self, *, waits: bool = True) -> torch.ScriptObject:
@@ -87,11 +89,21 @@ class Served(Follower):
         def end_call() -> None:
             for thread in entered:
                 thread.is_in_call = False
-            unseen(ops._end, lease)
+            try:
+                if method == subclass.CAST:
+                    self._adopt_strays()
+            finally:
+                unseen(ops._end, lease)
 
         for thread in entered:
             thread.is_in_call = True
         return end_call
+
+    def _adopt_strays(self) -> None:
+        """No other call can be using the tensors that a cast has just made."""
+        adoptions = adopted.adoptions_of(self._tags)
+        for tag, tensors in adopted.find_strays(adoptions).items():
+            move(tensors, tag, list(adopted.modules_of(adoptions)))
 
     def stop(self) -> None:
         self._stop_following()

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FIELD = "_tms_served"
+CAST = "_apply"
+"""The method behind `to`, `half` and their like."""
 _ALWAYS = "__call__", "__deepcopy__", "forward", "generate", "load_state_dict", "save_pretrained"
 _LIBRARIES = "torch", "transformers", "diffusers", "peft", "huggingface_hub"
 
@@ -89,7 +91,7 @@ def _own_class(kind: type) -> type:
 
 def _methods_to_lease(kind: type) -> Iterator[str]:
     """A library's base classes have many methods that need no weights, so those are left out."""
-    names = set(_ALWAYS)
+    names = {CAST, *_ALWAYS}
     for base in kind.__mro__:
         package = base.__module__.partition(".")[0]
         is_architecture = issubclass(base, torch.nn.Module) and "forward" in vars(base)
