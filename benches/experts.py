@@ -115,7 +115,7 @@ def take_turns(name: str, run: Run, models: dict[str, Any]) -> None:
 
     def step(tool: str) -> torch.Tensor | None:
         # An offload observes every op in the process, and the other tools must not pay for that.
-        torch.autograd._enable_record_function(tool == "tms")
+        torch._C._autograd._enable_record_function(tool == "tms")
         return next(runs[tool], None)
 
     for first, *others in zip(*(iter(partial(step, tool), None) for tool in runs), strict=True):

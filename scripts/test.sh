@@ -28,6 +28,7 @@ test_from_source() {
   use_torch "$1"
   # The steps up to the wait use one core, so the core's tests run beside them.
   test_core &
+  trap wait EXIT
   install_tms
   pip install --quiet --no-build-isolation --no-deps --force-reinstall ./torch_ext/compat
   install_engines

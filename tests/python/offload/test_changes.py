@@ -83,8 +83,9 @@ def fuse_and_unfuse(unet):
     unet.fuse_lora(safe_fusing=True)
 
 
-def replace_the_unet(pipeline):
-    pipeline.unet = diffusion().unet.to(pipeline.device)
+def replace_both_models(pipeline):
+    other = diffusion().to(pipeline.device)
+    pipeline.unet, pipeline.vqvae = other.unet, other.vqvae
 
 
 def move_a_part_away_and_back(model):
@@ -114,7 +115,7 @@ CHANGES = {
         conditional_unet,
         lambda unet: unet.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32),
     ),
-    "component": (diffusion, replace_the_unet),
+    "component": (diffusion, replace_both_models),
 }
 
 
