@@ -327,11 +327,11 @@ mod tests {
         let split = split(&layer.repeat(12), Bytes(5 * GB));
         for tiers in split.tiers.chunks(3) {
             assert!(
-                matches!(tiers, [Tier::Resident, Tier::Cached(39..=42), Tier::Cached(39..=42)]),
+                matches!(tiers, [Tier::Resident, Tier::Cached(44..=47), Tier::Cached(44..=47)]),
                 "{tiers:?}"
             );
         }
-        assert!((Bytes::mib(1152)..Bytes::mib(1160)).contains(&split.ring));
+        assert!((Bytes::mib(768)..Bytes::mib(776)).contains(&split.ring));
     }
 
     #[test]
