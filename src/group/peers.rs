@@ -30,6 +30,11 @@ impl Peer {
         (&self.id, &self.record)
     }
 
+    /// Whether the peer is in this process, and so may manage the same tags.
+    pub fn is_here(&self) -> bool {
+        self.pid == std::process::id()
+    }
+
     pub fn is_silent(&self) -> bool {
         self.silence > if self.record.is_switching { SILENT_IN_A_SWITCH } else { SILENT }
     }

@@ -142,11 +142,8 @@ impl ManagedTags {
         }
     }
 
-    /// The memory of a tag that this member or another one counts already.
-    pub fn counted(&self, name: &str) -> Option<Sizes> {
-        let ManagedTag { tag, resident, .. } = self.get(name)?;
-        let is_ceded = self.ceded.contains(name);
-        Some(if is_ceded { Sizes::resident(tag, self.devices) } else { resident.clone() })
+    pub fn is_ceded(&self, name: &str) -> bool {
+        self.ceded.contains(name)
     }
 
     /// Marks the tag as the most recently used.

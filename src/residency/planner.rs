@@ -127,7 +127,7 @@ impl<'a> State<'a> {
         let (managed, terms) = (&self.table.tags, self.table.terms);
         let mut total = managed.resident_total().clone();
         total += needed;
-        for counted in demand.tags.iter().filter_map(|name| managed.counted(name)) {
+        for counted in demand.tags.iter().filter_map(|name| self.counted(name)) {
             total -= &counted;
         }
         let taken = self.on_device(self.peers.taken());
@@ -163,6 +163,16 @@ impl<'a> State<'a> {
             || !is_enough && self.peers.is_anyone(|record| record.is_switching);
         let obstacle = if is_unsettled { Obstacle::Switch } else { worst };
         Plan { leaving, amount, foreign, share: share.min(room), obstacle, is_enough }
+    }
+
+    /// What this member counts of a tag, or what the member that has taken it over has published.
+    fn counted(self, name: &Name) -> Option<Sizes> {
+        if !self.table.tags.is_ceded(name) {
+            return self.table.tags.get(name).map(|managed| managed.resident.clone());
+        }
+        let here = self.peers.all.iter().filter(|peer| peer.is_here());
+        let taken = here.flat_map(|peer| &peer.record.tags).find(|tag| tag.name == *name)?;
+        Some(self.on_device(taken.bytes))
     }
 
     /// The tags that could be evicted, best first.
@@ -220,7 +230,10 @@ impl<'a> State<'a> {
         let horizon = demand.horizon.map_or(Stamp::EARLIEST, |horizon| horizon.time.into());
         let peers = self.peers.listening();
         let tags = peers.flat_map(|peer| peer.record.tags.iter().map(move |tag| (peer, tag)));
+        // A tag that this member has ceded is in the record of the member that has taken it over.
+        let is_demanded = |peer: &Peer, name| peer.is_here() && demand.tags.contains(name);
         let mut all: Vec<_> = tags
+            .filter(|(peer, tag)| !is_demanded(peer, &tag.name))
             .filter(|(_, tag)| tag.can_leave && tag.failure.is_none())
             .map(|(peer, tag)| Candidate {
                 name: &tag.name,

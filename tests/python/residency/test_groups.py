@@ -328,6 +328,7 @@ def test_a_tag_counts_once_while_its_old_member_waits_for_it(group):
         until(lambda: old.stats()["waiting"])
         with new.use("a", timeout=30):
             until(lambda: sum(member.stats()["resident_bytes"] for member in members) == 5 * SIZE)
+        time.sleep(0.05)  # The idle tag must not be evicted for the member that is waiting for it.
         assert [member.stats()["evictions"] for member in members] == [0, 0]
         old.close()
     assert "closed" in str(waiting.exception())
