@@ -1,8 +1,11 @@
 """Ctrl-C stops long work on checkpoints, and leaves nothing half done."""
 
 import argparse
+import contextlib
+import itertools
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -110,3 +113,25 @@ def test_a_second_ctrl_c_does_not_leave_the_work_running():
     with pytest.raises(KeyboardInterrupt):
         run_to_its_end(work)
     assert outcomes == [True]
+
+
+def test_ctrl_c_at_any_line_of_the_wait_is_a_keyboard_interrupt():
+    def interrupt(frame, event, _):
+        if event == "line" and next(lines) == chosen:
+            raise KeyboardInterrupt
+        return interrupt
+
+    def work(_):
+        outcomes.append("begun")
+        time.sleep(0.002)
+        outcomes.append("ended")
+
+    for chosen in itertools.count():
+        lines, outcomes = itertools.count(), []
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.settrace(interrupt)
+            run_to_its_end(work)
+            sys.settrace(None)
+            break
+        assert outcomes in ([], ["begun", "ended"]), chosen
+    assert chosen > 5

@@ -1,11 +1,12 @@
 """Long work that Ctrl-C stops, and short work that it must not leave half done."""
 
+import _thread
 import contextlib
 import threading
+import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -28,29 +29,35 @@ def run_job(job: torch.ScriptObject) -> None:
 def run_to_its_end(work: Callable[[threading.Event], T]) -> T:
     """Runs `work` on a new thread, where no signal's handler raises.
 
-    On Ctrl-C it sets the event that `work` is given, and waits until `work` has ended.
+    On Ctrl-C it sets the event that `work` is given, and waits until `work` has ended. A `Future`
+    or `Thread.start` would wait in Python code, where Ctrl-C can turn into an error about a lock.
     """
-    is_interrupted = threading.Event()
-    future: Future[T] = Future()
+    is_interrupted, is_running = threading.Event(), threading.Lock()
+    state: dict[str, Any] = {}
 
     def run() -> None:
-        if future.set_running_or_notify_cancel():
+        if state.setdefault("has_begun", True):
             try:
-                future.set_result(work(is_interrupted))
+                state["result"] = work(is_interrupted)
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # They would keep its tensors.
-                future.set_exception(error)
+                state["error"] = error
+            state["has_ended"] = True
+            is_running.release()
 
     try:
-        threading.Thread(target=run, name="tms").start()
-        return future.result()
+        is_running.acquire()
+        _thread.start_new_thread(run, ())
+        is_running.acquire()
     finally:
         # A second Ctrl-C must not end this wait either.
-        while not future.done():
+        while state.setdefault("has_begun", False) and "has_ended" not in state:
             with contextlib.suppress(KeyboardInterrupt):
                 is_interrupted.set()
-                if not future.cancel():
-                    future.exception()
+                time.sleep(_POLLING_SECONDS)
+    if "error" in state:
+        raise state.pop("error")
+    return state.pop("result")  # type: ignore[no-any-return]
 
 
 def raise_if(is_interrupted: threading.Event) -> None:
