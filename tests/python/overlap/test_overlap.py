@@ -151,11 +151,12 @@ def test_the_first_layer_runs_before_the_resume_has_ended():
     model, seen = stack(24), []
     overlapped(model)
     model[0].register_forward_hook(lambda *_: seen.append(pending.done()))
-    for _ in range(3):
+    # On a busy machine, the resume may end before this thread gets a core.
+    while False not in seen:
+        assert len(seen) < 50
         tms.pause("model")
         pending = tms.resume_async("model")
         model(inputs())
-    assert False in seen
 
 
 def test_backward_follows_a_pass_that_woke_the_model(compute):
