@@ -11,6 +11,9 @@ use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Device, DeviceId, Event, Lane, Pinned, Scratch, Work};
 
+/// These take the link about 2 ms, and it idles for about 10 µs after them.
+const BATCHES_IN_A_TURN: usize = 4;
+
 /// Does ahead of time what would stall a pause, or fail on a full device: compiles the kernels and
 /// creates streams. A pause tries again for whatever is missing.
 pub(crate) fn prepare(device: &Device) {
@@ -42,13 +45,15 @@ pub(crate) struct Transfer {
     /// Where the device has room for the fingerprint key, and whether the key has been copied there.
     pub(super) key: Option<(Address, bool)>,
     kernels_launched: AtomicUsize,
+    batches_copied: AtomicUsize,
     scratch: Option<Scratch>,
 }
 
 impl Transfer {
     /// A transfer with no staging.
     pub(super) fn on(device: &Arc<Device>, lanes: Vec<Lane>) -> Self {
-        let (survey_buffer, staging, key, kernels_launched, scratch) = Default::default();
+        let (survey_buffer, staging, key, kernels_launched, batches_copied, scratch) =
+            Default::default();
         Self {
             device: device.clone(),
             lanes,
@@ -56,6 +61,7 @@ impl Transfer {
             staging,
             key,
             kernels_launched,
+            batches_copied,
             scratch,
         }
     }
@@ -124,11 +130,25 @@ impl Transfer {
         self.staging = span.non_empty().map(|span| StagingRing::new(span, free));
     }
 
-    /// Which of `lanes` takes the next kernel. The first has the copies, and the others take turns.
-    pub(super) fn kernel_lane<'a>(&self, lanes: &'a [Lane]) -> &'a Lane {
-        let others = lanes.len().min(Shape::MOST_DIRECT_LANES) - 1;
-        let turn = self.kernels_launched.fetch_add(1, Relaxed).checked_rem(others);
+    /// Which of `lanes` takes the next kernel. Up to `most` of those after the first take turns.
+    pub(super) fn kernel_lane<'a>(&self, lanes: &'a [Lane], most: usize) -> &'a Lane {
+        let turn =
+            self.kernels_launched.fetch_add(1, Relaxed).checked_rem(most.min(lanes.len() - 1));
         &lanes[turn.map_or(0, |turn| 1 + turn)]
+    }
+
+    /// Which of `lanes` takes the copies of a switch's next batch.
+    ///
+    /// A copy engine serves one stream for as long as that has work, so a model's own copy, as for
+    /// `.item()`, would wait for the whole switch. It gets its turn when one lane hands over to the other.
+    pub(super) fn copy_lane<'a>(&self, lanes: &'a [Lane]) -> Result<&'a Lane> {
+        let Some(second) = lanes.get(1 + Shape::LINK_KERNEL_LANES) else { return Ok(&lanes[0]) };
+        let (both, batch) = ([&lanes[0], second], self.batches_copied.fetch_add(1, Relaxed));
+        let turn = batch / BATCHES_IN_A_TURN % 2;
+        if batch.is_multiple_of(BATCHES_IN_A_TURN) {
+            both[turn].stream.wait_for(&both[1 - turn].stream.record()?)?;
+        }
+        Ok(both[turn])
     }
 
     fn return_lanes(&mut self) {

@@ -82,7 +82,7 @@ impl Loader {
         let engine = if is_queued {
             // The device's own lanes have pinned slots, which switches need and these loads do not.
             let lanes =
-                (0..Shape::MOST_DIRECT_LANES).map(|_| Lane::new(device)).collect::<Result<_>>()?;
+                (0..=Shape::UNPACK_LANES).map(|_| Lane::new(device)).collect::<Result<_>>()?;
             let mut transfer = Box::new(Transfer::on(device, lanes));
             transfer.stage_in(set.staging, Events::new());
             Engine::Queued(transfer)

@@ -205,8 +205,8 @@ fn records(
     chunks.iter().enumerate().map(record).collect()
 }
 
-/// Batches on their way from a GPU into a pinned store. They finish in order, because one lane has all
-/// the copies, and the link stays busy while the host releases memory.
+/// Batches on their way from a GPU into a pinned store. They finish in order, and the link stays busy
+/// while the host releases memory.
 #[derive(Default)]
 struct Link {
     queued: VecDeque<(Arc<Event>, Box<Batch>)>,
@@ -228,8 +228,8 @@ impl Link {
     }
 }
 
-/// Queues the packing of a batch, and its copies on the first of `lanes`. They go to the store, or to
-/// that lane's slot if the device cannot reach the store. Returns the event behind them.
+/// Queues the packing of a batch, and its copies, on `lanes`. They go to the store, or to the first
+/// lane's slot if the device cannot reach the store. Returns the event behind them.
 ///
 /// # Safety
 /// The batch's chunks are mapped, and its places and that slot are its own, until the event has passed.
@@ -239,7 +239,8 @@ unsafe fn send(
     store: &Store,
     batch: &Batch,
 ) -> Result<Arc<Event>> {
-    let (link, packer) = (&lanes[0].stream, &transfer.kernel_lane(lanes).stream);
+    let link = &transfer.copy_lane(lanes)?.stream;
+    let packer = &transfer.kernel_lane(lanes, Shape::LINK_KERNEL_LANES).stream;
     let slot = store.direct().is_none().then(|| lanes[0].slot()).transpose()?;
     let queue = |staging: Address| {
         let (mut tasks, mut copies) = (Vec::new(), Vec::new());

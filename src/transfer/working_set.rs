@@ -73,7 +73,7 @@ impl WorkingSet {
     /// # Safety
     /// The working set is mapped, and nothing else is using the destinations or the staging.
     pub(super) unsafe fn run(&self, loads: &[Load]) -> Result<()> {
-        let needs = Needs { lanes: Shape::MOST_DIRECT_LANES, ..Needs::default() };
+        let needs = Needs { lanes: 1 + Shape::UNPACK_LANES, ..Needs::default() };
         let mut transfer = Transfer::begin(&self.image.device, needs)?;
         transfer.stage_in(self.staging, Events::new());
         for &load in loads {
@@ -106,7 +106,7 @@ impl WorkingSet {
             return unsafe { transfer.fetch(fetch, |_| Ok(())) };
         };
         let unpack = |(batch, stored)| {
-            let stream = &transfer.kernel_lane(&transfer.lanes).stream;
+            let stream = &transfer.kernel_lane(&transfer.lanes, Shape::UNPACK_LANES).stream;
             after.iter().try_for_each(|event| stream.wait_for(event))?;
             // SAFETY: as the caller promises.
             unsafe { decode(&self.image.device, stream.id(), batch, stored, |_| false) }?;

@@ -30,6 +30,23 @@ fn cuda_restores_with_a_kernel_only_while_released_memory_is_being_wiped() {
     }
 }
 
+/// A copy engine lets another stream's copy in only where a switch changes streams.
+#[test]
+fn cuda_switches_change_streams_every_few_batches() {
+    let rig = Rig::new(CUDA);
+    let blocks = [rig.block("a", RETAINED, Bytes::mib(200), Contents::Bf16)];
+    let longest_run = || {
+        let copies = std::mem::take(&mut rig.probe.state().copies);
+        let runs = copies.chunk_by(|one, next| one.0 == next.0);
+        runs.map(|run| run.iter().map(|copy| copy.1).sum::<Bytes>()).max().unwrap()
+    };
+    for switch in [Rig::pause, Rig::resume] {
+        assert!(switch(&rig, &[]).unwrap().copied > Bytes::mib(130));
+        assert!(longest_run() <= Bytes::mib(112));
+    }
+    rig.check(&blocks);
+}
+
 fn a_cold_checkpoint_is_read_whole_and_ends_up_in_the_page_cache(rig: &Rig) {
     let contents = [5_000_001, 900, 9_000_000].map(|len| Contents::Bf16.generate(len, 1));
     let mut end = 0;

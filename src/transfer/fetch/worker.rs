@@ -74,8 +74,8 @@ impl<'a> Shared<'a> {
         reads.chunk_by(|a, b| self.is_direct(a) == self.is_direct(b)).flat_map(cut).collect()
     }
 
-    /// If the host has to read, up to `threads` workers have a lane each. Otherwise one worker has all
-    /// the copies on one lane, because the link idles whenever one lane has to hand it to the next.
+    /// If the host has to read, up to `threads` workers have a lane each. Otherwise one worker queues
+    /// all the copies in order.
     pub fn workers(&'a self, threads: usize) -> Vec<Worker<'a>> {
         let worker = |lanes, most_in_flight| {
             let (files, half, in_flight, last) = Default::default();
@@ -177,7 +177,10 @@ impl<'a> Worker<'a> {
     pub unsafe fn send(&mut self, batch: Batch<'a>) -> Result<()> {
         let Shared { fetch, transfer, .. } = self.shared;
         let slot = (!self.shared.is_direct(&batch[0])).then(|| self.read(batch)).transpose()?;
-        let (link, decoder) = (&self.lanes[0].stream, &transfer.kernel_lane(self.lanes).stream);
+        // A read's and an offload's copies are the model's own, and so stay on one lane.
+        let is_resume = fetch.progress.is_some();
+        let link = &if is_resume { transfer.copy_lane(self.lanes)? } else { &self.lanes[0] }.stream;
+        let decoder = &transfer.kernel_lane(self.lanes, Shape::LINK_KERNEL_LANES).stream;
         let earlier = self.last.extract_if(.., |event| event.stream == decoder.id()).count();
         let after = if earlier == 0 { fetch.after } else { &[] };
 

@@ -31,6 +31,8 @@ pub struct State {
     /// The start of each mapping, in order.
     pub mapped: Vec<tms::Address>,
     pub pulls: usize,
+    /// The stream and the length of each copy, in order.
+    pub copies: Vec<(Stream, Bytes)>,
     /// It takes effect if it is set before the core first uses the device.
     pub wipe_per_gib: Duration,
     pub calls: usize,
@@ -226,6 +228,9 @@ impl Backend for Probe {
     unsafe fn submit(&self, stream: Stream, work: Work<'_>) -> Result<()> {
         self.state().pulls += usize::from(matches!(work, Work::Pull(..)));
         self.attempt("submit")?;
+        if let Work::Copy(from, _) = work {
+            self.state().copies.push((stream, from.len()));
+        }
         let used = self.state().used;
         self.state().used_at_last_submit = used;
         // SAFETY: passed on.
