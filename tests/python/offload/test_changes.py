@@ -247,6 +247,7 @@ def test_a_trainer_resumes_from_a_checkpoint_with_frozen_weights(compute, tmp_pa
 
 def frozen_stack():
     layers = [nn.Conv1d(256, 256, 3, padding=1) for _ in range(16)]
+    layers += nn.Flatten(0), nn.Unflatten(0, (16, 512))
     return nn.Sequential(*layers, *(nn.Linear(512, 512) for _ in range(16))).requires_grad_(False)
 
 
@@ -258,7 +259,7 @@ def loss_of(model, x):
 def test_autocast_keeps_no_copy_of_a_weight_for_the_backward_pass(compute):
     twin = copy.deepcopy(model := frozen_stack()).to(compute)
     tms.offload(model, 16 * MIB, device=compute)
-    x = torch.randn(256, 512, device=compute, requires_grad=True)
+    x = torch.randn(256, 32, device=compute, requires_grad=True)
     (expected,) = torch.autograd.grad(loss_of(twin, x), x)
     with tms.region("step", device=compute):
         loss = loss_of(model, x)
@@ -273,7 +274,7 @@ def test_autocast_keeps_no_copy_of_a_weight_for_the_backward_pass(compute):
 
 def test_a_backward_pass_never_reads_newer_weights_than_its_forward_pass(compute):
     handle = tms.offload(model := frozen_stack(), 20 * MIB, device=compute)
-    x = torch.randn(256, 512, device=compute, requires_grad=True)
+    x = torch.randn(256, 32, device=compute, requires_grad=True)
     loss = loss_of(model, x)
     model[20].weight.data.mul_(2)
     with pytest.raises(RuntimeError, match="was written to between a forward pass"):
@@ -286,7 +287,7 @@ def test_a_backward_pass_never_reads_newer_weights_than_its_forward_pass(compute
 def test_a_backward_pass_after_an_optimizer_s_step_has_the_old_weights(compute):
     twin = copy.deepcopy(model := frozen_stack()).to(compute)
     tms.offload(model, 20 * MIB, device=compute)
-    x, gradients = torch.randn(256, 512, device=compute, requires_grad=True), []
+    x, gradients = torch.randn(256, 32, device=compute, requires_grad=True), []
     for each in model, twin:
         loss, weight = loss_of(each, x), each[20].weight
         weight.grad = torch.ones_like(weight)
