@@ -81,7 +81,7 @@ impl AddAssign<&Self> for Sizes {
 }
 
 impl SubAssign<&Self> for Sizes {
-    /// It stops at zero, because a tag may have grown between the two measurements.
+    /// It stops at zero, because a peer's record may show a tag that has shrunk since.
     fn sub_assign(&mut self, other: &Self) {
         for (&device, &len) in &other.0 {
             self.0.entry(device).and_modify(|own| *own = own.saturating_sub(len));

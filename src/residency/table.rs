@@ -200,7 +200,7 @@ impl LeaseTable {
     }
 
     pub fn is_waited_for(&self, tag: &Tag) -> bool {
-        self.waiters.values().any(|waiter| waiter.tags.contains(&tag.name))
+        is_waited_for(&self.waiters, &tag.name)
     }
 
     /// Leaves `tag` to the member that `taker` wakes.
@@ -214,8 +214,7 @@ impl LeaseTable {
 
     /// Stops managing the ceded tags that no request waits for. Their leases stay good.
     pub fn remove_ceded(&mut self) {
-        let waiters = &self.waiters;
-        self.tags.remove_ceded(|name| waiters.values().any(|waiter| waiter.tags.contains(name)));
+        self.tags.remove_ceded(|name| is_waited_for(&self.waiters, name));
     }
 
     /// Gives a lease to every waiter whose tags take one, and says whether any waiter got one.
@@ -303,4 +302,8 @@ impl LeaseTable {
         let (since, is_pass) = (self.tags.clock.now(), readiness == Readiness::Pass);
         Some(Holder { tags: names, owner, since, _leases: leases, is_reentrant, is_pass })
     }
+}
+
+fn is_waited_for(waiters: &BTreeMap<u64, Waiter>, tag: &Name) -> bool {
+    waiters.values().any(|waiter| waiter.tags.contains(tag))
 }

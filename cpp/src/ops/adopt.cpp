@@ -33,6 +33,17 @@ void add_if_stray(const at::Tensor& tensor, Strays& strays) {
   }
 }
 
+Strays find_strays(at::TensorList tensors) {
+  Strays strays;
+  for (const at::Tensor& tensor : tensors) {
+    add_if_stray(tensor, strays);
+    if (tensor.requires_grad() && tensor.is_leaf()) {
+      add_if_stray(tensor.grad(), strays);
+    }
+  }
+  return strays;
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tms, library) {
@@ -56,17 +67,8 @@ TORCH_LIBRARY_FRAGMENT(tms, library) {
                    }
                  });
          });
-  define(library, "_find_strays(Tensor[] tensors) -> ((Tensor, str)[])",
-         [](at::TensorList tensors) {
-           Strays strays;
-           for (const at::Tensor& tensor : tensors) {
-             add_if_stray(tensor, strays);
-             if (tensor.requires_grad() && tensor.is_leaf()) {
-               add_if_stray(tensor.grad(), strays);
-             }
-           }
-           return strays;
-         });
+  define(library, "_find_strays(Tensor[] tensors) -> ((Tensor, str)[])", &find_strays,
+         MetaTensors::Accepted);
   define(library, "_is_in_autograd(Tensor tensor) -> bool", [](const at::Tensor& tensor) {
     return !tensor.is_leaf() || torch::autograd::impl::try_get_grad_accumulator(tensor) != nullptr;
   });

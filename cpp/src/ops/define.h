@@ -64,14 +64,19 @@ inline void refuse_tracing(const c10::OperatorHandle& op, torch::jit::Stack* /*s
                               " acts on real memory, and cannot be traced into a graph");
 }
 
+enum class MetaTensors : std::uint8_t { Refused, Accepted };
+
 /// Defines an op that TorchScript neither drops nor moves.
 template <typename Kernel>
-void define(torch::Library& library, const std::string& schema, Kernel kernel) {
+void define(torch::Library& library, const std::string& schema, Kernel kernel,
+            MetaTensors meta = MetaTensors::Refused) {
   const std::string name = schema.substr(0, schema.find('('));
   library.def(torch::schema(schema.c_str(), c10::AliasAnalysisKind::CONSERVATIVE));
   library.impl(name.c_str(), c10::DispatchKey::CompositeExplicitAutograd, std::move(kernel));
-  library.impl(name.c_str(), c10::DispatchKey::Meta,
-               torch::CppFunction::makeFromBoxedFunction<&refuse_tracing>());
+  if (meta == MetaTensors::Refused) {
+    library.impl(name.c_str(), c10::DispatchKey::Meta,
+                 torch::CppFunction::makeFromBoxedFunction<&refuse_tracing>());
+  }
 }
 
 /// Otherwise torch would hand the op a copy of a conjugate or negated view, made by reading it.

@@ -72,6 +72,14 @@ def move(
         check_replays(tag, device)
 
 
+def move_strays(tensors: list[torch.Tensor], tag: str, adoptions: list[adopted.Adoption]) -> None:
+    """Moves what `adopted.find_strays` has found for `tag`, or else warns."""
+    try:
+        move(tensors, tag, list(adopted.modules_of(adoptions)))
+    except (ValueError, torch.OutOfMemoryError) as error:
+        adopted.warn_of_unfreed(tag, tensors, str(error).removeprefix("tms: "))
+
+
 def _plain_with_shards(named: Named) -> list[torch.Tensor]:
     """An FSDP2 module's `parameters()` may be only copies of its weights."""
     tensors = [tensor for _, tensor in named]

@@ -126,7 +126,6 @@ def _strays_of(adoption: Adoption) -> list[tuple[torch.Tensor, str]]:
         wrapped += [tensor for part in parts for _, tensor in held_tensors("", part)]
         wrapped += [tensor.grad for tensor in wrapped if tensor.is_leaf and tensor.grad is not None]
         found = [tensor for tensor in found if type(tensor) in _PLAIN] + plain_tensors(wrapped)
-    found = [tensor for tensor in found if not tensor.is_meta]
     return unseen(ops._find_strays, found)  # type: ignore[no-any-return]
 
 

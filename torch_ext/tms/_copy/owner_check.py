@@ -25,7 +25,7 @@ import torch
 
 from .._base.tensors import Named, Search
 from .other_state import held_tensors
-from .state import WRAPPING, State, view_of
+from .state import WRAPPING, State, unsaved_buffers, view_of
 
 PATIENCE = 10
 """The seconds for which a reader waits for an owner's thread, which needs the GIL."""
@@ -109,13 +109,10 @@ def _views(holders: list[_Tree], others: set[str], shared: Container[str]) -> di
     def other_state(prefix: str, part: torch.nn.Module) -> Named:
         return (entry for entry in held_tensors(prefix, part) if entry[0] in others)
 
-    def note_unsaved(part: torch.nn.Module) -> None:
-        unsaved.update(id(part._buffers.get(name)) for name in part._non_persistent_buffers_set)
-
     unsaved = set[int]()
     search = Search(
         host_counters=True,
-        on_module=note_unsaved,
+        on_module=lambda part: unsaved.update(unsaved_buffers(part)),
         other_state=other_state if others else lambda *_: (),
     )
     found = (entry for tree in holders for root in _roots(tree) for entry in search(*root))

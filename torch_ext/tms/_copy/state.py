@@ -61,8 +61,7 @@ class State:
     def _sort(self, prefix: str, part: torch.nn.Module) -> Named:
         """Yields the tensors of a module's other state, and notes the rest of that state."""
         self.holders[-1].append((prefix, part))
-        if unsaved := part._non_persistent_buffers_set:
-            self.unsaved |= {id(own) for name, own in part._buffers.items() if name in unsaved}
+        self.unsaved |= unsaved_buffers(part)
         if not (entries := other_state_of(part)):
             return
         if overrides(part, "set_extra_state"):
@@ -95,6 +94,11 @@ class State:
         common = self.tensors.keys() & other.tensors.keys() if rest else ()
         views = {view_of(self.tensors[name]) for name in common}
         return {name: tensor for name, tensor in rest.items() if view_of(tensor) not in views}
+
+
+def unsaved_buffers(part: torch.nn.Module) -> set[int]:
+    """The ids of the module's own buffers that `state_dict` omits."""
+    return {id(part._buffers.get(name)) for name in part._non_persistent_buffers_set}
 
 
 def with_common_names(given: State, own: State) -> tuple[State, State]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._adopt import adopted
-from .._adopt.adopt import move
+from .._adopt.adopt import move_strays
 from .._base.library import ops, unseen
 from .._base.logs import forward_log
 from .._overlap.follower import Follower, followers, tags_of
@@ -103,7 +103,7 @@ class Served(Follower):
         """No other call can be using the tensors that a cast has just made."""
         adoptions = adopted.adoptions_of(self._tags)
         for tag, tensors in adopted.find_strays(adoptions).items():
-            move(tensors, tag, list(adopted.modules_of(adoptions)))
+            move_strays(tensors, tag, adoptions)
 
     def stop(self) -> None:
         self._stop_following()

@@ -15,7 +15,7 @@ import torch
 from .._access import replay
 from .._access.methods import storage_of, tags_with_addresses
 from .._adopt import adopted, exports
-from .._adopt.adopt import keep_unsharded_copies, move
+from .._adopt.adopt import keep_unsharded_copies, move_strays
 from .._base.arguments import Size, Tags, size, tag_names
 from .._base.library import ops, unseen
 from .._base.logs import forward_log, logged, warn
@@ -72,10 +72,7 @@ def _pause_strays(
     """Moves strays into their tags, which are paused, and pauses them too."""
     report = _NOTHING
     for tag, tensors in strays.items():
-        try:
-            move(tensors, tag, list(adopted.modules_of(adoptions)))
-        except (ValueError, torch.OutOfMemoryError) as error:
-            adopted.warn_of_unfreed(tag, tensors, str(error).removeprefix("tms: "))
+        move_strays(tensors, tag, adoptions)
         report += Report(*ops.pause_tags([tag]))
     return report
 
