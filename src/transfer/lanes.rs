@@ -23,6 +23,12 @@ pub(crate) fn prepare(device: &Device) {
     device.idle_lanes.lock().splice(..0, lanes);
 }
 
+/// Which of `lanes` takes the kernels that wait for the link. Each further stream that waited for the link
+/// would slow it by 2 to 7%.
+pub(super) fn kernel_lane(lanes: &[Lane]) -> &Lane {
+    lanes.get(1).unwrap_or(&lanes[0])
+}
+
 /// What a transfer would like to have. It can do with one lane and no staging.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Needs {
@@ -44,7 +50,7 @@ pub(crate) struct Transfer {
     pub(super) staging: Option<StagingRing>,
     /// Where the device has room for the fingerprint key, and whether the key has been copied there.
     pub(super) key: Option<(Address, bool)>,
-    kernels_launched: AtomicUsize,
+    unpacks: AtomicUsize,
     batches_copied: AtomicUsize,
     scratch: Option<Scratch>,
 }
@@ -52,15 +58,14 @@ pub(crate) struct Transfer {
 impl Transfer {
     /// A transfer with no staging.
     pub(super) fn on(device: &Arc<Device>, lanes: Vec<Lane>) -> Self {
-        let (survey_buffer, staging, key, kernels_launched, batches_copied, scratch) =
-            Default::default();
+        let (survey_buffer, staging, key, unpacks, batches_copied, scratch) = Default::default();
         Self {
             device: device.clone(),
             lanes,
             survey_buffer,
             staging,
             key,
-            kernels_launched,
+            unpacks,
             batches_copied,
             scratch,
         }
@@ -130,11 +135,10 @@ impl Transfer {
         self.staging = span.non_empty().map(|span| StagingRing::new(span, free));
     }
 
-    /// Which of `lanes` takes the next kernel. Up to `most` of those after the first take turns.
-    pub(super) fn kernel_lane<'a>(&self, lanes: &'a [Lane], most: usize) -> &'a Lane {
-        let turn =
-            self.kernels_launched.fetch_add(1, Relaxed).checked_rem(most.min(lanes.len() - 1));
-        &lanes[turn.map_or(0, |turn| 1 + turn)]
+    /// The lanes after the first take turns to unpack what is on the device already.
+    pub(super) fn unpack_lane(&self) -> &Lane {
+        let turn = self.unpacks.fetch_add(1, Relaxed).checked_rem(self.lanes.len() - 1);
+        &self.lanes[turn.map_or(0, |turn| 1 + turn)]
     }
 
     /// Which of `lanes` takes the copies of a switch's next batch.
@@ -142,7 +146,7 @@ impl Transfer {
     /// A copy engine serves one stream for as long as that has work, so a model's own copy, as for
     /// `.item()`, would wait for the whole switch. It gets its turn when one lane hands over to the other.
     pub(super) fn copy_lane<'a>(&self, lanes: &'a [Lane]) -> Result<&'a Lane> {
-        let Some(second) = lanes.get(1 + Shape::LINK_KERNEL_LANES) else { return Ok(&lanes[0]) };
+        let Some(second) = lanes.get(2) else { return Ok(&lanes[0]) };
         let (both, batch) = ([&lanes[0], second], self.batches_copied.fetch_add(1, Relaxed));
         let turn = batch / BATCHES_IN_A_TURN % 2;
         if batch.is_multiple_of(BATCHES_IN_A_TURN) {

@@ -1,7 +1,7 @@
 //! Moving ranges between memory and a store.
 //!
 //! Chunks travel in batches. A [`Transfer`] has *lanes*, which are streams, and a ring of staging on
-//! the device for packed bytes. If the device can reach the store, the first lane has all the copies
+//! the device for packed bytes. If the device can reach the store, some lanes have the copies
 //! and the others have the kernels. Otherwise each lane has a thread, which passes batches through the
 //! lane's pinned slot.
 //!

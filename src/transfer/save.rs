@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::lanes::kernel_lane;
 use super::survey::Survey;
 use super::{Needs, Options, Shape, Transfer, stored_bytes, task};
 use crate::base::error::Result;
@@ -240,7 +241,7 @@ unsafe fn send(
     batch: &Batch,
 ) -> Result<Arc<Event>> {
     let link = &transfer.copy_lane(lanes)?.stream;
-    let packer = &transfer.kernel_lane(lanes, Shape::LINK_KERNEL_LANES).stream;
+    let packer = &kernel_lane(lanes).stream;
     let slot = store.direct().is_none().then(|| lanes[0].slot()).transpose()?;
     let queue = |staging: Address| {
         let (mut tasks, mut copies) = (Vec::new(), Vec::new());

@@ -15,16 +15,14 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    /// Two lanes copy and two run kernels. One batch takes the link about 0.5 ms. With fewer slots the
-    /// link sometimes waits for a kernel, and a resume takes 3% longer.
+    /// Two lanes copy, one packs or unpacks, and one surveys. One batch takes the link about 0.5 ms. With
+    /// fewer slots the link sometimes waits for a kernel, and a resume takes 3% longer.
     pub const DIRECT: Self = Self { lanes: 4, slot: Bytes::mib(28) };
     /// Each lane's thread copies to or from pageable memory, at a few GB/s. Half a slot holds three
     /// packed chunks of bf16 weights.
     pub const RING: Self = Self { lanes: 16, slot: Lane::SLOT };
     const DISK: Self = Self { lanes: 6, ..Self::RING };
 
-    /// The lanes whose kernels wait for the link. A third waiting stream would slow the link by 2%.
-    pub const LINK_KERNEL_LANES: usize = 2;
     /// The lanes that unpack what is on the device already. One launch reaches only half of a large
     /// GPU's bandwidth.
     pub const UNPACK_LANES: usize = 4;

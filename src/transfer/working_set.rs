@@ -106,7 +106,7 @@ impl WorkingSet {
             return unsafe { transfer.fetch(fetch, |_| Ok(())) };
         };
         let unpack = |(batch, stored)| {
-            let stream = &transfer.kernel_lane(&transfer.lanes, Shape::UNPACK_LANES).stream;
+            let stream = &transfer.unpack_lane().stream;
             after.iter().try_for_each(|event| stream.wait_for(event))?;
             // SAFETY: as the caller promises.
             unsafe { decode(&self.image.device, stream.id(), batch, stored, |_| false) }?;
