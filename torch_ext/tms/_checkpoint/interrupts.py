@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -33,16 +33,17 @@ def run_to_its_end(work: Callable[[threading.Event], T]) -> T:
     or `Thread.start` would wait in Python code, where Ctrl-C can turn into an error about a lock.
     """
     is_interrupted, is_running = threading.Event(), threading.Lock()
-    state: dict[str, Any] = {}
+    # The thread takes this to begin, or else the caller takes it, which keeps the thread from that.
+    claim = threading.RLock()
+    results, errors = list[T](), list[BaseException]()
 
     def run() -> None:
-        if state.setdefault("has_begun", True):
+        if claim.acquire(blocking=False):
             try:
-                state["result"] = work(is_interrupted)
+                results.append(work(is_interrupted))
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # They would keep its tensors.
-                state["error"] = error
-            state["has_ended"] = True
+                errors.append(error)
             is_running.release()
 
     try:
@@ -51,13 +52,13 @@ def run_to_its_end(work: Callable[[threading.Event], T]) -> T:
         is_running.acquire()
     finally:
         # A second Ctrl-C must not end this wait either.
-        while state.setdefault("has_begun", False) and "has_ended" not in state:
+        while not (claim.acquire(blocking=False) or results or errors):
             with contextlib.suppress(KeyboardInterrupt):
                 is_interrupted.set()
                 time.sleep(_POLLING_SECONDS)
-    if "error" in state:
-        raise state.pop("error")
-    return state.pop("result")  # type: ignore[no-any-return]
+    if errors:
+        raise errors.pop()
+    return results.pop()
 
 
 def raise_if(is_interrupted: threading.Event) -> None:
