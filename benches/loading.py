@@ -11,6 +11,7 @@ import shutil
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ Tensors = dict[str, torch.Tensor]
 
 SHARDS = 4
 RESUMES = 3
+SOURCES = {"cold": "Disk, cold", "cached": "Page cache", "tmpfs": "tmpfs"}
 
 
 def files_in(folder: Path) -> list[str]:
@@ -94,7 +96,7 @@ def checksum(tensors: Tensors) -> list[int]:
     return shapes.checksum(tensors[name] for name in sorted(tensors))
 
 
-def run_here(tool: str, folder: Path, device: str) -> list[float]:
+def run_here(tool: str, folder: Path, device: str, resumes: int) -> list[float]:
     """Returns the milliseconds of the load, and for tms those of each later resume."""
     load, times = LOADERS[tool](device), []
     expected = json.loads((folder / "checksum.json").read_text())
@@ -114,7 +116,7 @@ def run_here(tool: str, folder: Path, device: str) -> list[float]:
     if tool.startswith("tms"):
         import tms
 
-        for _ in range(RESUMES):
+        for _ in range(resumes):
             tms.pause("model")
             with timed():
                 tms.resume("model")
@@ -147,21 +149,43 @@ def set_page_cache(folder: Path, *, is_warm: bool) -> None:
                 pass
 
 
-def measure(tool: str, folder: Path, source: str, options: argparse.Namespace) -> list[list[float]]:
+def run_once(tool: str, folder: Path, source: str, device: str) -> list[float]:
     folder /= "packed" if tool.endswith("packed") else "plain"
-    runs = []
-    for _ in range(options.runs):
-        if source != "tmpfs":
-            set_page_cache(folder, is_warm=source == "Page cache")
-        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
-            runs.append(process.submit(run_here, tool, folder, options.device).result())
-    return runs
+    if source != "tmpfs":
+        set_page_cache(folder, is_warm=source == "cached")
+    resumes = 0 if source == "cold" else RESUMES
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+        return process.submit(run_here, tool, folder, device, resumes).result()
+
+
+def measure(folder: Path, source: str, options: argparse.Namespace) -> list[str]:
+    """Prints a row for each tool, and returns those that failed.
+
+    The tools take turns at each run, because a disk's speed drifts.
+    """
+    runs, errors = defaultdict[str, list[list[float]]](list), dict[str, Exception]()
+    for tool in options.runs * options.tools:
+        try:
+            runs[tool].append(run_once(tool, folder, source, options.device))
+        except Exception as error:
+            errors[tool] = error
+    for tool in options.tools:
+        if tool in errors:
+            print(f"| {SOURCES[source]} | {tool} | {errors[tool]!r} | | |", flush=True)
+            continue
+        loads = [run[0] for run in runs[tool]]
+        later = [sample for run in runs[tool] for sample in run[2:]]
+        cells = f"{median(loads):,.0f} | {min(loads):,.0f} to {max(loads):,.0f}"
+        resume = f"{median(later):,.0f}" if later else ""
+        print(f"| {SOURCES[source]} | {tool} | {cells} | {resume} |", flush=True)
+    return [f"{tool} ({source})" for tool in errors]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=shapes.SHAPES, default="half")
     parser.add_argument("--tools", nargs="+", choices=LOADERS, default=list(LOADERS))
+    parser.add_argument("--sources", nargs="+", choices=SOURCES, default=list(SOURCES))
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--disk", default="/var/tmp")
     parser.add_argument("--tmpfs", default="/dev/shm")
@@ -171,28 +195,20 @@ def main() -> None:
 
     card = "CPU" if options.device == "cpu" else torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, {shapes.nbytes(options.model) / 1e9:.1f} GB, ms\n")
-    print("| From | Tool | Load | A resume, from the second on |\n| --- | --- | ---: | ---: |")
+    print("| From | Tool | Load | Range | A later resume |\n| --- | --- | ---: | ---: | ---: |")
     failures = []
     with (
         tempfile.TemporaryDirectory(dir=options.disk) as disk,
         tempfile.TemporaryDirectory(dir=options.tmpfs) as tmpfs,
     ):
         write(options.model, Path(disk), options.device)
-        shutil.copytree(disk, tmpfs, dirs_exist_ok=True)
+        if "tmpfs" in options.sources:
+            shutil.copytree(disk, tmpfs, dirs_exist_ok=True)
         # The kernel marks a page as active in its first two reads, which would slow the first tool.
         for copy in 2 * list(Path(tmpfs).iterdir()):
             set_page_cache(copy, is_warm=True)
-        for source, folder in ("Disk, cold", disk), ("Page cache", disk), ("tmpfs", tmpfs):
-            for tool in options.tools:
-                try:
-                    runs = measure(tool, Path(folder), source, options)
-                except Exception as error:
-                    print(f"| {source} | {tool} | {error!r} | |", flush=True)
-                    failures.append(f"{tool} ({source})")
-                    continue
-                later = [sample for run in runs for sample in run[2:] if source != "Disk, cold"]
-                load, resume = median(run[0] for run in runs), later and f"{median(later):,.0f}"
-                print(f"| {source} | {tool} | {load:,.0f} | {resume or ''} |", flush=True)
+        for source in options.sources:
+            failures += measure(Path(tmpfs if source == "tmpfs" else disk), source, options)
     if failures:
         sys.exit(f"These failed: {', '.join(failures)}")
 

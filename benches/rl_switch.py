@@ -1,7 +1,8 @@
 """Times the whole switch in RL: from an optimizer's step to the generator's first token, and back.
 
 It compares tms with plain torch ("baseline") and torch_memory_saver ("peer"), in one process and in
-two. Without a GPU it runs only tms, on the CPU: try `--model tiny`.
+two. Each tool has processes of its own, and the tools take turns at each run, because the link's
+speed drifts. Without a GPU it runs only tms, on the CPU: try `--model tiny`.
 """
 
 import argparse
@@ -10,7 +11,11 @@ import json
 import subprocess
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
 from statistics import median
+from subprocess import PIPE
 
 import torch
 
@@ -47,20 +52,52 @@ def time_once(routes: Routes, is_remote: bool, has_room: bool) -> Row:
     return {name: 1000 * value for name, value in seconds.items()}
 
 
-def measure(name: str, state: str, options: argparse.Namespace) -> None:
-    """Prints a line of JSON for each route. Its first run pins and warms up, and does not count."""
-    remote, tool = RemoteGenerator(name, options.model), TOOLS[name]()
-    generator = Generator(tool, options.model)
-    routes = ROUTES[name](tool, Trainer(tool, options.model, state == "adam"), generator, remote)
+def serve(name: str, state: str, model: str) -> None:
+    """Times the route that each line of the input names, and prints a line of JSON for it."""
+    remote, tool = RemoteGenerator(name, model), TOOLS[name]()
+    generator = Generator(tool, model)
+    routes = ROUTES[name](tool, Trainer(tool, model, state == "adam"), generator, remote)
     remote.call("set_buckets", [])  # It has started.
     before = rss()
-    for is_remote, has_room in itertools.product([False, True], [True, False]):
-        runs = [time_once(routes, is_remote, has_room) for _ in range(1 + options.runs)][1:]
-        row = {step: median(run[step] for run in runs) for step in runs[0]}
-        processes = "two processes" if is_remote else "one process"
-        label = f"{STATES[state]}, {processes}, {'room' if has_room else 'no room'}"
-        print(json.dumps([label, row | {"RAM": (rss() - before) / 1e9}]), flush=True)
+    for line in sys.stdin:
+        row = time_once(routes, *json.loads(line))
+        print(json.dumps(row | {"RAM": (rss() - before) / 1e9}), flush=True)
     remote.close()
+
+
+def measure(state: str, options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Row]]]:
+    """Yields each route's medians by tool. Its first run pins and warms up, and does not count."""
+
+    def start(tool: str) -> subprocess.Popen[str]:
+        command = [sys.executable, *sys.argv, "--only", tool, state]
+        environment = environment_of(tool, None)
+        return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=environment, text=True)
+
+    def run(tools: list[str], route: tuple[bool, bool]) -> list[Row]:
+        for tool in tools:
+            print(json.dumps(route), file=processes[tool].stdin, flush=True)
+        return [answer(tool) for tool in tools]
+
+    def answer(tool: str) -> Row:
+        for line in processes[tool].stdout or ():
+            if line.startswith('{"first token"'):
+                return dict(json.loads(line))
+        sys.exit(f"{tool} failed with {STATES[state]}")
+
+    with ExitStack() as stack:
+        processes = {tool: stack.enter_context(start(tool)) for tool in options.tools}
+        for route in itertools.product([False, True], [True, False]):
+            run(options.tools, route)
+            runs = defaultdict[str, list[Row]](list)
+            for tool in options.runs * options.tools:
+                runs[tool] += run([tool], route)
+            where = "two processes" if route[0] else "one process"
+            label = f"{STATES[state]}, {where}, {'room' if route[1] else 'no room'}"
+            yield label, {tool: medians(rows) for tool, rows in runs.items()}
+
+
+def medians(rows: list[Row]) -> Row:
+    return {step: median(row[step] for row in rows) for step in rows[0]}
 
 
 def present(results: dict[str, dict[str, Row]]) -> None:
@@ -98,32 +135,17 @@ def main() -> None:
     parser.add_argument("--model", choices=["medium", "small", "tiny"], default="medium")
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
     parser.add_argument(
-        "--tools", nargs="+", choices=ROUTES, default=ROUTES if has_gpu else ["tms"]
+        "--tools", nargs="+", choices=ROUTES, default=list(ROUTES) if has_gpu else ["tms"]
     )
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--only", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     Tool.device_type = "cuda" if has_gpu else "cpu"
     if options.only:
-        measure(options.only[0], options.only[1], options)
+        serve(options.only[0], options.only[1], options.model)
         return
-
-    results: dict[str, dict[str, Row]] = {}
-    failures = []
-    for state, tool in itertools.product(options.states, options.tools):
-        command = [sys.executable, *sys.argv, "--only", tool, state]
-        try:
-            environment = environment_of(tool, None)
-            output = subprocess.check_output(command, env=environment, text=True)
-        except subprocess.CalledProcessError as error:
-            output = error.output or ""
-            failures.append(f"{state}: {tool}")
-        for line in (line for line in output.splitlines() if line.startswith('["')):
-            label, row = json.loads(line)
-            results.setdefault(label, {})[tool] = row
-    present(results)
-    if failures:
-        sys.exit(f"These failed: {', '.join(failures)}")
+    for state in options.states:
+        present(dict(measure(state, options)))
 
 
 if __name__ == "__main__":
