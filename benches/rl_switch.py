@@ -2,7 +2,8 @@
 
 It compares tms with plain torch ("baseline") and torch_memory_saver ("peer"), in one process and in
 two. Each tool has processes of its own, and the tools take turns at each run, because the link's
-speed drifts. Without a GPU it runs only tms, on the CPU: try `--model tiny`.
+speed drifts. With Adam's state, each tool takes about 25 GB of the GPU and 16 GB of RAM. Without a
+GPU it runs only tms, on the CPU: try `--model tiny`.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from switch import environment_of
 from tools import TOOLS, Tool
 
 STATES = {"bf16": "bf16 weights", "adam": "fp32 and Adam"}
+MODELS = {"bf16": "medium", "adam": "small"}
 Row = dict[str, float]
 
 
@@ -132,7 +134,7 @@ def present(results: dict[str, dict[str, Row]]) -> None:
 def main() -> None:
     has_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=["medium", "small", "tiny"], default="medium")
+    parser.add_argument("--model", choices=["medium", "small", "tiny"])
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
     parser.add_argument(
         "--tools", nargs="+", choices=ROUTES, default=list(ROUTES) if has_gpu else ["tms"]
@@ -142,7 +144,8 @@ def main() -> None:
     options = parser.parse_args()
     Tool.device_type = "cuda" if has_gpu else "cpu"
     if options.only:
-        serve(options.only[0], options.only[1], options.model)
+        tool, state = options.only
+        serve(tool, state, options.model or MODELS[state])
         return
     for state in options.states:
         present(dict(measure(state, options)))
