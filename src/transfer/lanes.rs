@@ -24,7 +24,7 @@ pub(crate) fn prepare(device: &Device) {
 }
 
 /// Which of `lanes` takes the kernels that wait for the link. Each further stream that waited for the link
-/// would slow it by 2 to 7%.
+/// would slow it.
 pub(super) fn kernel_lane(lanes: &[Lane]) -> &Lane {
     lanes.get(1).unwrap_or(&lanes[0])
 }

@@ -41,6 +41,9 @@ pub(super) struct Shared<'a> {
     surveys: Option<(Span, Mutex<SurveyRoom>)>,
     /// How many more bytes a kernel is to bring, because the copy engine is wiping released memory.
     to_pull: Mutex<Bytes>,
+    /// Whether the copies leave [turns for a model's own](Transfer::copy_lane). That is for a resume,
+    /// unless it begins during a wipe, where the turns would make it 5% slower on a fast link.
+    changes_lanes: bool,
 }
 
 impl<'a> Shared<'a> {
@@ -59,7 +62,8 @@ impl<'a> Shared<'a> {
         let may_pull = fetch.progress.is_some() && transfer.device.has_kernels();
         let wipe = if may_pull { transfer.device.wipe_left().as_nanos() as usize } else { 0 };
         let (ram, to_pull) = (fetch.store.pinned(), Bytes(wipe * LINK_SPEED).into());
-        Ok(Self { fetch, transfer, ram, pinned_files, surveys, to_pull })
+        let changes_lanes = fetch.progress.is_some() && wipe == 0;
+        Ok(Self { fetch, transfer, ram, pinned_files, surveys, to_pull, changes_lanes })
     }
 
     /// Each batch is wholly direct or wholly not, and takes about a quarter of the staging at most.
@@ -176,10 +180,9 @@ impl<'a> Worker<'a> {
     /// # Safety
     /// As for [`Transfer::fetch`].
     pub unsafe fn send(&mut self, batch: Batch<'a>) -> Result<()> {
-        let Shared { fetch, transfer, .. } = self.shared;
+        let Shared { fetch, transfer, changes_lanes, .. } = self.shared;
         let slot = (!self.shared.is_direct(&batch[0])).then(|| self.read(batch)).transpose()?;
-        // Only a resume runs beside a model, whose own copies need a turn.
-        let link = fetch.progress.map_or(Ok(&self.lanes[0]), |_| transfer.copy_lane(self.lanes))?;
+        let link = if *changes_lanes { transfer.copy_lane(self.lanes)? } else { &self.lanes[0] };
         let (link, decoder) = (&link.stream, &kernel_lane(self.lanes).stream);
         let earlier = self.last.extract_if(.., |event| event.stream == decoder.id()).count();
         let after = if earlier == 0 { fetch.after } else { &[] };
