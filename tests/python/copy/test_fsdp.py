@@ -79,10 +79,28 @@ def test_the_source_is_the_masters_and_not_their_rounded_copies(compute):
         source = evaluated(expected, mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
         tms.adopt(source, "a")
         tms.pause()
-        for given in source, source.state_dict():
+        # The last of these reshards the model.
+        for view in lambda: source, lambda: dict(source.named_parameters()), source.state_dict:
+            tms.copy_state(whole(2), target)
+            tms.copy_state(view(), target)
+            assert all(map(torch.equal, target.parameters(), expected.parameters()))
+
+
+def test_named_parameters_stand_for_shards_that_a_step_has_changed(compute):
+    with one_rank(compute) as mesh:
+        model, target = sharded(whole(1, compute), mesh), whole(2, compute)
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        output(model).sum().backward()
+        output(model)
+        tms.adopt(model, "a")
+        handle = tms.share_state(parameters := dict(model.named_parameters()))
+        optimizer.step()
+        assert shows_copies(model)
+        for given in parameters, handle:
             tms.copy_state(whole(2), target)
             tms.copy_state(given, target)
-            assert all(map(torch.equal, target.parameters(), expected.parameters()))
+            shards = [shard.to_local() for shard in optimizer.param_groups[0]["params"]]
+            assert all(map(torch.equal, target.parameters(), shards))
 
 
 @pytest.mark.parametrize("view", [lambda model: model, torch.nn.Module.parameters])
@@ -138,7 +156,7 @@ def test_a_save_or_a_load_is_refused_and_says_what_to_do(compute, tmp_path):
         expected, model = whole(1, compute), fully_shard(whole(2, compute), mesh=mesh)
         output(model)
         tms.save(expected, tmp_path)
-        for given in model, {"model": model}:
+        for given in model, {"model": model}, dict(model.named_parameters()):
             with pytest.raises(ValueError, match=r"DTensor.*copy_state"):
                 tms.save(given, tmp_path)
         with pytest.raises(ValueError, match=r"sharded module.*copy_state"):

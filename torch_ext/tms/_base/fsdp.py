@@ -54,6 +54,12 @@ def shards_behind(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return [shards[key] for key in map(id, tensors) if key in shards] if shards else []
 
 
+def with_shards(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Replaces each copy with its shard, since `named_parameters` gives what a module shows."""
+    shards = hidden_shards()
+    return {name: shards.get(id(tensor), tensor) for name, tensor in tensors.items()}
+
+
 def drop_stale_copies(written: Iterable[torch.Tensor]) -> None:
     """Reshards the modules whose shards are among the `written` tensors, as a load does."""
     groups = list(_groups_with_copies())

@@ -8,7 +8,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .._access.backup_reads import reading_backups
-from .._base.fsdp import drop_stale_copies, hidden_shards, is_dtensor
+from .._base.fsdp import drop_stale_copies, is_dtensor
 from .._base.library import ops
 from .._base.logs import logged, warn
 from .._base.tensors import Tensors, unwrapped
@@ -76,8 +76,6 @@ def _copy_state(source: Tensors, target: Tensors, strict: bool) -> _Incompatible
         own = State.of(target)
     except Exception as error:
         Ranks(State.of(source).tensors).fail(error)
-    if shards := hidden_shards():
-        own.tensors = {name: shards.get(id(tensor), tensor) for name, tensor in own.tensors.items()}
     given = State.of(source, keeps_extra_state_whole=bool(own.extra_states))
     given, own = with_common_names(given, own)
     ranks = Ranks(given.tensors if _gathers(given, own) else {})

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._access.methods import storage_of
+from .._base.fsdp import with_shards
 from .._base.tensors import Named, Search, Tensors, by_name, joined, parts_of
 from .other_state import EXTRA_STATE, held_tensors, other_state_of, overrides
 from .shards import Shard
@@ -50,7 +51,7 @@ class State:
             other_state=state._sort,
             on_other_value=state.values.__setitem__,
         )
-        state.tensors = by_name(search(side))
+        state.tensors = with_shards(by_name(search(side)))
         return state
 
     def _with_extra_state_opened(self) -> "State":
