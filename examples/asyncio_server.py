@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import itertools
 import threading
+import traceback
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -31,13 +32,18 @@ class Version:
     ) -> None:
         streamer = TextStreamer(self.tokenizer, skip_prompt=True)
         streamer.on_finalized_text = lambda text, stream_end=False: send(text)
-        self.model.generate(
-            **self.tokenizer(prompt, return_tensors="pt").to(self.model.device),
-            max_new_tokens=tokens,
-            do_sample=False,
-            streamer=streamer,
-            stopping_criteria=[lambda *_: stop.is_set()],
-        )
+        try:
+            self.model.generate(
+                **self.tokenizer(prompt, return_tensors="pt").to(self.model.device),
+                max_new_tokens=tokens,
+                do_sample=False,
+                streamer=streamer,
+                stopping_criteria=[lambda *_: stop.is_set()],
+            )
+        except Exception as error:
+            # A client that kept the error would otherwise keep the model from being removed.
+            traceback.clear_frames(error.__traceback__)
+            raise
 
 
 class Server:
@@ -84,9 +90,16 @@ class Server:
             await asyncio.to_thread(tms.remove, old.tag)
 
     def _load(self, tag: str, repository: str) -> Version:
+        tokenizer = AutoTokenizer.from_pretrained(repository)
         model = tms.from_pretrained(AutoModelForCausalLM, repository, tag=tag, paused=True)
-        self.residency.add(model)
-        return Version(tag, AutoTokenizer.from_pretrained(repository), model)
+        try:
+            self.residency.add(model)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)
+            del model
+            tms.remove(tag)
+            raise
+        return Version(tag, tokenizer, model)
 
 
 async def main() -> None:

@@ -6,6 +6,7 @@ import runpy
 from contextlib import aclosing
 
 import pytest
+import torch
 
 import tms
 from machine import HAS_GPU, ROOT, call, require_hub
@@ -49,10 +50,14 @@ async def load():
     await ask("b", PROMPTS[0])
     assert 0 < len(passes) < 900
 
-    with pytest.raises(ValueError, match="max_new_tokens"):
+    # Neither an error that a client keeps nor a model that is refused leaves a tag behind.
+    with pytest.raises(ValueError, match="max_new_tokens") as _kept:
         await anext(server.stream("b", PROMPTS[0], 0))
+    await server.publish("b", NAME)
+    with pytest.raises(torch.OutOfMemoryError, match="budget"):
+        await type(server)(BUDGET / 4).publish("c", NAME)
     stats = server.residency.stats()
-    assert (tms.tags(), stats["leases"], stats["waiting"]) == (["a v1", "b v3"], 0, 0)
+    assert (tms.tags(), stats["leases"], stats["waiting"]) == (["a v1", "b v4"], 0, 0)
     assert stats["evictions"] >= 3
     assert tms.stats()["peak_resident_bytes"] <= BUDGET
 
