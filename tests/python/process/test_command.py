@@ -100,8 +100,8 @@ def test_a_gpu_that_cannot_run_the_kernels_works_and_says_what_it_lacks(variable
         tms.pause()
     tms.resume()
     assert same(tensor, source)
-    if "FAKE_CUDA_WSL" in variables:
-        assert lack in execute(*TMS, "doctor")
+    # Torch itself needs a newer driver than 12.0, which the doctor counts as a failure.
+    assert lack in execute(*TMS, "doctor", status=int("FAKE_CUDA_DRIVER" in variables))
 
 
 @pytest.mark.parametrize(
