@@ -451,6 +451,60 @@ def test_adding_models_never_goes_over_the_budget(device):
     assert tms.stats()["peak_resident_bytes"] <= 10 * MIB
 
 
+def sharing(part, device, count):
+    """Models that have `part` and 4 MiB of their own, with their right outputs."""
+    models = [nn.Sequential(part, Net().to(device)) for _ in range(count)]
+    return [(model, model(inputs(device))) for model in models]
+
+
+@pytest.mark.parametrize("how", ["add", "adopt"])
+def test_models_that_share_a_part_take_turns_beside_it(compute, how):
+    residency, part = tms.Residency(10 * MIB, device=compute), Net().to(compute)
+    models = sharing(part, compute, 3)
+    residency.add(part) if how == "add" else tms.adopt(part, "Net")
+    tags = [residency.add(model) for model, _ in models]
+    assert tags == [tms.tag_of(model[1]) for model, _ in models]
+    assert len({*tags, tms.tag_of(part)}) == 4
+    assert tags == [residency.add(model) for model, _ in models]
+    assert all(torch.equal(model(inputs(compute)), expected) for model, expected in models * 2)
+    assert tms.stats()["peak_resident_bytes"] <= 10 * MIB
+    part.bfloat16()
+    assert how == "adopt" or tms.tag_of(part) == "Net"
+
+
+def test_a_model_that_shares_a_part_does_not_grow_the_other_model_s_tag(compute):
+    residency, models = (
+        tms.Residency(14 * MIB, device=compute),
+        sharing(Net().to(compute), compute, 3),
+    )
+    tags = [residency.add(model) for model, _ in models]
+    assert all(torch.equal(model(inputs(compute)), expected) for model, expected in models * 2)
+    assert [tms.stats(tag)["live_bytes"] for tag in tags] == [8 * MIB, 4 * MIB, 4 * MIB]
+    assert tms.stats()["peak_resident_bytes"] <= 14 * MIB
+
+
+def test_a_model_that_cannot_fit_beside_the_tag_of_its_part_is_refused_and_told_why(compute):
+    residency, part = tms.Residency(10 * MIB, device=compute), Net().to(compute)
+    (first, _), (second, _) = models = sharing(part, compute, 2)
+    tag = residency.add(first)
+    with pytest.raises(torch.OutOfMemoryError, match="adopt the shared parts"):
+        residency.add(second)
+    assert (tms.tags(), tms.tag_of(second[1])) == ([tag], None)
+    with residency.use(tag):
+        tms.adopt(part, "shared")
+    residency.add(second)
+    assert all(torch.equal(model(inputs(compute)), expected) for model, expected in models * 2)
+
+
+def test_a_new_lora_joins_the_tag_of_its_base(compute):
+    residency, base = tms.Residency(16 * MIB, device=compute), decoder().to(compute)
+    with residency.use(tag := residency.add(base)):
+        expected = answer(tuned := with_lora(base))
+    assert residency.add(tuned) == tms.tag_of(tuned) == tag
+    evict(residency, compute)
+    assert torch.equal(answer(tuned), expected)
+
+
 def test_a_model_stays_resident_if_there_is_room_for_all():
     _, *models = served("cpu", 3, 20 * MIB)
     assert [tms.is_paused(tms.tag_of(model)) for model, _ in models] == [False, False, True]

@@ -57,7 +57,7 @@ def follow(parts: list[torch.nn.Module], tag: str, captures: int | None = None) 
         if old := _by_tag.get(_tags.pop(id(part), ""), {}).pop(id(part), None):
             _hand_down(old)
     for root in (part for part in parts if part is parts[0] or id(part) not in inner):
-        own = [part for level in _levels(root, {}) for part in level]
+        own = [part for level in _levels(root, _tags) for part in level]
         first, *others = map(weakref.ref, own)
         since = ops._captures() if captures is None else captures
         adoption = Adoption(tag, first, others, since, any(map(has_other_state, own)))

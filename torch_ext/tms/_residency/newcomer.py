@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from .._adopt import adopted
 from .._adopt.adopt import move
 from .._base.library import ops
 from .._base.table import size_text
-from .._base.tensors import Search, is_pipeline, unwrapped
+from .._base.tensors import Search, Tensors, is_pipeline, unwrapped
 from .._checkpoint.load import removing_if_unused
 from .._checkpoint.moving import Others
 from .._copy.other_state import held_tensors
@@ -46,12 +47,12 @@ class Newcomer:
         if is_scripted(model):
             raise TypeError("tms: to serve a TorchScript module, wrap it in an nn.Sequential")
         self._model, self._parts = model, list[torch.nn.Module]()
-        search = Search(gradients=True, on_module=self._parts.append, other_state=held_tensors)
-        found = {id(tensor): tensor for _, tensor in unwrapped(search(model))}
+        found = _tensors_by_id(model, self._parts.append)
         self._tensors = [tensor for tensor in found.values() if not tensor.is_meta]
         if not self._tensors:
             cause = "its tensors are on the meta device" if found else "it has no tensors"
             raise ValueError(f"tms: cannot serve this {type(model).__name__}, because {cause}")
+        self._tags = tags_of(self._tensors)
         self._loose = [tensor for tensor in self._tensors if ops.tag_of(tensor) is None]
         self._dense = list(filter(torch._C._has_storage, self._loose))
         storages = {storage_id(tensor): tensor for tensor in self._dense}
@@ -83,20 +84,42 @@ class Newcomer:
                     f"tms: the model needs {size_text(needed)} on {place}, "
                     f"and the budget is {size_text(budget)}"
                 )
+        # A tag's size is known only for all devices together.
+        if len(places) == 1 and self._loose_bytes.total() and self._adopting_tag() is None:
+            shared = sum(ops.stats(tag)["live_bytes"] for tag in self._tags)
+            if needed + shared > budget:
+                raise torch.OutOfMemoryError(
+                    f"tms: the model needs {size_text(needed)}, and {size_text(shared)} for the "
+                    f"tags {self._tags} that it has parts in, and the budget is "
+                    f"{size_text(budget)}. If those tags hold other models too, adopt the shared "
+                    "parts into a tag of their own"
+                )
 
     def adopt(self, spare_bytes: int) -> list[str]:
         """Returns the model's tags. A new one is paused if it needs more than `spare_bytes`."""
-        if tags := tags_of(self._tensors):
-            if self._loose_bytes.total():
-                self._move(tags[0], [])
-            return tags
+        if self._tags and not self._loose_bytes.total():
+            return self._tags
+        if (tag := self._adopting_tag()) is not None:
+            self._move(tag, [])
+            return self._tags
         with _naming, removing_if_unused(tag := self._new_name()):
             if ample_room(self._loose_bytes.total()) <= spare_bytes:
                 self._move(tag, [])
             else:
                 self._move(tag, _unaliased(self._dense))
                 ops.pause_tags([tag])
-        return [tag]
+        return [tag, *self._tags]
+
+    def _adopting_tag(self) -> str | None:
+        """The tag whose adopted modules have all the loose tensors, as they have a new LoRA's.
+
+        Any other tag may be another model's, which must not come to need room for these tensors.
+        """
+        for tag in self._tags:
+            theirs = _tensors_by_id([adoption.root() for adoption in adopted.adoptions_of([tag])])
+            if all(id(tensor) in theirs for tensor in self._loose):
+                return tag
+        return None
 
     def _new_name(self) -> str:
         paths = (getattr(model, "name_or_path", None) for model in (self._model, self._parts[0]))
@@ -116,7 +139,16 @@ class Newcomer:
         if any(tensor.is_cuda for tensor in stored):
             torch.cuda.empty_cache()
         tensors_have_moved(stored)
-        adopted.follow(self._parts, tag)
+        others = adopted.adoptions_of(other for other in self._tags if other != tag)
+        theirs = set(map(id, adopted.modules_of(others)))
+        adopted.follow([part for part in self._parts if id(part) not in theirs], tag)
+
+
+def _tensors_by_id(
+    source: Tensors, on_module: Callable[[torch.nn.Module], None] = lambda module: None
+) -> dict[int, torch.Tensor]:
+    search = Search(gradients=True, on_module=on_module, other_state=held_tensors)
+    return {id(tensor): tensor for _, tensor in unwrapped(search(source))}
 
 
 def _round_up(nbytes: int, unit: int) -> int:

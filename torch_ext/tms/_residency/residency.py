@@ -144,13 +144,17 @@ class Residency:
 
         Each call of a served model, on any thread, waits for room, wakes the model and holds a
         lease until it ends. That covers `forward`, `generate`, `save_pretrained`,
-        `load_state_dict`, casts, copying, pickling and the public methods of the model's class. It
-        also covers the parts that have a `from_pretrained`, such as an encoder or the base of a
-        PEFT model. For anything else, such as a backward pass, take a lease with `use`. A call
-        has no timeout, but one inside a call of another model raises if the two cannot fit.
+        `load_state_dict`, casts, copying, pickling and the public methods that the architecture or
+        your own classes define. It also covers the parts that have a `from_pretrained`, such as an
+        encoder or the base of a PEFT model. For anything else, such as a backward pass or
+        `resize_token_embeddings`, take a lease with `use`, or with `use_async` for an `async`
+        method. A call has no timeout, but one inside a call of another model raises if the two
+        cannot fit.
 
-        Tensors that are in no tag join the model's tag, or else a new one that is named after the
-        model. A new tag starts paused, unless the budget has ample room for every tag at once.
+        What an adopted module has got since, such as a LoRA, joins that module's tag. Other tensors
+        that are in no tag get a new one, which is named after the model. It starts paused, unless
+        the budget has ample room for every tag at once. A model that shares a part with another
+        needs the whole tag of that part as well as its own.
 
         Until it is removed, the model has a subclass of its class as its type, and keeps the
         residency alive. Its copies are ordinary models. Adding it to another residency takes it
@@ -174,7 +178,7 @@ class Residency:
         tags = newcomer.adopt(self._spare_bytes())
         self._manage(tags, may_discard)
         served.serve(newcomer.models, self._handle, tags)
-        return tags[0]
+        return served.own_tag(tag, self._handle, tags)
 
     def _manage(self, tags: list[str], may_discard: bool) -> None:
         for tag in tags:

@@ -134,6 +134,14 @@ def serve(models: list[Any], residency: torch.ScriptObject, tags: list[str]) -> 
         served._tags, served._is_stale = tags, True
 
 
+def own_tag(model: Any, residency: torch.ScriptObject, tags: list[str]) -> str:
+    """The first of the model's `tags` that no other served model needs, or else the first."""
+    own = served_of(model)
+    others = (other for other in _served_by(residency) if not other.is_part and other is not own)
+    shared = {tag for other in others for tag in other._tags}
+    return min(tags, key=shared.__contains__)
+
+
 def withdraw(model: Any, residency: torch.ScriptObject) -> list[str]:
     """Stops serving `model` and its parts, and returns the tags that no other model needs."""
     if (own := served_of(model)) is None or own.residency is not residency:
