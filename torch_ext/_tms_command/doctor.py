@@ -128,9 +128,9 @@ def _settings() -> Iterator[CheckResult]:
         if "+tms" not in peer.version:
             text = f"torch_memory_saver {peer.version} is the original, so its users do not get tms"
             yield CheckResult("note", text, "pip install ./torch_ext/compat, in tms's checkout")
-    if os.environ.get("NCCL_GRAPH_REGISTER") != "0":
+    if os.environ.get("NCCL_GRAPH_REGISTER", "0") != "0":
         text = "NCCL may register the pages that graphs use, and a resume brings other ones"
-        yield CheckResult("note", text, "export NCCL_GRAPH_REGISTER=0")
+        yield CheckResult("note", text, "unset NCCL_GRAPH_REGISTER")
 
 
 def _trial() -> Iterator[CheckResult]:
@@ -146,7 +146,7 @@ def _trial() -> Iterator[CheckResult]:
             with tms.region("doctor", backup="disk", device=device):
                 tensor = expected.to(device, copy=True)
             with warnings.catch_warnings(record=True) as warned:
-                warnings.filterwarnings("always", "tms: .* will copy backups whole")
+                warnings.filterwarnings("always", "tms: .* (will copy backups whole|is on tmpfs)")
                 tms.pause("doctor")
                 tms.resume("doctor")
             yield from (CheckResult("note", str(warning.message)) for warning in warned)

@@ -76,7 +76,14 @@ def test_doctor_finds_nothing_wrong():
     for part in "torch:", "cuda:0 has VMM support", "a cuda tensor went", "huge pages:", "of RAM":
         assert part in report
     assert "Only CPU tensors" in execute(*TMS, "doctor", cuda=False)
-    assert "export NCCL_GRAPH_REGISTER=0" in report
+    assert "NCCL" not in report
+
+
+def test_doctor_notes_settings_that_work_but_may_surprise():
+    variables = {"NCCL_GRAPH_REGISTER": "1", "TMS_DISK_BACKUP_DIR": "/dev/shm"}
+    report = execute(*TMS, "doctor", cuda=False, **variables)
+    assert "unset NCCL_GRAPH_REGISTER" in report
+    assert "is on tmpfs" in report
 
 
 @pytest.mark.skipif(HAS_GPU, reason="only the fake's driver can be made old")
