@@ -468,6 +468,11 @@ def test_models_that_share_a_part_take_turns_beside_it(compute, how):
     assert tags == [residency.add(model) for model, _ in models]
     assert all(torch.equal(model(inputs(compute)), expected) for model, expected in models * 2)
     assert tms.stats()["peak_resident_bytes"] <= 10 * MIB
+    for model, _ in models:
+        with residency.use(model):
+            assert not any(tms.is_paused(tms.tag_of(own)) for own in model)
+    with pytest.raises(ValueError, match="add it first"):
+        residency.use(Net())
     part.bfloat16()
     assert how == "adopt" or tms.tag_of(part) == "Net"
 

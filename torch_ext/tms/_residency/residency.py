@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import torch
 
-from .._base.arguments import Device, Size, Tags, device_of, size, tag_names
+from .._base.arguments import Device, Size, device_of, size, tag_names
 from .._base.library import ops
 from .._base.logs import forward_log, logged
 from .._overlap.overlap import release_abandoned_leases, tags_have_switched
@@ -15,6 +15,7 @@ from .._switching.completions import until_over
 from . import served
 from .lease import AsyncLease, Lease
 from .newcomer import Newcomer, ample_room, is_model
+from .subclass import served_of
 
 _SLICE_SECONDS = 0.05
 """A wait is cut into slices, because Python handles signals between calls."""
@@ -25,7 +26,7 @@ class Residency:
 
     It manages each tag that you name in one of its methods, each of which takes a tag or a list of
     tags. A managed tag with no lease and no open region may be evicted at any moment. A model that
-    you `add` takes its own lease for each call.
+    you `add` takes its own lease for each call, and stands for all its tags in these methods.
 
     Args:
         budget_bytes: The most `resident_bytes` that its tags may have on each device, in pages of 2
@@ -66,7 +67,7 @@ class Residency:
         self._is_shared, self._is_closed = shared is not None, False
         self._named: set[str] = set()
 
-    def use(self, tag: Tags, *, timeout: float | None = None, overlap: bool = False) -> Lease:
+    def use(self, tag: Any, *, timeout: float | None = None, overlap: bool = False) -> Lease:
         """Wait until `tag` is resident. Several tags become resident together or not at all.
 
         Requests are served in order, except that one that fits may pass one that is waiting for a
@@ -82,7 +83,7 @@ class Residency:
                 needed does not respond.
             torch.OutOfMemoryError: The tags can never fit. This is raised at once.
         """
-        tags, seconds = tag_names(tag), _seconds(timeout)
+        tags, seconds = _tags_named_by(tag), _seconds(timeout)
         handle = ops.residency_request_all(self._handle, tags, 0, bool(overlap))
         try:
             if not self._is_hit(handle, tags) and not _wait(handle, seconds):
@@ -93,13 +94,13 @@ class Residency:
         return _granted(handle, tags)
 
     def use_async(
-        self, tag: Tags, *, timeout: float | None = None, overlap: bool = False
+        self, tag: Any, *, timeout: float | None = None, overlap: bool = False
     ) -> AsyncLease:
         """`use` for asyncio, which never blocks the event loop. Write `async with` before it.
 
         A task that is cancelled gives up its place in the queue, or its lease.
         """
-        tags, seconds = tag_names(tag), _seconds(timeout)
+        tags, seconds = _tags_named_by(tag), _seconds(timeout)
 
         async def acquire() -> Lease:
             handle = ops.residency_request_all(
@@ -128,9 +129,9 @@ class Residency:
             served.warn_of_strays(tags)
         return is_hit
 
-    def prefetch(self, tag: Tags) -> None:
+    def prefetch(self, tag: Any) -> None:
         """Resume `tag` in the background, once no one is waiting, if idle tags can make room."""
-        ops.residency_prefetch_all(self._handle, tag_names(tag))
+        ops.residency_prefetch_all(self._handle, _tags_named_by(tag))
 
     @overload
     def add(self, tag: str | list[str], *, may_discard: bool = False) -> None: ...
@@ -231,6 +232,14 @@ class Residency:
 def _granted(handle: torch.ScriptObject, tags: list[str]) -> Lease:
     tags_have_switched(tags)
     return Lease(handle, tags)
+
+
+def _tags_named_by(tag: Any) -> list[str]:
+    if isinstance(tag, str | list) or not is_model(tag):
+        return tag_names(tag)
+    if (own := served_of(tag)) is None:
+        raise ValueError(f"tms: this {type(tag).__name__} is not served; add it first")
+    return own.tags()
 
 
 def _seconds(timeout: float | None) -> float:
