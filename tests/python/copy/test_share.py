@@ -1,10 +1,13 @@
 """Copies from the handles of `share_state`, whose tensors another process has."""
 
+import copy
 import ctypes
+import gc
 import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -332,7 +335,7 @@ def test_an_optimizer_that_has_other_state_is_an_error():
 
 def test_a_step_that_stands_still_half_done_is_an_error():
     class Halting(torch.optim.SGD):
-        def step(self):
+        def step(optimizer):
             tms.copy_state(of_other, layers())
             with pytest.raises(RuntimeError, match="in the middle of an optimizer's step"):
                 tms.copy_state(handle, layers())
@@ -559,6 +562,40 @@ def test_a_handle_to_shards_lasts_through_passes_until_any_rank_replaces_one():
         with pytest.raises(RuntimeError, match=r'replaced "0\.bias"'):
             copy()
         dist.barrier()
+
+
+@pytest.mark.parametrize("how", ["foreach", "fused", "compiled"])
+def test_ranks_that_are_at_different_steps_are_an_error(how):
+    @on_ranks(2)
+    def _(rank):
+        model, hooks = whole(1), sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
+        before, mesh = dict(hooks), dist.init_device_mesh("cpu", (2,))
+        tms.adopt(fully_shard(model, mesh=mesh), "trainer")
+        optimizer = torch.optim.Adam(model.parameters(), **{how: True} if how != "compiled" else {})
+        step = (
+            torch.compile(optimizer.step, backend="eager") if how == "compiled" else optimizer.step
+        )
+        handle, target = tms.share_state(model), whole(1)
+        for _ in range(2):
+            model(torch.ones(7)).backward()
+            old = copy.deepcopy(target.state_dict())
+            if rank == 0:
+                step()
+            dist.barrier()
+            with pytest.raises(RuntimeError, match="some ranks have stepped"):
+                tms.copy_state(handle, target)
+            assert equal(target.state_dict(), old)
+            dist.barrier()
+            if rank == 1:
+                step()
+            tms.copy_state(model, expected := whole(2))
+            tms.copy_state(handle, target)
+            assert equal(target.state_dict(), expected.state_dict())
+        dist.barrier()
+        if how != "compiled":  # The compiler keeps what it has seen.
+            del model, optimizer, step
+            gc.collect()
+            assert hooks == before
 
 
 def test_shards_of_two_dimensions_reach_shards_of_another_layout():

@@ -36,6 +36,20 @@ def test_a_state_dict_may_lack_the_unsaved_buffers(device):
         tms.copy_state({name: own for name, own in expected.items() if name != "body.bias"}, target)
 
 
+@pytest.mark.parametrize("side", ["source", "target"])
+def test_a_state_dict_that_leaves_discarded_buffers_unfilled_gets_a_warning(device, side):
+    source, target, other = (Model().to(device) for _ in range(3))
+    tms.adopt([target, nn.ModuleDict({"other": other})], "a", backup=None)
+    pair = (source.state_dict(), target) if side == "source" else (source, target.state_dict())
+    with pytest.warns(UserWarning, match=f'the {side} lacks "rotary", whose') as warned:
+        tms.copy_state(*pair)
+    assert len(warned) == 1
+    tms.keep(target.buffers())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        tms.copy_state(*pair)
+
+
 def test_without_strict_the_rest_is_left_out_and_named(device):
     target, reference = Model().to(device), Model()
     reference.load_state_dict(target.state_dict())

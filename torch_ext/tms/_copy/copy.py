@@ -1,5 +1,6 @@
 """Copying the state of one model, which may be paused, into another."""
 
+import itertools
 from copy import deepcopy
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .._access.backup_reads import reading_backups
+from .._adopt import adopted
 from .._base.fsdp import drop_stale_copies, is_dtensor
 from .._base.library import ops
 from .._base.logs import logged, warn
@@ -17,7 +19,7 @@ from .gather import Gather
 from .pairs import Pairs, is_gathered
 from .ranks import Ranks
 from .shared_state import SharedState, opened
-from .state import State, with_common_names
+from .state import State, view_of, with_common_names
 
 
 @logged
@@ -63,7 +65,7 @@ def copy_state(source: Tensors, target: Tensors, *, strict: bool = True) -> _Inc
             paused. It lists them, and nothing is written.
         RuntimeError: The owner of a shared source has died, or has freed it or changed it during
             the copy. The target may be partly written. If the owner's module has other tensors than
-            it has shared, nothing is written.
+            it has shared, or its ranks are at different steps, nothing is written.
     """
     if isinstance(source, SharedState):
         with opened(source) as state:
@@ -84,8 +86,8 @@ def _copy_state(source: Tensors, target: Tensors, strict: bool) -> _Incompatible
         copy = _Copy(given, own, strict)
         if ranks.are_several():
             copy.pairs.check()
-        for check in given.checks:
-            check()
+        if given.check:
+            given.check()
         return copy
 
     copy = ranks.agree(prepare, lambda copy: str(copy.gather))
@@ -136,12 +138,38 @@ class _Copy:
         if self.left_out.unexpected_keys and not (self._targets or self._extra_states):
             names = _listed(self.left_out.unexpected_keys)
             warn(f"copy_state has copied nothing, because the target has none of {names}")
-        unsaved = (entry for entry in own.not_in(given).items() if id(entry[1]) in own.unsaved)
-        if (buffers := dict(unwrapped(unsaved))) and (lost := list(ops.coverage(buffers)[2])):
-            warn(
-                f"the source lacks {_listed(lost)}, whose contents a pause of the target discards; "
-                "pass the source's module, or call tms.keep(target.buffers()) before the pause"
-            )
+        unsaved = {
+            name: tensor for name, tensor in own.not_in(given).items() if id(tensor) in own.unsaved
+        }
+        _warn_of_discarded(unsaved, "source")
+        if not own.holders and len(own.tensors) > 1:
+            _warn_of_discarded(_buffers_left_out_of(own), "target")
+
+
+def _warn_of_discarded(buffers: dict[str, torch.Tensor], side: str) -> None:
+    if lost := _discarded(buffers):
+        warn(
+            f"the {side} lacks {_listed(lost)}, whose contents a pause of the target discards; "
+            f"pass the {side}'s module, or call tms.keep(target.buffers()) before the pause"
+        )
+
+
+def _discarded(tensors: dict[str, torch.Tensor]) -> list[str]:
+    return list(ops.coverage(dict(unwrapped(tensors.items())))[2]) if tensors else []
+
+
+def _buffers_left_out_of(state: State) -> dict[str, torch.Tensor]:
+    """If `state` is the state dict of an adopted module that discards, what it omits of that."""
+    first = dict(itertools.islice(unwrapped(state.tensors.items()), 1))
+    if not _discarded(first):
+        return {}
+    views = set(map(view_of, state.tensors.values()))
+    for adoption in adopted.adoptions_of(map(ops.tag_of, first.values())):
+        whole = State.of(adoption.root() or ())
+        rest = {name: own for name, own in whole.tensors.items() if view_of(own) not in views}
+        if len(rest) < len(whole.tensors) and whole.unsaved.issuperset(map(id, rest.values())):
+            return rest
+    return {}
 
 
 def _sorted_out(

@@ -13,17 +13,17 @@ import secrets
 import socket
 import socketserver
 import struct
-import sys
 import threading
-import traceback
 import weakref
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
+from .._base.fsdp import is_dtensor
 from .._base.tensors import Named, Search
+from . import steps
 from .other_state import held_tensors
 from .state import WRAPPING, State, unsaved_buffers, view_of
 
@@ -54,34 +54,58 @@ def check_request_for(state: State) -> CheckRequest | None:
     held = itertools.chain.from_iterable(itertools.starmap(held_tensors, parts))
     others = [name for name, tensor in held if id(tensor) in state.weights_of]
     names = {WRAPPING.sub("", name) for name in state.tensors}
-    text = json.dumps([holders, others, _views(holders, set(others), names)])
+    tensors = _tensors(holders, set(others), names)
+    if counts := {name: steps.count_of(own) for name, own in tensors.items() if _has_peers(own)}:
+        steps.count_while_alive(holder for tree in state.holders for _, holder in tree)
+    text = json.dumps([holders, others, _views(tensors), counts])
     return CheckRequest(_address_in(os.getpid()), text.encode() + b"\n")
 
 
+def _has_peers(tensor: Any) -> bool:
+    return is_dtensor(tensor) and tensor.device_mesh.size() > 1
+
+
 @contextmanager
-def checking(request: CheckRequest) -> Iterator[Callable[[], None]]:
-    """Gives a function that waits for the answer, and raises if that names an obstacle."""
+def checking(requests: Iterable[CheckRequest]) -> Iterator[Callable[[], None]]:
+    """Gives a function that waits for the owners' answers, and raises if they show an obstacle."""
 
-    @functools.cache
     def require_no_obstacle() -> None:
-        try:
-            obstacle = json.loads(answers.readline())
-        except TimeoutError:
-            obstacle = (
-                f"has not said within {PATIENCE} s whether its module still has the shared "
-                "tensors. If it holds the GIL for so long, share the module's state_dict() instead"
-            )
-        except (OSError, ValueError):
-            obstacle = "has died"
-        if obstacle:
-            raise RuntimeError(f"tms: nothing was copied, because the owner {obstacle}")
+        first: dict[str, int] = {}
+        for counts in map(_step_counts, answers):
+            for name, count in counts.items():
+                if first.setdefault(name, count) != count:
+                    raise RuntimeError(
+                        f'tms: nothing was copied, because some ranks have stepped "{name}" and '
+                        "others have not; copy once all have, or else call share_state again"
+                    )
 
-    with socket.socket(socket.AF_UNIX) as line, line.makefile("rb") as answers:
-        line.settimeout(PATIENCE)
-        with suppress(OSError):  # It shows as a missing answer.
-            line.connect(request.address)
-            line.sendall(request.text, socket.MSG_NOSIGNAL)
-        yield require_no_obstacle
+    with ExitStack() as stack:
+        answers = []
+        for request in requests:
+            line = stack.enter_context(socket.socket(socket.AF_UNIX))
+            answers.append(stack.enter_context(line.makefile("rb")))
+            line.settimeout(PATIENCE)
+            with suppress(OSError):  # It shows as a missing answer.
+                line.connect(request.address)
+                line.sendall(request.text, socket.MSG_NOSIGNAL)
+        yield functools.cache(require_no_obstacle)
+
+
+def _step_counts(answer: BinaryIO) -> dict[str, int]:
+    """Raises if the owner names an obstacle."""
+    counts: dict[str, int] = {}
+    try:
+        obstacle, counts = json.loads(answer.readline())
+    except TimeoutError:
+        obstacle = (
+            f"has not said within {PATIENCE} s whether its module still has the shared "
+            "tensors. If it holds the GIL for so long, share the module's state_dict() instead"
+        )
+    except (OSError, ValueError):
+        obstacle = "has died"
+    if obstacle:
+        raise RuntimeError(f"tms: nothing was copied, because the owner {obstacle}")
+    return counts
 
 
 def _number_of(holder: object) -> int:
@@ -100,8 +124,10 @@ def _roots(tree: _Tree) -> Iterator[tuple[object, str]]:
             yield holder, name
 
 
-def _views(holders: list[_Tree], others: set[str], shared: Container[str]) -> dict[str, int]:
-    """A hash of where each tensor is. It calls no `state_dict`, which could wait for a switch.
+def _tensors(
+    holders: list[_Tree], others: set[str], shared: Container[str]
+) -> dict[str, torch.Tensor]:
+    """What the holders have now. It calls no `state_dict`, which could wait for a switch.
 
     A buffer that `state_dict` omits counts only if it was shared, since a pass may add a cache.
     """
@@ -117,40 +143,33 @@ def _views(holders: list[_Tree], others: set[str], shared: Container[str]) -> di
     )
     found = (entry for tree in holders for root in _roots(tree) for entry in search(*root))
     named = ((WRAPPING.sub("", name), tensor) for name, tensor in found)
-    return {
-        name: hash(view_of(tensor))
-        for name, tensor in named
-        if id(tensor) not in unsaved or name in shared
-    }
+    return {name: own for name, own in named if id(own) not in unsaved or name in shared}
 
 
-def _being_stepped() -> Iterator[torch.Tensor]:
-    """The weights of each optimizer that is in its `step`, on any thread.
-
-    A step may write nothing for a while, so fingerprints can miss it. Hooks would cost every
-    optimizer in the process, and would miss the end of a step that raises.
-    """
-    for innermost in sys._current_frames().values():
-        for frame, _ in traceback.walk_stack(innermost):
-            owner = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
-            for group in owner.param_groups if isinstance(owner, torch.optim.Optimizer) else ():
-                yield from group["params"]
+def _views(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
+    """A hash of where each tensor is."""
+    return {name: hash(view_of(tensor)) for name, tensor in tensors.items()}
 
 
-def _obstacle(holders: list[_Tree], others: list[str], shared: dict[str, int]) -> str:
-    if not set(shared.values()).isdisjoint(hash(view_of(weight)) for weight in _being_stepped()):
-        return "is in the middle of an optimizer's step; copy between steps"
+def _answer(
+    holders: list[_Tree], others: list[str], shared: dict[str, int], counts: dict[str, int]
+) -> tuple[str, dict[str, int]]:
+    """An obstacle, or else by how much the step count of each shard has risen from `counts`."""
+    stepped = (hash(view_of(weight)) for weight in steps.being_stepped())
+    if not set(shared.values()).isdisjoint(stepped):
+        return "is in the middle of an optimizer's step; copy between steps", {}
     # A change has to show in each of three searches, since FSDP2 may swap weights during one.
     changed = set[str]()
     for _ in range(3):
-        views = _views(holders, set(others), shared)
+        views = _views(tensors := _tensors(holders, set(others), shared))
         differing = {name for name, _ in views.items() ^ shared.items()}
         if not (changed := differing & (changed or differing)):
-            return ""
+            present = counts.keys() & tensors.keys()
+            return "", {name: steps.count_of(tensors[name]) - counts[name] for name in present}
     name = next(name for name in shared | views if name in changed)
     verb = "added" if name not in shared else "replaced" if name in views else "removed"
     rest = " and changed others" if len(changed) > 1 else ""
-    return f'has {verb} "{name}"{rest}; call share_state again'
+    return f'has {verb} "{name}"{rest}; call share_state again', {}
 
 
 class _Handler(socketserver.StreamRequestHandler):
@@ -159,11 +178,11 @@ class _Handler(socketserver.StreamRequestHandler):
         if struct.unpack("iII", peer)[1] not in (0, os.geteuid()):
             return
         try:
-            obstacle = _obstacle(*json.loads(self.rfile.readline()))
+            answer = _answer(*json.loads(self.rfile.readline()))
         except Exception as error:
-            obstacle = f"could not search its module: {error}"
+            answer = f"could not search its module: {error}", {}
         with suppress(OSError):  # The reader has gone.
-            self.request.sendall(json.dumps(obstacle).encode() + b"\n", socket.MSG_NOSIGNAL)
+            self.request.sendall(json.dumps(answer).encode() + b"\n", socket.MSG_NOSIGNAL)
 
 
 class _Server(socketserver.ThreadingUnixStreamServer):

@@ -4,7 +4,7 @@ import io
 import math
 import pickle
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -79,21 +79,17 @@ def opened(shared: SharedState) -> Iterator[State]:
     exports: list[Export] = [pickle.loads(zlib.decompress(export)) for export in shared._exports]
     storages = [storage for export in exports for storage in export.storages]
     columns = [list(column) for column in zip(*storages, strict=True)] or [[]] * 4
+    requests = filter(None, (export.check_request for export in exports))
     with ExitStack() as stack:
-
-        def begin_checks() -> list[Callable[[], None]]:
-            requests = filter(None, (export.check_request for export in exports))
-            return [stack.enter_context(checking(request)) for request in requests]
-
         try:
             remote, all_bytes = ops._open_remote_storages(*columns)
         except RuntimeError:
-            for check in begin_checks():  # It names a tensor that was replaced, and so freed.
+            with checking(requests) as check:  # It names a tensor that was replaced, and so freed.
                 check()
             raise
         stack.callback(ops._close_remote_storages, remote, False)
         # The owners have their first fingerprints, and search while this process prepares the copy.
-        exports[0].rest.checks = begin_checks()
+        exports[0].rest.check = stack.enter_context(checking(requests))
         unclaimed = iter(all_bytes)
         ranks = []
         for export in exports:

@@ -34,8 +34,8 @@ class State:
     """For the id of a placeholder, the shards that other processes have of the tensor."""
     holders: list[list[tuple[str, Any]]] = field(default_factory=list)
     """For each module, optimizer or pipeline that was given, itself and then its parts."""
-    checks: list[Callable[[], None]] = field(default_factory=list)
-    """A copy calls these before it writes. Each raises if a shared state is out of date."""
+    check: Callable[[], None] | None = None
+    """A copy calls this before it writes. It raises if a shared state is out of date."""
 
     @classmethod
     def of(cls, side: Tensors, *, keeps_extra_state_whole: bool = False) -> "State":
