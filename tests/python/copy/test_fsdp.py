@@ -156,7 +156,7 @@ def test_a_save_or_a_load_is_refused_and_says_what_to_do(compute, tmp_path):
         expected, model = whole(1, compute), fully_shard(whole(2, compute), mesh=mesh)
         output(model)
         tms.save(expected, tmp_path)
-        for given in model, {"model": model}, dict(model.named_parameters()):
+        for given in model, {"model": model}:
             with pytest.raises(ValueError, match=r"DTensor.*copy_state"):
                 tms.save(given, tmp_path)
         with pytest.raises(ValueError, match=r"sharded module.*copy_state"):
@@ -217,6 +217,16 @@ def test_one_rank_may_look_between_forward_and_backward():
         output(expected).sum().backward()
         for own, wanted in zip(model.parameters(), expected.parameters(), strict=True):
             assert torch.equal(own.grad.full_tensor(), wanted.grad)
+
+
+def test_one_rank_may_copy_the_parameters_of_a_model_that_is_unsharded():
+    @on_ranks(2)
+    def _(rank):
+        model = fully_shard(whole(1), mesh=dist.init_device_mesh("cpu", (2,)))
+        model.unshard()
+        if rank == 0:
+            tms.copy_state(dict(model.named_parameters()), target := whole(2))
+            assert torch.equal(output(target), output(whole(1)))
 
 
 def test_copies_that_are_prefetched_or_on_a_smaller_mesh_are_dropped_too():

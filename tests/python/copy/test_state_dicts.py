@@ -39,7 +39,8 @@ def test_a_state_dict_may_lack_the_unsaved_buffers(device):
 @pytest.mark.parametrize("side", ["source", "target"])
 def test_a_state_dict_that_leaves_discarded_buffers_unfilled_gets_a_warning(device, side):
     source, target, other = (Model().to(device) for _ in range(3))
-    tms.adopt([target, nn.ModuleDict({"other": other})], "a", backup=None)
+    other.register_buffer("cache", torch.ones(4).to(device), persistent=False)
+    tms.adopt([other, target], "a", backup=None)
     pair = (source.state_dict(), target) if side == "source" else (source, target.state_dict())
     with pytest.warns(UserWarning, match=f'the {side} lacks "rotary", whose') as warned:
         tms.copy_state(*pair)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from .._access.backup_reads import reading_backups
-from .._base.fsdp import is_dtensor, with_shards
+from .._base.fsdp import is_dtensor
 from .._base.library import ops
 from .._base.logs import logged
 from .._base.tensors import Named, Search, Tensors, by_name, joined, parts_of
@@ -75,7 +75,7 @@ def save(tensors: Tensors, path: PathLike, *, packed: bool = False) -> None:
 def _named(source: Tensors) -> dict[str, Any]:
     if not isinstance(source, torch.nn.Module):
         search = Search(host_counters=True, other_state=_entries, on_other_value=_refuse)
-        return with_shards(by_name(search(source)))
+        return by_name(search(source))
     libraries.require_true_state_dict(source.modules())
     _refuse_shards(source)
     with reading_backups():

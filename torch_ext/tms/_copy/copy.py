@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from .._access.backup_reads import reading_backups
 from .._adopt import adopted
-from .._base.fsdp import drop_stale_copies, is_dtensor
+from .._base.fsdp import drop_stale_copies, is_dtensor, with_shards
 from .._base.library import ops
 from .._base.logs import logged, warn
 from .._base.tensors import Tensors, unwrapped
@@ -78,6 +78,7 @@ def _copy_state(source: Tensors, target: Tensors, strict: bool) -> _Incompatible
         own = State.of(target)
     except Exception as error:
         Ranks(State.of(source).tensors).fail(error)
+    own.tensors = with_shards(own.tensors)
     given = State.of(source, keeps_extra_state_whole=bool(own.extra_states))
     given, own = with_common_names(given, own)
     ranks = Ranks(given.tensors if _gathers(given, own) else {})
@@ -159,16 +160,18 @@ def _discarded(tensors: dict[str, torch.Tensor]) -> list[str]:
 
 
 def _buffers_left_out_of(state: State) -> dict[str, torch.Tensor]:
-    """If `state` is the state dict of an adopted module that discards, what it omits of that."""
+    """If `state` has all the weights of an adopted module that discards, the buffers it lacks."""
     first = dict(itertools.islice(unwrapped(state.tensors.items()), 1))
     if not _discarded(first):
         return {}
     views = set(map(view_of, state.tensors.values()))
     for adoption in adopted.adoptions_of(map(ops.tag_of, first.values())):
-        whole = State.of(adoption.root() or ())
-        rest = {name: own for name, own in whole.tensors.items() if view_of(own) not in views}
-        if len(rest) < len(whole.tensors) and whole.unsaved.issuperset(map(id, rest.values())):
-            return rest
+        if (root := adoption.root()) is None:
+            continue
+        are_given = (view_of(weight) in views for weight in root.parameters())
+        if next(are_given, False) and all(are_given):
+            buffers = root.named_buffers()
+            return {name: buffer for name, buffer in buffers if view_of(buffer) not in views}
     return {}
 
 

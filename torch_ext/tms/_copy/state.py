@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._access.methods import storage_of
-from .._base.fsdp import with_shards
+from .._base.fsdp import is_dtensor, with_shards
 from .._base.tensors import Named, Search, Tensors, by_name, joined, parts_of
 from .other_state import EXTRA_STATE, held_tensors, other_state_of, overrides
 from .shards import Shard
@@ -51,7 +51,10 @@ class State:
             other_state=state._sort,
             on_other_value=state.values.__setitem__,
         )
-        state.tensors = with_shards(by_name(search(side)))
+        state.tensors = by_name(search(side))
+        # With only whole tensors, the caller could not know that every rank must make the call.
+        if any(map(is_dtensor, state.tensors.values())):
+            state.tensors = with_shards(state.tensors)
         return state
 
     def _with_extra_state_opened(self) -> "State":

@@ -17,7 +17,7 @@ from .._base.patches import Patch
 
 _counts = Counter[int]()
 """How often a step has begun or ended, by the weight's id. A weak reference to the weight would
-make torch refuse to swap it, and foreach and fused steps leave a DTensor's version as it is."""
+make torch refuse to swap it, and a foreach step leaves a DTensor's version as it is."""
 
 _counted: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
