@@ -471,6 +471,8 @@ def test_models_that_share_a_part_take_turns_beside_it(compute, how):
     for model, _ in models:
         with residency.use(model):
             assert not any(tms.is_paused(tms.tag_of(own)) for own in model)
+    with pytest.raises(torch.OutOfMemoryError, match="needs 12"):
+        residency.use([models[0][0], tags[1]])
     with pytest.raises(ValueError, match="add it first"):
         residency.use(Net())
     part.bfloat16()
@@ -486,6 +488,19 @@ def test_a_model_that_shares_a_part_does_not_grow_the_other_model_s_tag(compute)
     assert all(torch.equal(model(inputs(compute)), expected) for model, expected in models * 2)
     assert [tms.stats(tag)["live_bytes"] for tag in tags] == [8 * MIB, 4 * MIB, 4 * MIB]
     assert tms.stats()["peak_resident_bytes"] <= 14 * MIB
+    last = models[2][0].bfloat16()
+    assert [tms.tag_of(part) for part in last] == [tags[0], tags[2]]
+
+
+def test_one_model_s_may_discard_does_not_reach_a_part_of_another(compute):
+    residency, part = tms.Residency(16 * MIB, device=compute), Net().to(compute)
+    (first, expected), (second, _) = sharing(part, compute, 2)
+    tms.adopt(part, "part", backup=None)
+    residency.add(first)
+    residency.add(second, may_discard=True)
+    with pytest.raises(torch.OutOfMemoryError, match="cannot be evicted"):
+        evict(residency, compute)
+    assert torch.equal(first(inputs(compute)), expected)
 
 
 def test_a_model_that_cannot_fit_beside_the_tag_of_its_part_is_refused_and_told_why(compute):

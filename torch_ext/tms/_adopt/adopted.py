@@ -111,11 +111,15 @@ def _levels(root: torch.nn.Module, roots: Iterable[int]) -> Iterator[list[torch.
         seen.update(ids)
 
 
+def own_parts(adoption: Adoption) -> list[torch.nn.Module]:
+    """Its root and those of the root's parts that have not been adopted by themselves."""
+    root = adoption.root()
+    return [] if root is None else list(itertools.chain.from_iterable(_levels(root, _tags)))
+
+
 def _strays_of(adoption: Adoption) -> list[tuple[torch.Tensor, str]]:
     """Each stray, with what keeps it from moving."""
-    if (root := adoption.root()) is None:
-        return []
-    parts = list(itertools.chain.from_iterable(_levels(root, _tags)))
+    parts = own_parts(adoption)
     attributes = list(map(vars, parts))
     found = [*_values(attributes, "_parameters"), *_values(attributes, "_buffers")]
     found = [tensor for tensor in found if tensor is not None]

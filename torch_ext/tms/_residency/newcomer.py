@@ -139,9 +139,14 @@ class Newcomer:
         if any(tensor.is_cuda for tensor in stored):
             torch.cuda.empty_cache()
         tensors_have_moved(stored)
-        others = adopted.adoptions_of(other for other in self._tags if other != tag)
-        theirs = set(map(id, adopted.modules_of(others)))
-        adopted.follow([part for part in self._parts if id(part) not in theirs], tag)
+        self._follow(tag)
+
+    def _follow(self, tag: str) -> None:
+        """A part that has been adopted keeps its tag, whichever model it is later cast with."""
+        adoptions = adopted.adoptions_of(self._tags)
+        tags = {id(part): own.tag for own in adoptions for part in adopted.own_parts(own)}
+        for name in {tag, *tags.values()}:
+            adopted.follow([part for part in self._parts if tags.get(id(part), tag) == name], name)
 
 
 def _tensors_by_id(

@@ -164,7 +164,8 @@ class Residency:
 
         Args:
             may_discard: A tag with no backup is evicted only if this is true. A change in
-                `tms.stats(tag)["pauses"]` then tells you to fill it again.
+                `tms.stats(tag)["pauses"]` then tells you to fill it again. For a model, it does not
+                apply to a tag that another served model needs.
 
         Raises:
             torch.OutOfMemoryError: It can never fit.
@@ -177,9 +178,11 @@ class Residency:
         newcomer = Newcomer(tag)
         newcomer.require_place(self._device, self._budget)
         tags = newcomer.adopt(self._spare_bytes())
-        self._manage(tags, may_discard)
+        shared = served.tags_of_others(tag, self._handle)
+        own = [name for name in tags if name not in shared]
+        self._manage(own if may_discard else tags, may_discard)
         served.serve(newcomer.models, self._handle, tags)
-        return served.own_tag(tag, self._handle, tags)
+        return (own or tags)[0]
 
     def _manage(self, tags: list[str], may_discard: bool) -> None:
         for tag in tags:
@@ -235,7 +238,9 @@ def _granted(handle: torch.ScriptObject, tags: list[str]) -> Lease:
 
 
 def _tags_named_by(tag: Any) -> list[str]:
-    if isinstance(tag, str | list) or not is_model(tag):
+    if isinstance(tag, list | tuple) and any(map(is_model, tag)):
+        return list(dict.fromkeys(name for item in tag for name in _tags_named_by(item)))
+    if isinstance(tag, str) or not is_model(tag):
         return tag_names(tag)
     if (own := served_of(tag)) is None:
         raise ValueError(f"tms: this {type(tag).__name__} is not served; add it first")

@@ -134,12 +134,11 @@ def serve(models: list[Any], residency: torch.ScriptObject, tags: list[str]) -> 
         served._tags, served._is_stale = tags, True
 
 
-def own_tag(model: Any, residency: torch.ScriptObject, tags: list[str]) -> str:
-    """The first of the model's `tags` that no other served model needs, or else the first."""
+def tags_of_others(model: Any, residency: torch.ScriptObject) -> set[str]:
+    """The tags that the residency's other models need."""
     own = served_of(model)
     others = (other for other in _served_by(residency) if not other.is_part and other is not own)
-    shared = {tag for other in others for tag in other._tags}
-    return min(tags, key=shared.__contains__)
+    return {tag for other in others for tag in other._tags}
 
 
 def withdraw(model: Any, residency: torch.ScriptObject) -> list[str]:
