@@ -438,10 +438,13 @@ def test_a_model_counts_in_the_last_residency_that_it_was_added_to():
     assert torch.equal(model(inputs()), expected)
 
 
-def test_adding_models_never_goes_over_the_budget(device):
+@pytest.mark.parametrize("has_shared_part", [False, True])
+def test_adding_models_never_goes_over_the_budget(device, has_shared_part):
     residency, weights = tms.Residency(10 * MIB, device=device), [noise(4 * MIB) for _ in range(6)]
     models = [nn.Module() for _ in weights]
+    (part := nn.Module()).register_buffer("weight", noise(MIB).to(device))
     for model, weight in zip(models, weights, strict=True):
+        model.part = part if has_shared_part else None
         model.register_buffer("weight", weight.to(device, copy=True))
         model.register_buffer("tied", model.weight)
         with residency.use(residency.add(model)):
@@ -514,6 +517,41 @@ def test_a_model_that_cannot_fit_beside_the_tag_of_its_part_is_refused_and_told_
         tms.adopt(part, "shared")
     residency.add(second)
     assert all(torch.equal(model(inputs(compute)), expected) for model, expected in models * 2)
+
+
+def test_a_model_whose_tags_cannot_fit_together_is_refused():
+    residency, (first, second) = tms.Residency(10 * MIB, device="cpu"), sharing(Net(), "cpu", 2)
+    tms.adopt(first[0], "first")
+    tms.adopt(second[0][1], "second")
+    with pytest.raises(torch.OutOfMemoryError, match='the whole of "first", "second"'):
+        residency.add(second[0])
+
+
+def test_an_overlap_does_not_wake_its_model_for_a_part_that_another_calls(compute):
+    residency, part = tms.Residency(10 * MIB, device=compute), Net().to(compute)
+    models = sharing(part, compute, 3)
+    tms.adopt(part, "part")
+    for model, _ in models:
+        residency.add(model)
+    for overlapped, _ in models:
+        tms.overlap(overlapped)
+        tms.pause()
+        assert all(torch.equal(model(inputs(compute)), expected) for model, expected in models * 2)
+
+
+def test_a_model_that_moves_to_another_residency_leaves_a_shared_part_served(compute):
+    old, new = (tms.Residency(16 * MIB, device=compute) for _ in range(2))
+    old.add(base := decoder().to(compute))
+    models = [nn.ModuleList([base, Net().to(compute)]) for _ in range(2)]
+    with old.use(base):
+        expected = answer(base)
+    tags = [old.add(model) for model in models]
+    assert [old.add(model) for model in models] == tags == [tms.tag_of(own) for _, own in models]
+    new.add(models[0])
+    tms.pause()
+    assert torch.equal(answer(base), expected)
+    with old.use(models[1]):
+        assert (tms.is_paused(tags[0]), tms.is_paused(tags[1])) == (True, False)
 
 
 def test_a_new_lora_joins_the_tag_of_its_base(compute):

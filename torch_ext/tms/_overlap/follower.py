@@ -1,5 +1,6 @@
 """Hearing of changes to a model, after which it may lie in other tags."""
 
+import threading
 import weakref
 from typing import Any
 
@@ -49,6 +50,19 @@ def followers() -> list[Follower]:
     # Iterating over the dictionary would fail if another thread added to it.
     found = (reference() for reference in _followers.valuerefs())
     return [follower for follower in found if follower is not None]
+
+
+class _Calls(threading.local):
+    """The served models whose calls are under way on this thread."""
+
+    def __init__(self) -> None:
+        self.followers: list[Follower] = []
+
+    def include(self, part: torch.nn.Module) -> bool:
+        return any(id(part) in follower._contents for follower in self.followers)
+
+
+calls = _Calls()
 
 
 def tags_of(tensors: list[torch.Tensor]) -> list[str]:

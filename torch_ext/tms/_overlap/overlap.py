@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from .._base.library import ops, unseen
 from .._base.logs import forward_log, warn
 from .._base.tensors import plain_tensors
-from .follower import Follower, followers, tags_of
+from .follower import Follower, calls, followers, tags_of
 from .opaque import is_opaque, is_scripted, stored_tensors
 from .waiting_state import WaitingState
 
@@ -165,6 +165,9 @@ class Overlap(Follower):
                 torch.compiler.disable(self._wait_for_all)()
             return
         self._end_abandoned_pass()
+        # Another model that shares this part wakes it, and has no use for the rest of this module.
+        if part is not self._model() and calls.include(part):
+            return
         if threading.get_ident() not in self._passes:
             self._begin_pass(part, sys._getframe(2))
 

@@ -84,15 +84,15 @@ class Newcomer:
                     f"tms: the model needs {size_text(needed)} on {place}, "
                     f"and the budget is {size_text(budget)}"
                 )
-        # A tag's size is known only for all devices together.
-        if len(places) == 1 and self._loose_bytes.total() and self._adopting_tag() is None:
-            shared = sum(ops.stats(tag)["live_bytes"] for tag in self._tags)
-            if needed + shared > budget:
+        # A tag's size is known only for all devices together, and the core checks a lone tag.
+        if len(places) == 1 and len(self._tags) + bool(self._loose) > 1:
+            tagged = sum(ops.stats(tag)["live_bytes"] for tag in self._tags)
+            if (needed := tagged + self._loose_bytes.total()) > budget:
+                names = ", ".join(f'"{tag}"' for tag in self._tags)
                 raise torch.OutOfMemoryError(
-                    f"tms: the model needs {size_text(needed)}, and {size_text(shared)} for the "
-                    f"tags {self._tags} that it has parts in, and the budget is "
-                    f"{size_text(budget)}. If those tags hold other models too, adopt the shared "
-                    "parts into a tag of their own"
+                    f"tms: the model needs {size_text(needed)} with the whole of {names}, and the "
+                    f"budget is {size_text(budget)}. If it shares parts with another model, adopt "
+                    "the shared parts into a tag of their own"
                 )
 
     def adopt(self, spare_bytes: int) -> list[str]:

@@ -159,8 +159,8 @@ class Residency:
 
         Until it is removed, the model has a subclass of its class as its type, and keeps the
         residency alive. Its copies are ordinary models. Adding it to another residency takes it
-        out of this one. `torch.compile(model)` compiles whole, but a compiled function that calls
-        the model has a graph break there.
+        out of this one, as `remove` does. `torch.compile(model)` compiles whole, but a compiled
+        function that calls the model has a graph break there.
 
         Args:
             may_discard: A tag with no backup is evicted only if this is true. A change in

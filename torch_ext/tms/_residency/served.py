@@ -10,7 +10,7 @@ from .._adopt import adopted
 from .._adopt.adopt import move_strays
 from .._base.library import ops, unseen
 from .._base.logs import forward_log
-from .._overlap.follower import Follower, followers, tags_of
+from .._overlap.follower import Follower, calls, followers, tags_of
 from .._overlap.overlap import lease_for_pass, overlap_of, tags_have_switched
 from . import subclass
 from .subclass import never_compiled, served_of
@@ -87,6 +87,7 @@ class Served(Follower):
 
         @never_compiled
         def end_call() -> None:
+            calls.followers.remove(self)
             for thread in entered:
                 thread.is_in_call = False
             try:
@@ -97,6 +98,7 @@ class Served(Follower):
 
         for thread in entered:
             thread.is_in_call = True
+        calls.followers.append(self)
         return end_call
 
     def _adopt_strays(self) -> None:
@@ -122,23 +124,23 @@ def _served_by(residency: torch.ScriptObject) -> list[Served]:
 def serve(models: list[Any], residency: torch.ScriptObject, tags: list[str]) -> None:
     """Serves the first of `models`, and the others as its parts. `tags` are managed already."""
     for model in models:
-        served = served_of(model)
-        if served is not None and served.residency is not residency:
-            for tag in tags:
-                withdraw_all(served.residency, tag)
-                ops.residency_remove(served.residency, tag)
-            served.stop()
+        if (old := served_of(model)) is not None and old.residency is not residency:
+            for tag in withdraw(model, old.residency):
+                withdraw_all(old.residency, tag)
+                ops.residency_remove(old.residency, tag)
         if (served := served_of(model)) is None:
             subclass.install(model, served := Served(model, residency, tags))
-        served.is_part &= model is not models[0]
-        served._tags, served._is_stale = tags, True
+        # A part stays with its old residency while a model there needs it.
+        if served.residency is residency:
+            served.is_part &= model is not models[0]
+            served._tags, served._is_stale = tags, True
 
 
 def tags_of_others(model: Any, residency: torch.ScriptObject) -> set[str]:
     """The tags that the residency's other models need."""
     own = served_of(model)
     others = (other for other in _served_by(residency) if not other.is_part and other is not own)
-    return {tag for other in others for tag in other._tags}
+    return {tag for other in others for tag in other.tags()}
 
 
 def withdraw(model: Any, residency: torch.ScriptObject) -> list[str]:
