@@ -57,7 +57,7 @@ def follow(parts: list[torch.nn.Module], tag: str, captures: int | None = None) 
         if old := _by_tag.get(_tags.pop(id(part), ""), {}).pop(id(part), None):
             _hand_down(old)
     for root in (part for part in parts if part is parts[0] or id(part) not in inner):
-        own = [part for level in _levels(root, _tags) for part in level]
+        own = own_parts(root)
         first, *others = map(weakref.ref, own)
         since = ops._captures() if captures is None else captures
         adoption = Adoption(tag, first, others, since, any(map(has_other_state, own)))
@@ -111,15 +111,14 @@ def _levels(root: torch.nn.Module, roots: Iterable[int]) -> Iterator[list[torch.
         seen.update(ids)
 
 
-def own_parts(adoption: Adoption) -> list[torch.nn.Module]:
-    """Its root and those of the root's parts that have not been adopted by themselves."""
-    root = adoption.root()
+def own_parts(root: torch.nn.Module | None) -> list[torch.nn.Module]:
+    """`root`, unless it has gone, and its parts that have not been adopted by themselves."""
     return [] if root is None else list(itertools.chain.from_iterable(_levels(root, _tags)))
 
 
 def _strays_of(adoption: Adoption) -> list[tuple[torch.Tensor, str]]:
     """Each stray, with what keeps it from moving."""
-    parts = own_parts(adoption)
+    parts = own_parts(adoption.root())
     attributes = list(map(vars, parts))
     found = [*_values(attributes, "_parameters"), *_values(attributes, "_buffers")]
     found = [tensor for tensor in found if tensor is not None]

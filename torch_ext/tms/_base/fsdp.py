@@ -56,7 +56,8 @@ def shards_behind(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 def with_shards(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Replaces each copy with its shard, since `named_parameters` gives what a module shows."""
-    shards = hidden_shards()
+    if not (shards := hidden_shards()):
+        return tensors
     return {name: shards.get(id(tensor), tensor) for name, tensor in tensors.items()}
 
 

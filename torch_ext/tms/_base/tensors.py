@@ -1,6 +1,5 @@
 """Finding the tensors in modules, optimizers, pipelines, containers and wrapper subclasses."""
 
-import itertools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -107,12 +106,15 @@ class Search:
         self.on_holder(prefix, optimizer)
         if not optimizer.state:
             self.on_stateless()
-        groups = (group["params"] for group in optimizer.param_groups)
-        for index, parameter in enumerate(itertools.chain.from_iterable(groups)):
+        for index, parameter in enumerate(parameters_of(optimizer)):
             state = optimizer.state.get(parameter, {})
             for name, tensor in self(state, joined(prefix, f"state.{index}")):
                 if self.host_counters or tensor.dim() > 0 or tensor.device == parameter.device:
                     yield name, tensor
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (weight for group in optimizer.param_groups for weight in group["params"])
 
 
 def _is_plain_data(value: object) -> bool:

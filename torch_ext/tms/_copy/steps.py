@@ -14,16 +14,13 @@ from torch.optim.optimizer import (
 )
 
 from .._base.patches import Patch
+from .._base.tensors import parameters_of
 
 _counts = Counter[int]()
 """How often a step has begun or ended, by the weight's id. A weak reference to the weight would
 make torch refuse to swap it, and a foreach step leaves a DTensor's version as it is."""
 
 _counted: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-
-
-def _weights_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
-    return (weight for group in optimizer.param_groups for weight in group["params"])
 
 
 def being_stepped() -> Iterator[torch.Tensor]:
@@ -37,14 +34,14 @@ def being_stepped() -> Iterator[torch.Tensor]:
             if (code := frame.f_code).co_name == "step" and code.co_argcount:
                 owner = frame.f_locals.get(code.co_varnames[0])
                 if isinstance(owner, torch.optim.Optimizer):
-                    yield from _weights_of(owner)
+                    yield from parameters_of(owner)
 
 
 @Patch
 def _counting(undo: ExitStack) -> None:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def count(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        _counts.update(map(id, _weights_of(optimizer)))
+        _counts.update(map(id, parameters_of(optimizer)))
 
     undo.callback(_counts.clear)
     undo.enter_context(register_optimizer_step_pre_hook(count))

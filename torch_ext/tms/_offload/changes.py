@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._base.library import ops, unseen
 from .._base.logs import logged
 from .._base.patches import Patch, on_registration, wrap, wrapping
-from .._base.tensors import plain_tensors
+from .._base.tensors import parameters_of, plain_tensors
 from .._overlap.overlap import tensors_have_moved
 from .members import Contents, Members, owner_of
 from .raw_reads import is_offloaded
@@ -140,10 +140,9 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling():
         return
     trained = defaultdict[Members, list[torch.Tensor]](list)
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            if weight.grad is not None and is_offloaded(weight) and (owner := owner_of(weight)):
-                trained[owner].append(weight)
+    for weight in parameters_of(optimizer):
+        if weight.grad is not None and is_offloaded(weight) and (owner := owner_of(weight)):
+            trained[owner].append(weight)
     for owner, weights in trained.items():
         owner.make_resident(weights)
         tensors_have_moved(weights)

@@ -144,7 +144,7 @@ class Newcomer:
     def _follow(self, tag: str) -> None:
         """A part that has been adopted keeps its tag, whichever model it is later cast with."""
         adoptions = adopted.adoptions_of(self._tags)
-        tags = {id(part): own.tag for own in adoptions for part in adopted.own_parts(own)}
+        tags = {id(part): own.tag for own in adoptions for part in adopted.own_parts(own.root())}
         for name in {tag, *tags.values()}:
             adopted.follow([part for part in self._parts if tags.get(id(part), tag) == name], name)
 
