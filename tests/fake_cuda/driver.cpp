@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -352,7 +353,15 @@ Status cuMemsetD8Async(Address start, unsigned char byte, std::size_t len, void*
   });
 }
 
-Status cuModuleLoadData(Address* module, const char* image) {
+Status cuModuleLoadDataEx(Address* module, const char* image, unsigned count, const int* options,
+                          void** /*values*/) {
+  constexpr int kSplitCompile = 34;
+  const auto is_known = [](int option) {
+    return option < kSplitCompile || (option == kSplitCompile && driver_version() >= 13000);
+  };
+  if (!std::all_of(options, options + count, is_known)) {
+    return kInvalidValue;
+  }
   const bool compiles = capability() >= 7 && driver_version() >= 12010;
   return compiles && std::strstr(image, ".entry tms_survey") != nullptr ? give<Address>(module, 1)
                                                                         : kNotFound;

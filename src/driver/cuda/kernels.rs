@@ -17,6 +17,11 @@ const PTX: &str = concat!(include_str!("../../codec/kernels.ptx"), "\0");
 pub(super) const LEAST_CAPABILITY: i32 = 7;
 pub(super) const LEAST_DRIVER: i32 = 12_010;
 
+/// `CU_JIT_SPLIT_COMPILE`, which came with CUDA 13, and its number of threads. The driver then compiles
+/// the kernels side by side, in half the time.
+const SPLIT_COMPILE: (u32, usize) = (34, 8);
+const LEAST_DRIVER_TO_SPLIT: i32 = 13_000;
+
 /// These are `kThreads`, `kUnpackThreads` and `kPullBlocks` in the kernels' source.
 const THREADS_PER_CHUNK: u32 = 512;
 const UNPACK_THREADS: u32 = 128;
@@ -45,10 +50,14 @@ pub(super) struct Kernels {
 
 impl Kernels {
     /// Has the driver compile the kernels for the current context.
-    pub fn load() -> Result<Self> {
-        // SAFETY: the image and the names end in NUL.
+    pub fn load(driver: i32) -> Result<Self> {
+        let ((mut option, mut value), image) = (SPLIT_COMPILE, PTX.as_ptr().cast());
+        let (options, values) = ((&raw mut option).cast(), (&raw mut value).cast());
+        let count = (driver >= LEAST_DRIVER_TO_SPLIT).into();
+        // SAFETY: the image and the names end in NUL, and there is at most one option.
         unsafe {
-            let module = output(|module| call!(cuModuleLoadData(module, PTX.as_ptr().cast())))?;
+            let module =
+                output(|module| call!(cuModuleLoadDataEx(module, image, count, options, values)))?;
             let kernel = |name: &CStr, block| {
                 output(|kernel| call!(cuModuleGetFunction(kernel, module, name.as_ptr())))
                     .map(|function| Kernel { function, block })

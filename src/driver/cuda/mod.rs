@@ -364,17 +364,15 @@ impl Backend for CudaBackend {
         if !shares_host_addresses(self.device())? {
             return lacks("a device that reads pinned memory at its host address, unlike WSL2's");
         }
-        let Err(error) = self.context.run(Kernels::load).map(|all| _ = self.kernels.set(all))
-        else {
-            return Ok(());
-        };
+        // SAFETY: the call only writes its output.
+        let driver = output(|version| unsafe { call!(cuDriverGetVersion(version)) })?;
+        let loaded = self.context.run(|| Kernels::load(driver));
+        let Err(error) = loaded.map(|all| _ = self.kernels.set(all)) else { return Ok(()) };
         let major = Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
         if attribute(self.device(), major)? < kernels::LEAST_CAPABILITY {
             return lacks("a card of compute capability 7.0 or later");
         }
-        // SAFETY: the call only writes its output.
-        if output(|version| unsafe { call!(cuDriverGetVersion(version)) })? < kernels::LEAST_DRIVER
-        {
+        if driver < kernels::LEAST_DRIVER {
             return lacks("driver 530 or later");
         }
         Err(error)
