@@ -35,9 +35,11 @@ def rss() -> int:
 
 def drop_page_cache() -> None:
     """Drops the cached pages of the backup directory's files, including those with no name."""
-    directory = Path(os.environ["TMS_DISK_BACKUP_DIR"])
-    opened = [fd for fd in Path("/proc/self/fd").iterdir() if directory in fd.resolve().parents]
-    for path in [*opened, *directory.iterdir()]:
-        with suppress(FileNotFoundError), path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    directory = Path(os.environ["TMS_DISK_BACKUP_DIR"]).resolve()
+    for path in [*Path("/proc/self/fd").iterdir(), *directory.iterdir()]:
+        # Another thread may close a descriptor at any moment.
+        with suppress(FileNotFoundError):
+            if directory in path.resolve().parents:
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
