@@ -262,10 +262,10 @@ unsafe fn send(
             // SAFETY: as the caller promises.
             unsafe { link.submit(Work::Copy(Span::new(from, to.len()), to.start)) }?;
         }
-        link.record()
+        link.record().map(Arc::new)
     };
     match transfer.staging.as_ref().filter(|_| batch.iter().any(|record| record.is_packed())) {
         Some(ring) => ring.lend(footprint(batch), packer, queue),
-        None => queue(Address::default()).map(Arc::new),
+        None => queue(Address::default()),
     }
 }

@@ -53,7 +53,7 @@ impl StagingRing {
         &self,
         len: Bytes,
         stream: &OwnedStream,
-        queue: impl FnOnce(Address) -> Result<Event>,
+        queue: impl FnOnce(Address) -> Result<Arc<Event>>,
     ) -> Result<Arc<Event>> {
         assert!(len <= self.len(), "a batch is larger than the staging");
         // Batches of about one size then get the same areas in each lap, and each waits for only one other.
@@ -72,7 +72,7 @@ impl StagingRing {
         free.extend(earlier.iter().flat_map(|last| last.0.lock().clone()));
         free.iter().try_for_each(|event| stream.wait_for(event))?;
         // No event covers work that has failed half way, so the next borrower could not wait for it.
-        let done = Arc::new(queue(area.start).inspect_err(|_| _ = stream.finish())?);
+        let done = queue(area.start).inspect_err(|_| _ = stream.finish())?;
         *free = vec![done.clone()];
         Ok(done)
     }

@@ -3,6 +3,8 @@
 //! The kernel reads its list of chunks from pinned host memory and writes its summaries there. So the
 //! summaries for one part of a heap never queue behind the copies of an earlier part.
 
+use std::sync::Arc;
+
 use super::Transfer;
 use crate::base::error::{Error, Result};
 use crate::base::units::{Bytes, Span};
@@ -17,7 +19,7 @@ const LEAST_PINNED: Bytes = Bytes::mib(1);
 /// A survey that has been queued for some chunks.
 pub(super) struct Survey {
     summaries: Span,
-    done: Event,
+    pub done: Arc<Event>,
 }
 
 impl Survey {
@@ -56,7 +58,7 @@ impl SurveyRoom {
         let key = key.unwrap_or(Span::of(&[0_u32; 0]));
         // SAFETY: the buffer lasts as long as the transfer, and the caller vouches for the rest.
         unsafe { stream.submit(Work::Survey { chunks: table, key, summaries: summaries.start }) }?;
-        Ok(Survey { summaries, done: stream.record()? })
+        Ok(Survey { summaries, done: stream.record()?.into() })
     }
 
     fn take<T>(&mut self, count: usize) -> Span {

@@ -97,6 +97,19 @@ fn cuda_announces_a_chunk_only_once_it_has_its_fingerprint() {
     rig.check(&blocks);
 }
 
+/// A second event for each batch makes a load from the page cache a tenth slower.
+#[test]
+fn cuda_records_one_event_for_each_batch_that_it_reads() {
+    let (rig, checkpoint) = (Rig::new(CUDA), Checkpoint::new());
+    let blocks = checkpoint.place(&rig, "a");
+    rig.probe.state().events_recorded = 0;
+    rig.resume(&["a"]).unwrap();
+    let state = rig.probe.state();
+    assert_eq!((state.surveys, state.events_recorded), (2, 2));
+    drop(state);
+    rig.check(&blocks);
+}
+
 #[test]
 fn cuda_with_no_room_for_the_key_leaves_fingerprints_to_the_host() {
     let (tight, ample) = (PAGE * 3, Bytes::gib(1));

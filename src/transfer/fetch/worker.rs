@@ -187,7 +187,8 @@ impl<'a> Worker<'a> {
         let earlier = self.last.extract_if(.., |event| event.stream == decoder.id()).count();
         let after = if earlier == 0 { fetch.after } else { &[] };
 
-        let queue = |staging: Option<Address>| {
+        let mut survey = None;
+        let mut queue = |staging: Option<Address>| {
             let crossings = self.shared.crossings(batch, slot, staging);
             // SAFETY: the caller vouches for the destinations, and the slot and the staging are ours.
             crossings.iter().try_for_each(|&work| unsafe { link.submit(work) })?;
@@ -201,7 +202,13 @@ impl<'a> Worker<'a> {
             let has_arrived = |read: &Read<'_>| fetch.goes_straight(read);
             // SAFETY: as above.
             unsafe { decode(&transfer.device, decoder.id(), batch, stored, has_arrived) }?;
-            decoder.record()
+            // SAFETY: as the caller promises.
+            survey = unsafe { self.shared.survey(decoder, batch) }?;
+            // The workers share the driver's lock, so a second event for each batch would slow them all.
+            match &survey {
+                Some(survey) => Ok(survey.done.clone()),
+                None => decoder.record().map(Arc::new),
+            }
         };
         let plain: Bytes = batch.iter().map(plain_room).sum();
         let done = match &transfer.staging {
@@ -211,11 +218,9 @@ impl<'a> Worker<'a> {
             None if plain > Bytes::ZERO => {
                 return Err(Error::Internal("a part of a chunk has no staging".into()));
             }
-            _ => queue(None)?.into(),
+            _ => queue(None)?,
         };
 
-        // SAFETY: as the caller promises.
-        let survey = unsafe { self.shared.survey(decoder, batch) }?;
         if survey.is_none() {
             fetch.announce(batch, Some(&done));
         }

@@ -31,6 +31,8 @@ pub struct State {
     /// The start of each mapping, in order.
     pub mapped: Vec<tms::Address>,
     pub pulls: usize,
+    pub surveys: usize,
+    pub events_recorded: usize,
     /// The stream and the length of each copy, in order.
     pub copies: Vec<(Stream, Bytes)>,
     /// It takes effect if it is set before the core first uses the device.
@@ -227,6 +229,7 @@ impl Backend for Probe {
 
     unsafe fn submit(&self, stream: Stream, work: Work<'_>) -> Result<()> {
         self.state().pulls += usize::from(matches!(work, Work::Pull(..)));
+        self.state().surveys += usize::from(matches!(work, Work::Survey { .. }));
         self.attempt("submit")?;
         if let Work::Copy(from, _) = work {
             self.state().copies.push((stream, from.len()));
@@ -244,6 +247,7 @@ impl Backend for Probe {
 
     fn record(&self, stream: Stream) -> Result<RawEvent> {
         self.attempt("record")?;
+        self.state().events_recorded += 1;
         self.inner.record(stream).inspect(|_| self.state().held.events += 1)
     }
 
