@@ -44,9 +44,11 @@ impl<'a> Demand<'a> {
         };
         let others = format!(" and the small or writable tensors ({})", self.reserved);
         let others = if self.reserved > Bytes::ZERO { &others } else { "" };
+        let saving = format!(", with room to save a change ({})", self.beside);
+        let saving = if self.beside > Bytes::ZERO { &saving } else { "" };
         Err(Error::BudgetTooSmall {
             budget,
-            what: format!("{what} ({}){others}", room.at_once),
+            what: format!("{what} ({}){others}{saving}", room.at_once),
             least,
         })
     }

@@ -175,6 +175,8 @@ def test_a_change_that_does_not_fit_changes_nothing(compute):
         with pytest.raises(ValueError, match="the least that would do is"):
             change()
         assert torch.equal(model(x), twin(x))
+    with pytest.raises(RuntimeError, match="with room to save a change"):
+        model[2].weight.detach().zero_()
 
 
 def test_a_weight_that_something_else_depends_on_stays_with_a_warning():
