@@ -3,17 +3,25 @@
 # builds the packages, and tests the wheel under several versions.
 source "$(dirname "$0")/environment.sh"
 [ $# -gt 0 ] || set -- 2.11
+unset PYTHONDONTWRITEBYTECODE # Many tests import libraries anew, and some are installed with no bytecode.
 
 # The tests use a few modules of each engine.
 install_engines() { uv pip install --quiet --no-deps --only-binary :all: sglang==1.0.1 vllm==0.36.0; }
 
 run_pytest() {
   # Each core has a worker, and torch's idle threads would spin against the others.
-  OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not alone" "$@"
-  pytest -m alone "$@"
+  local in_parallel=(env OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist worksteal)
+  if [ -e /dev/nvidiactl ]; then
+    "${in_parallel[@]}" -m "not alone" "$@"
+    pytest -m alone "$@"
+  else
+    "${in_parallel[@]}" "$@" # On the fake, each process has a card of its own.
+  fi
 }
 
 test_core() {
+  # The tests take and free many buffers of a few MiB, which malloc would map and fault in anew each time.
+  local -x MALLOC_MMAP_THRESHOLD_=$((32 << 20)) MALLOC_TRIM_THRESHOLD_=$((1 << 30))
   # The fake CUDA runs one call at a time, so the slowest tests get processes of their own.
   cargo test --locked --test core faults::cuda &
   local faults=$!
@@ -55,7 +63,6 @@ test_wheel() {
   install_engines
   local versions=(2.14 2.15 "$(torch_version)")
   scripts/wheel.sh "${versions[@]}"
-  unset PYTHONDONTWRITEBYTECODE # Many tests import torch anew, and these copies have no bytecode yet.
   for version in "${versions[@]}"; do
     uv pip install --quiet --no-deps --reinstall --target "build/torch-$version" dist/*.whl
     PYTHONPATH=$PWD/build/torch-$version run_pytest \

@@ -4,7 +4,7 @@ project(fake_cuda LANGUAGES CXX)
 
 add_library(cuda SHARED driver.cpp kernels.cpp machine.cpp)
 target_compile_features(cuda PRIVATE cxx_std_17)
-target_compile_options(cuda PRIVATE -O3 -fno-strict-aliasing -Wall -Wextra
+target_compile_options(cuda PRIVATE -O3 -march=native -fno-strict-aliasing -Wall -Wextra
   -Wno-unknown-pragmas -Wno-unused-but-set-variable)
 target_link_libraries(cuda PRIVATE ${CMAKE_DL_LIBS})
 if(CUDA_HEADERS)
