@@ -31,6 +31,10 @@ configure_with_tms() {
 install_tms() {
   pip install --quiet --no-build-isolation --no-deps --force-reinstall . \
     --config-settings "build-dir=$VIRTUAL_ENV/tms-build"
+  # pip gives the headers today's date, which would have every C++ program compiled again.
+  for header in cpp/include/tms/*; do
+    touch --no-create --reference "$header" "$VIRTUAL_ENV"/lib/python*/site-packages/tms/"${header#cpp/}"
+  done
 }
 
 # Prints the active environment's version of torch, as in 2.11.
