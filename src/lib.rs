@@ -25,15 +25,13 @@ mod heap;
 
 mod switching;
 
-mod trace;
-
 mod runtime;
 
 mod loading;
 
 mod ipc;
 
-mod replay;
+mod trace;
 
 mod offload;
 
@@ -59,9 +57,8 @@ pub use crate::ipc::{Export, Import, Ipc, RemoteBlocks};
 pub use crate::loading::{Destination, overwrite};
 pub use crate::offload::{Offload, OffloadStats, OffloadTerms, Source};
 pub use crate::process::unordered;
-pub use crate::replay::{Replay, replay};
 pub use crate::residency::{Lease, Occupancy, Owner, PassLease, Readiness, Residency, Terms};
-pub use crate::runtime::core::{Closed, Core, Freed, Hold, Host, Route, Side, Switch};
+pub use crate::runtime::core::{Closed, Core, Freed, Hold, Host, Route, Shortage, Side, Switch};
 pub use crate::store::View;
 pub use crate::switching::{Pending, Report};
-pub use crate::trace::{Ending, timeline};
+pub use crate::trace::{Ending, Recorder, Replay, replay, timeline};

@@ -12,8 +12,8 @@ pub enum Class {
     Large,
     /// A segment for another allocator, which counts the segment and the blocks in it.
     Segment,
-    /// The working set of an offload.
-    Offload,
+    /// A block that a client fills, and fills again after each pause, from a store of its own.
+    External,
 }
 
 impl Class {

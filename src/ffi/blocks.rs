@@ -10,7 +10,7 @@ use crate::heap::Segment;
 use crate::pages::directory;
 use crate::process;
 use crate::process::regions;
-use crate::runtime::core::{Freed, Route};
+use crate::runtime::core::{Freed, Route, Shortage};
 
 pub(super) fn probe(device: i16) -> Result<()> {
     enter(|core| core.device(DeviceId::from_index(device)).map(drop))
@@ -48,11 +48,24 @@ pub(super) fn allocate_on(
     stream: usize,
     len: usize,
 ) -> Result<bridge::Block> {
-    let device = DeviceId::from_index(device);
+    let (device, len) = (DeviceId::from_index(device), Bytes(len));
+    let shortage = |_| Shortage { tag: route.tag().into(), device, len };
     enter(|core| {
-        let start = core.allocate(route, device, Stream(stream), Bytes(len))?;
-        Ok((start, Size { len: core.rounded(device, Bytes(len))?, requested: Bytes(len) }).into())
+        let start =
+            core.with_rescue(shortage, || core.allocate(route, device, Stream(stream), len))?;
+        Ok((start, Size { len: core.rounded(device, len)?, requested: len }).into())
     })
+}
+
+pub(super) fn ask_for_room(device: i16, wanted: usize) -> bool {
+    enter(|core| Ok(core.ask_for_room(DeviceId::from_index(device), Bytes(wanted))))
+        .unwrap_or(false)
+}
+
+pub(super) fn should_retry(device: i16, len: usize, failures: usize) -> bool {
+    let shortage =
+        Shortage { tag: String::new(), device: DeviceId::from_index(device), len: Bytes(len) };
+    enter(|core| Ok(core.should_retry(&shortage, failures))).unwrap_or(false)
 }
 
 pub(super) fn allocate_segment(route: &Route, device: i16, len: usize) -> Result<usize> {

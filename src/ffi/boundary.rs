@@ -10,24 +10,18 @@ use crate::base::error::{Error, Result, contain_panic, log_panic};
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{DeviceId, Devices};
 use crate::process;
-use crate::runtime::core::{self, Core};
+use crate::runtime::core::{self, Core, Shortage};
 
 thread_local! {
     static LAST_FAILURE: Cell<Failure> = const { Cell::new(Failure::Other) };
-    static LAST_EXHAUSTED: Cell<DeviceId> = const { Cell::new(DeviceId::Cpu) };
 }
 
 pub(super) fn last_failure() -> Failure {
     LAST_FAILURE.get()
 }
 
-pub(super) fn last_exhausted_device() -> i16 {
-    LAST_EXHAUSTED.get().index()
-}
-
 pub(super) fn enter<T>(call: impl FnOnce(&'static std::sync::Arc<Core>) -> Result<T>) -> Result<T> {
     contain_panic(|| call(process::core())).inspect_err(|error| {
-        LAST_EXHAUSTED.set(error.exhausted_device().unwrap_or(DeviceId::Cpu));
         LAST_FAILURE.set(match error.cause() {
             Error::UnknownTag { .. }
             | Error::InvalidArgument(_)
@@ -91,6 +85,11 @@ pub(super) fn set_host(host: &'static Host) {
 unsafe impl Sync for Listener {}
 
 impl core::Host for &'static Listener {
+    fn rescue(&self, Shortage { tag, device, len }: &Shortage) -> bool {
+        cxx::let_cxx_string!(tag = tag);
+        Listener::rescue(self, &tag, device.index(), len.0)
+    }
+
     fn reseal(&self, tag: &str) {
         cxx::let_cxx_string!(tag = tag);
         Listener::reseal(self, &tag);

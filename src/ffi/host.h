@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 
@@ -24,10 +25,12 @@ class Host {
   virtual void refresh_regions() const noexcept = 0;
 };
 
-/// Hears of switches, as `Host` in the core says. It lives as long as the process.
+/// Hears of switches and shortages, as `Host` in the core says. It lives as long as the process.
 class Listener {
  public:
   virtual ~Listener() = default;
+  [[nodiscard]] virtual bool rescue(const std::string& tag, std::int16_t device,
+                                    std::size_t len) const noexcept = 0;
   virtual void reseal(const std::string& tag) const noexcept = 0;
   virtual void expect_arrivals() const noexcept = 0;
 };

@@ -8,7 +8,7 @@ use super::boundary::{enter, figures, path_of};
 use super::bridge;
 use crate::base::error::{MISUSE, Result};
 use crate::base::system::headroom;
-use crate::process::log;
+use crate::process::{self, log};
 use crate::trace::{self, Ending};
 
 pub(super) fn stats(tag: &str) -> Result<Vec<bridge::Figure>> {
@@ -54,11 +54,11 @@ pub(super) fn warn_of_misuse(message: &str) {
 }
 
 pub(super) fn start_trace(path: &[u8]) -> Result<()> {
-    enter(|core| core.start_trace(path_of(path)))
+    enter(|_| process::recorder().start(path_of(path)))
 }
 
 pub(super) fn stop_trace() -> Result<()> {
-    enter(|core| core.stop_trace())
+    enter(|_| process::recorder().stop())
 }
 
 fn ending(may_be_partial: bool) -> Ending {
@@ -70,7 +70,7 @@ pub(super) fn trace_timeline(path: &[u8], may_be_partial: bool) -> Result<String
 }
 
 pub(super) fn replay_trace(path: &[u8], may_be_partial: bool) -> Result<bridge::Replay> {
-    let replay = enter(|_| crate::replay::replay(path_of(path), ending(may_be_partial)))?;
+    let replay = enter(|_| trace::replay(path_of(path), ending(may_be_partial)))?;
     let seconds = replay.duration.as_secs_f64();
     Ok(bridge::Replay { events: replay.events, seconds, stats: figures(replay.stats.named()) })
 }

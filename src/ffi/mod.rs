@@ -255,14 +255,13 @@ mod bridge {
         fn refresh_regions(self: &Host);
 
         type Listener;
+        fn rescue(self: &Listener, tag: &CxxString, device: i16, len: usize) -> bool;
         fn reseal(self: &Listener, tag: &CxxString);
         fn expect_arrivals(self: &Listener);
     }
 
     extern "Rust" {
         fn last_failure() -> Failure;
-        /// The device that the last out-of-memory failure was on.
-        fn last_exhausted_device() -> i16;
         fn set_host(host: &'static Host);
         fn set_listener(listener: &'static Listener);
     }
@@ -320,6 +319,9 @@ mod bridge {
         fn is_same_route(one: &Route, other: &Route) -> bool;
         fn has_backup(route: &Route) -> bool;
         fn tag_of_route(route: &Route) -> &str;
+        fn ask_for_room(device: i16, wanted: usize) -> bool;
+        /// For the framework's own allocator, which has run out this many times.
+        fn should_retry(device: i16, len: usize, failures: usize) -> bool;
         fn allocate_on(route: &Route, device: i16, stream: usize, len: usize) -> Result<Block>;
         fn allocate_segment(route: &Route, device: i16, len: usize) -> Result<usize>;
         fn rounded(device: i16, len: usize) -> usize;
@@ -471,7 +473,6 @@ mod bridge {
             sources: &[Source],
             terms: &OffloadTerms,
         ) -> Result<Box<Offload>>;
-        fn ask_for_room(device: i16, wanted: usize) -> bool;
         fn home(self: &Offload, weight: usize) -> Result<usize>;
         unsafe fn acquire(
             self: &Offload,

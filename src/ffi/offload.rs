@@ -34,11 +34,6 @@ pub(super) unsafe fn open_offload(
     Ok(Box::new(Offload(Owned::new(offload))))
 }
 
-pub(super) fn ask_for_room(device: i16, wanted: usize) -> bool {
-    enter(|core| Ok(core.ask_for_room(DeviceId::from_index(device), Bytes(wanted))))
-        .unwrap_or(false)
-}
-
 fn budget_of(len: i64) -> Option<Bytes> {
     len.try_into().ok().map(Bytes)
 }

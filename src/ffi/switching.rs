@@ -14,7 +14,7 @@ use crate::runtime::core::{Core, Side, Switch};
 use crate::switching::{self, Report};
 
 pub(super) fn run_switch(switch: &bridge::Switch<'_>) -> Result<bridge::Report> {
-    enter(|core| switch.translate(|switch| core.switch(switch))).map(Into::into)
+    enter(|core| switch.translate(|switch| core.switch_with_rescue(switch))).map(Into::into)
 }
 
 pub(super) fn start_switch(switch: &bridge::Switch<'_>) -> Result<Box<Pending>> {

@@ -200,9 +200,9 @@ impl Checkout {
     ) -> Result<()> {
         let (mut in_memory, mut stored) = (Vec::new(), Vec::new());
         let state = self.heap.lock();
-        let image = state.image().cloned();
+        let external = state.external_store().cloned();
         for &(span, to) in copies {
-            let away: SpanSet = match image {
+            let away: SpanSet = match external {
                 Some(_) => [span].into_iter().collect(),
                 None => state.pages.select(span, PageState::is_in_backup),
             };
@@ -221,8 +221,8 @@ impl Checkout {
         if stored.is_empty() {
             return Ok(());
         }
-        let of_image = image.as_ref().map(|image| image.backup());
-        let backup = of_image.as_deref().or(self.backup.as_ref());
+        let external = external.as_ref().map(|store| store.backup());
+        let backup = external.as_deref().or(self.backup.as_ref());
         let found = backup.and_then(|backup| Some((backup.store(), backup.reads(&stored)?)));
         let lost = || Error::InvalidState("it has no backup, so the pause discarded it".into());
         let (store, reads) = found.ok_or_else(lost)?;
@@ -256,7 +256,7 @@ impl Drop for Checkout {
         };
         state.backup = BackupSlot::Here(self.backup.take());
         state.stitches.append(std::mem::take(&mut self.stitches));
-        if state.is_empty() && state.pages.extent_count() == 0 && state.offloaded.is_none() {
+        if state.is_empty() && state.pages.extent_count() == 0 && state.external.is_none() {
             // A heap that holds nothing gives its addresses back too.
             let (activity, is_closed) = (state.activity, state.is_closed);
             let mut fresh = HeapState::new(state.device.clone(), state.kind);

@@ -21,8 +21,8 @@ pub(crate) struct Incoming<'a> {
     /// The extents that this resume has mapped.
     mapped: Vec<Span>,
     restore: Option<Restore>,
-    /// The pages are those of an offload's working set.
-    is_working_set: bool,
+    /// A client writes the pages anew.
+    is_refilled: bool,
     /// The discarded addresses that the guard wants filled with 0xFF.
     poisoned: Vec<Span>,
 }
@@ -105,12 +105,12 @@ impl<'a> Incoming<'a> {
             let live = pages.iter().flat_map(|run| state.paused.spans().within(run));
             poisoned.extend(live.flat_map(|run| saved.gaps(run)));
         }
-        let is_working_set = state.working_set().is_some() && !pages.is_empty();
+        let is_refilled = state.refill().is_some() && !pages.is_empty();
         drop(state);
         let backup = checkout.backup.as_ref().filter(|_| !records.is_empty());
         let restore =
             backup.map(|backup| Restore::new(&heap.device, backup.store(), records, options));
-        Self { checkout, pages, tiling, mapped: Vec::new(), restore, is_working_set, poisoned }
+        Self { checkout, pages, tiling, mapped: Vec::new(), restore, is_refilled, poisoned }
     }
 
     pub fn heap(&self) -> &Heap {
@@ -138,7 +138,7 @@ impl<'a> Incoming<'a> {
 
     /// Whether any contents come from a backup.
     pub fn has_contents(&self) -> bool {
-        self.restore.is_some() || self.is_working_set
+        self.restore.is_some() || self.is_refilled
     }
 
     /// Whether it has so few pages that it hardly delays the heaps after it.
@@ -148,7 +148,7 @@ impl<'a> Incoming<'a> {
 
     /// Whether [`Self::queue`] takes as long as the copies, because the host has a part in each.
     pub fn is_paced_by_host(&self) -> bool {
-        self.is_working_set || self.restore.as_ref().is_some_and(|restore| restore.is_paced_by_host)
+        self.is_refilled || self.restore.as_ref().is_some_and(|restore| restore.is_paced_by_host)
     }
 
     /// The addresses whose arrival [`Self::queue`] will announce.

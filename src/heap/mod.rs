@@ -31,7 +31,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-pub(crate) use self::backing::Offloaded;
+pub(crate) use self::backing::{External, ExternalStore, Refill};
 pub(crate) use self::checkout::Checkout;
 use self::departing::Departing;
 pub(crate) use self::exports::{Piece, Secret};

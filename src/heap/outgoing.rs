@@ -10,7 +10,7 @@ use super::{Checkout, Heap, HeapState, Incoming};
 use crate::base::error::Result;
 use crate::base::span_set::SpanSet;
 use crate::base::units::{Address, Bytes, Span};
-use crate::driver::{Class, Device, DeviceId, Place};
+use crate::driver::{Device, DeviceId, Place};
 use crate::pages::{Extent, PageState, Supply};
 use crate::transfer::{Needs, Options, Save, Transfers};
 
@@ -215,8 +215,7 @@ impl HeapState {
             Amount::Live(left) => (left, true),
             Amount::ByDevice(left) => (left.entry(self.device.id).or_default(), false),
         };
-        if self.kind.class == Class::Offload {
-            // A resume fills a working set as a whole.
+        if self.kind.backing().leaves_whole() {
             *left = left.saturating_sub(self.pages.bytes_in(Place::Device));
             return all.collect();
         }

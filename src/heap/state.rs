@@ -7,7 +7,7 @@ use super::notes::BlockNotes;
 use super::order::UseOrder;
 use super::paused::{Paused, Tally};
 use super::stream_uses::StreamUses;
-use super::{Heap, HeapContext, Kind, Offloaded};
+use super::{External, Heap, HeapContext, Kind};
 use crate::alloc::{AddressAllocator, Size};
 use crate::base::error::{Error, Result};
 use crate::base::span_set::SpanSet;
@@ -42,7 +42,7 @@ pub(crate) struct HeapState {
     pub(super) notes: BlockNotes,
     pub(super) order: UseOrder,
     pub(super) backup: BackupSlot,
-    pub offloaded: Option<Offloaded>,
+    pub external: Option<External>,
     pub(super) growth: Growth,
     /// The guard was on at the last pause, so discarded bytes come back as 0xFF.
     pub(super) is_guarded: bool,
@@ -69,7 +69,7 @@ impl HeapState {
             notes: BlockNotes::default(),
             order: UseOrder::default(),
             backup: BackupSlot::Here(None),
-            offloaded: None,
+            external: None,
             growth: Growth::default(),
             is_guarded: false,
             is_closed: false,
@@ -159,7 +159,7 @@ impl HeapState {
     }
 
     pub(super) fn has_addresses(&self) -> bool {
-        !self.ranges.is_empty() || self.offloaded.is_some()
+        !self.ranges.is_empty() || self.external.is_some()
     }
 
     pub fn is_empty(&self) -> bool {

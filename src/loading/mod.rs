@@ -10,9 +10,8 @@ use crate::base::units::{Address, Bytes, Span};
 use crate::checkpoint::{self, Location, Tensor};
 use crate::driver::{Class, DeviceId, Stream};
 use crate::heap::{self, Checkout, Kind};
-use crate::runtime::core::{Core, heaps_of};
+use crate::runtime::core::{Change, Core, heaps_of};
 use crate::switching::Pending;
-use crate::trace::Event;
 use crate::transfer::Options;
 
 /// Where new blocks go.
@@ -94,10 +93,8 @@ impl Destination<'_> {
         let total = lens.iter().map(|len| len.round_up(device.traits.alignment)).sum();
         let _admission = route.tag.admit(total)?;
         let blocks = checkout.place_paused(lens, stream)?;
-        for block in &blocks {
-            let (address, bytes, device) = (block.start.0, block.len().0, device.id.index());
-            let event = Event::Allocate { address, bytes, device, stream: stream.0 };
-            core.recorder.record(event, &heap.account);
+        for &block in &blocks {
+            core.trace(Change::Allocate(block, device.id, stream), &heap.account);
         }
         let starts = blocks.iter().map(|block| block.start);
         fill(&mut checkout, &blocks, &options)

@@ -1,11 +1,11 @@
 //! What a budget has to hold.
 #![deny(unsafe_code)]
 
+use super::image::Image;
 use super::split::Room;
 use crate::base::error::{Error, Result};
 use crate::base::units::{Bytes, PAGE};
 use crate::driver::{Class, Device};
-use crate::transfer::Image;
 
 #[derive(Clone, Copy)]
 pub(super) struct Demand<'a> {

@@ -5,12 +5,12 @@
 //! only after the run.
 
 use super::budget::{Demand, memory_for};
+use super::image::Image;
 use super::weights::home_len;
 use super::{Offload, Source, State};
 use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes};
 use crate::driver::{Class, Memory};
-use crate::transfer::Image;
 
 /// A run of changes is over when ops have read the working set's size divided by this, with no change
 /// in between. So filling the working set again costs at most this many times those reads.
@@ -36,7 +36,7 @@ impl Offload {
                 self.free_blocks(state)?;
             }
             let room =
-                self.core.with_room(true, || Memory::for_heap(device, beside, Class::Offload))?;
+                self.core.with_room(true, || Memory::for_heap(device, beside, Class::External))?;
             self.build(state, split)?;
             state.room_to_store = (!weights.is_empty()).then_some(room);
             Ok(())

@@ -69,7 +69,7 @@ impl Elastic {
 impl Yielder for Offload {
     fn give_way(&self, device: DeviceId, wanted: Bytes) -> bool {
         // It has no working set while it asks for memory itself, and so never waits for its own lock.
-        let has_working_set = || self.heap.lock().working_set().is_some();
+        let has_working_set = || self.heap.lock().refill().is_some();
         let warn = |error: &Error| tracing::warn!("{error}");
         device == self.image.device.id
             && has_working_set()

@@ -8,6 +8,8 @@ mod budget;
 mod changes;
 mod elastic;
 mod forecast;
+mod image;
+mod loads;
 mod pipeline;
 mod rebuild;
 mod ring;
@@ -22,6 +24,7 @@ use parking_lot::Mutex;
 use self::budget::{Demand, memory_for};
 use self::elastic::Elastic;
 use self::forecast::Forecast;
+use self::image::Image;
 use self::pipeline::{Pipeline, Traffic};
 use self::weight::Tier;
 pub use self::weights::Source;
@@ -33,7 +36,6 @@ use crate::codec::{Picks, Selection};
 use crate::driver::{DeviceId, Memory, Stream};
 use crate::heap::Heap;
 use crate::runtime::core::{Core, Route};
-use crate::transfer::Image;
 
 /// The split is first reviewed when the uses add up to this many times the weights' size.
 const FIRST_REVIEW: usize = 4;
@@ -352,7 +354,7 @@ impl Drop for Offload {
     fn drop(&mut self) {
         let state = &mut *self.state.lock();
         self.end_pipeline(state);
-        let _image = self.heap.lock().offloaded.take();
+        let _image = self.heap.lock().external.take();
         // A trim waits for the device. What fails to go now stays idle, for the next trim.
         let _ = self.free_blocks(state);
     }

@@ -11,6 +11,7 @@ use super::{Offload, State, elastic};
 use crate::base::error::{Error, Result};
 use crate::base::units::{Bytes, Span};
 use crate::driver::Class;
+use crate::heap::Refill;
 
 impl Offload {
     /// Changes the split if the ring cannot hold `weights` at once, if one of them is read in another way
@@ -147,7 +148,7 @@ impl Offload {
             self.free_blocks(state)?;
             let (device, stream) = (self.image.device.id, self.image.device.idle_stream()?.id());
             for len in lens {
-                let start = self.core.place(&self.route, device, stream, Class::Offload, len);
+                let start = self.core.place(&self.route, device, stream, Class::External, len);
                 let start = start.inspect_err(|_| _ = self.free_blocks(state))?;
                 state.blocks.push(Span::new(start, len));
             }
@@ -156,19 +157,16 @@ impl Offload {
         let pipeline =
             Pipeline::new(&self.image, &state.weights.all, split, &state.blocks, !is_changing)?;
         // SAFETY: the blocks are resident and ours, and the turn keeps them so.
-        state.traffic.copied += unsafe { pipeline.set.fill() }?;
-        self.heap
-            .lock()
-            .offloaded
-            .iter_mut()
-            .for_each(|offloaded| offloaded.working_set = Some(pipeline.set.clone()));
+        state.traffic.copied += unsafe { pipeline.set.refill() }?;
+        if let Some(external) = &mut self.heap.lock().external {
+            external.refill = Some(pipeline.set.clone());
+        }
         state.pipeline = Some(pipeline);
         Ok(())
     }
 
     pub(super) fn end_pipeline(&self, state: &mut State) {
-        let _set =
-            self.heap.lock().offloaded.as_mut().and_then(|offloaded| offloaded.working_set.take());
+        let _set = self.heap.lock().external.as_mut().and_then(|external| external.refill.take());
         state.pipeline.iter().for_each(|pipeline| pipeline.add_row_loads(&mut state.traffic));
         (state.pipeline, state.room_to_store) = (None, None);
     }

@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::loads::Ticket;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::Event;
-use crate::transfer::{Events, Ticket};
+use crate::transfer::Events;
 
 /// A part of the ring. The slots cover the ring, without gaps.
 pub(super) struct Slot {

@@ -258,8 +258,8 @@ fn promote(
 mod tests {
     use super::*;
     use crate::base::units::{Address, Span};
+    use crate::offload::image::Home;
     use crate::offload::weight::Usage;
-    use crate::transfer::Home;
 
     const GB: usize = 1_000_000_000;
 

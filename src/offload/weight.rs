@@ -1,9 +1,9 @@
 //! What an offload knows of one weight: its sizes, and how ops have used it.
 #![deny(unsafe_code)]
 
+use super::image::{Home, Image};
 use crate::base::units::{Bytes, Span};
 use crate::codec::{Picks, Selection};
-use crate::transfer::{Home, Image};
 
 /// One read of a whole weight, in the unit in which reads are counted.
 const WHOLE: u64 = 256;

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
+use super::image::{Home, Image};
 use super::weight::Weight;
 use crate::base::error::{Error, Result};
 use crate::base::span_set::SpanSet;
 use crate::base::system::pages::Pages;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Class, Device, DeviceId, Stream};
-use crate::heap::{Contents, Heap, Kind, Offloaded};
+use crate::heap::{Contents, External, Heap, Kind};
 use crate::runtime::core::{Core, Route};
-use crate::transfer::{Home, Image, Transfer};
+use crate::transfer::Transfer;
 
 /// Where a weight is now. It may be paused.
 #[derive(Clone, Copy, Debug)]
@@ -45,14 +46,14 @@ impl Weights {
         route: &Route,
         device: &Arc<Device>,
     ) -> Result<(Arc<Heap>, Arc<Image>, Self)> {
-        if route.tag.heaps().iter().any(|heap| heap.lock().offloaded.is_some()) {
+        if route.tag.heaps().iter().any(|heap| heap.lock().external.is_some()) {
             return Err(Error::InvalidArgument("the tag has an offload already".into()));
         }
         let image = Arc::new(Image::new(device, route.policy().backup, &core.options()?)?);
-        let kind = Kind { policy: route.policy(), class: Class::Offload };
+        let kind = Kind { policy: route.policy(), class: Class::External };
         let heap = route.tag.open_heap(device, kind, &core.heaps);
         let heap = heap.ok_or_else(|| Error::InvalidState("the tag has been removed".into()))?;
-        heap.lock().offloaded = Some(Offloaded::new(image.clone()));
+        heap.lock().external = Some(External::new(image.clone()));
         let (all, vacant, free) = Default::default();
         Ok((heap.clone(), image.clone(), Self { heap, image, all, vacant, free }))
     }

@@ -22,7 +22,8 @@ use crate::base::settings::Launch;
 use crate::base::system::background;
 use crate::driver::DeviceId;
 use crate::ipc::Ipc;
-use crate::runtime::core::{Core, Host};
+use crate::runtime::core::{Core, Host, Shortage};
+use crate::trace::Recorder;
 
 /// The framework's allocator, which is the part of the host that knows its regions and its pools.
 pub(crate) trait Allocator: Host {
@@ -36,6 +37,7 @@ pub(crate) trait Allocator: Host {
 struct Process {
     core: Arc<Core>,
     ipc: OnceLock<Arc<Ipc>>,
+    recorder: OnceLock<Arc<Recorder>>,
     pins: Pins,
     /// The region of every thread that is in no other.
     everywhere: RwLock<Option<Region>>,
@@ -59,6 +61,10 @@ pub(crate) fn ipc() -> &'static Ipc {
     current().ipc.get_or_init(|| Ipc::new(core()))
 }
 
+pub(crate) fn recorder() -> &'static Recorder {
+    current().recorder.get_or_init(|| Recorder::new(core()))
+}
+
 pub(crate) fn pins() -> &'static Pins {
     &current().pins
 }
@@ -68,7 +74,7 @@ pub(crate) fn set_allocator(allocator: impl Allocator + 'static) {
     let _ = ALLOCATOR.set(Box::new(allocator));
 }
 
-/// The same for the part of the host that seals tensors.
+/// The same for the part of the host that seals tensors and has the program's callbacks.
 pub(crate) fn set_listener(listener: impl Host + 'static) {
     let _ = LISTENER.set(Box::new(listener));
 }
@@ -83,6 +89,10 @@ impl Host for Framework {
 
     fn settle(&self) {
         ALLOCATOR.get().inspect(|allocator| allocator.settle());
+    }
+
+    fn rescue(&self, shortage: &Shortage) -> bool {
+        LISTENER.get().is_some_and(|listener| listener.rescue(shortage))
     }
 
     fn reseal(&self, tag: &str) {
@@ -159,5 +169,5 @@ extern "C" fn in_child() {
 extern "C" fn at_exit() {
     IS_EXITING.store(true, Relaxed);
     core().shut_down();
-    let _ = core().stop_trace();
+    let _ = recorder().stop();
 }

@@ -3,6 +3,7 @@
 
 mod reader;
 mod recorder;
+mod replay;
 mod timeline;
 
 use std::sync::Arc;
@@ -10,8 +11,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use self::reader::Ending;
-pub(crate) use self::reader::read;
-pub(crate) use self::recorder::Recorder;
+use self::reader::read;
+pub use self::recorder::Recorder;
+pub use self::replay::{Replay, replay};
 pub use self::timeline::timeline;
 
 const FORMAT: &str = "tms-trace";

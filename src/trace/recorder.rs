@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -14,6 +14,7 @@ use super::{Event, FORMAT, Header, Line, VERSION};
 use crate::base::error::{Error, Result};
 use crate::base::stats::Usage;
 use crate::heap::Account;
+use crate::runtime::core::{Change, Core, Tracer};
 
 struct Recording {
     path: PathBuf,
@@ -39,18 +40,32 @@ impl Recording {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct Recorder {
+/// Writes traces of one core.
+pub struct Recorder {
+    core: Weak<Core>,
     is_on: AtomicBool,
     recording: Mutex<Option<Recording>>,
 }
 
 impl Recorder {
-    pub fn is_on(&self) -> bool {
-        self.is_on.load(Relaxed)
+    /// A core has at most one.
+    pub fn new(core: &Arc<Core>) -> Arc<Self> {
+        let (is_on, recording) = Default::default();
+        let recorder = Arc::new(Self { core: Arc::downgrade(core), is_on, recording });
+        let _ = core.tracer.set(recorder.clone());
+        recorder
     }
 
+    /// Writes every allocation, free, trim, pause and resume to `path`, from now on.
     pub fn start(&self, path: &Path) -> Result<()> {
+        self.open(path)?;
+        for tag in self.core.upgrade().iter().flat_map(|core| core.all_tags()) {
+            self.write(Event::Tag, &tag.account);
+        }
+        Ok(())
+    }
+
+    fn open(&self, path: &Path) -> Result<()> {
         let mut current = self.recording.lock();
         if let Some(Recording { path, .. }) = &*current {
             let path = path.display();
@@ -64,20 +79,41 @@ impl Recorder {
         Ok(())
     }
 
-    pub fn record(&self, event: Event, account: &Account) {
-        if self.is_on()
-            && let Some(recording) = &mut *self.recording.lock()
-        {
+    fn write(&self, event: Event, account: &Account) {
+        if let Some(recording) = &mut *self.recording.lock() {
             recording.event(event, account.name.clone(), account.counters.read().usage);
         }
     }
 
-    /// Does nothing if no trace is being written.
+    /// Finishes the trace, if there is one, and reports any failure to write it.
     pub fn stop(&self) -> Result<()> {
         let mut current = self.recording.lock();
         self.is_on.store(false, Relaxed);
         let Some(mut recording) = current.take() else { return Ok(()) };
         recording.event(Event::End, "".into(), Usage::default());
         recording.file.map(drop).map_err(Error::trace(&recording.path))
+    }
+}
+
+impl Tracer for Recorder {
+    fn is_on(&self) -> bool {
+        self.is_on.load(Relaxed)
+    }
+
+    fn record(&self, change: Change, account: &Account) {
+        let event = match change {
+            Change::Allocate(block, device, stream) => {
+                let (address, bytes) = (block.start.0, block.len().0);
+                Event::Allocate { address, bytes, device: device.index(), stream: stream.0 }
+            }
+            Change::Free(start) => Event::Free { address: start.0 },
+            Change::RecordStream(start, device, stream) => {
+                Event::RecordStream { address: start.0, device: device.index(), stream: stream.0 }
+            }
+            Change::Trim(device) => Event::Trim { device: device.index() },
+            Change::Pause => Event::Pause,
+            Change::Resume => Event::Resume,
+        };
+        self.write(event, account);
     }
 }

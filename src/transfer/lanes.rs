@@ -45,7 +45,7 @@ impl Needs {
 /// Dropping a transfer waits for its work, so the memory that the work names need only outlive it.
 pub(crate) struct Transfer {
     pub(super) device: Arc<Device>,
-    pub(super) lanes: Vec<Lane>,
+    pub lanes: Vec<Lane>,
     pub(super) survey_buffer: Option<Pinned>,
     pub(super) staging: Option<StagingRing>,
     /// Where the device has room for the fingerprint key, and whether the key has been copied there.
@@ -57,7 +57,7 @@ pub(crate) struct Transfer {
 
 impl Transfer {
     /// A transfer with no staging.
-    pub(super) fn on(device: &Arc<Device>, lanes: Vec<Lane>) -> Self {
+    pub fn on(device: &Arc<Device>, lanes: Vec<Lane>) -> Self {
         let (survey_buffer, staging, key, unpacks, batches_copied, scratch) = Default::default();
         Self {
             device: device.clone(),
@@ -131,12 +131,12 @@ impl Transfer {
     }
 
     /// Makes `span` the staging, once `free` has passed.
-    pub(super) fn stage_in(&mut self, span: Span, free: Events) {
+    pub fn stage_in(&mut self, span: Span, free: Events) {
         self.staging = span.non_empty().map(|span| StagingRing::new(span, free));
     }
 
     /// The lanes after the first take turns to unpack what is on the device already.
-    pub(super) fn unpack_lane(&self) -> &Lane {
+    pub fn unpack_lane(&self) -> &Lane {
         let turn = self.unpacks.fetch_add(1, Relaxed).checked_rem(self.lanes.len() - 1);
         &self.lanes[turn.map_or(0, |turn| 1 + turn)]
     }

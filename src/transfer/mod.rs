@@ -8,33 +8,26 @@
 //! [`Save`] is the one way into a store, and [`Transfer::fetch`] is the one way out.
 
 mod fetch;
-mod image;
 mod lanes;
-mod loader;
 mod options;
 mod progress;
 mod read;
 mod restore;
-mod row_cache;
 mod save;
 mod shape;
 mod staging;
 mod survey;
-mod working_set;
 
 use std::sync::Arc;
 
-pub(crate) use self::image::{Home, Image};
+pub(crate) use self::fetch::{Fetch, decode};
 pub(crate) use self::lanes::{Needs, Transfer, Transfers, prepare};
-pub(crate) use self::loader::{Loader, Ticket, keep_last};
 pub(crate) use self::options::{Options, RamGauge};
 pub(crate) use self::progress::{Progress, Waiter};
 pub(crate) use self::read::Readers;
 pub(crate) use self::restore::Restore;
-pub(crate) use self::row_cache::{Kept, RowCache};
 pub(crate) use self::save::{Save, Saved};
-use self::shape::Shape;
-pub(crate) use self::working_set::{Load, Path, WorkingSet};
+pub(crate) use self::shape::Shape;
 use crate::base::units::{Address, Bytes};
 use crate::codec::{Code, Encoding, Task};
 use crate::driver::Event;
@@ -46,7 +39,7 @@ pub(crate) type Events = Vec<Arc<Event>>;
 pub(crate) const MOST_STAGING: Bytes = Bytes(2 * (Shape::RING.staging().0 + survey::KEY_ROOM.0));
 
 /// The kernel's work for one record, which is none if the record is stored as it is.
-fn task(record: &Record, packed: Address, plain: Address) -> Option<Task> {
+pub(crate) fn task(record: &Record, packed: Address, plain: Address) -> Option<Task> {
     let (code, pattern) = match record.encoding {
         Encoding::Raw => return None,
         Encoding::Repeat(pattern) => (Code::NONE, pattern),

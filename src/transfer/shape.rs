@@ -8,7 +8,7 @@ use crate::driver::{Device, Lane, PAGE};
 use crate::store::{Record, Store};
 
 #[derive(Clone, Copy)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     pub lanes: usize,
     /// The most stored bytes in one batch.
     pub slot: Bytes,

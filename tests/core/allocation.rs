@@ -1,7 +1,9 @@
 //! Placing, reusing and giving back blocks.
 
+use std::sync::mpsc::{Receiver, Sender, channel};
+
 use tms::driver::{PAGE, Stream};
-use tms::{Bytes, Error, Freed, Meter};
+use tms::{Bytes, Error, Freed, Meter, Shortage, Switch};
 
 use crate::rig::{Contents, DISCARD, HOST, OnAnyCall, Rig};
 
@@ -12,6 +14,8 @@ on_both_backends!(
     trimming_returns_what_no_block_touches,
     sixty_then_seventy_percent_fit,
     running_out_takes_nothing_and_asks_the_reclaimer,
+    a_host_that_always_asks_for_a_retry_gets_the_error_in_the_end,
+    a_resume_tells_the_host_what_it_lacks,
     absurd_sizes_are_out_of_memory,
     the_limit_applies,
     the_ledger_follows_blocks_and_pauses,
@@ -87,6 +91,47 @@ fn running_out_takes_nothing_and_asks_the_reclaimer(rig: &Rig) {
     let probe = rig.probe.clone();
     rig.core.set_host(OnAnyCall(move || probe.state().capacity = Some(Bytes::mib(12))));
     rig.allocate("weights", DISCARD, Bytes::mib(12)).unwrap();
+}
+
+/// A host that calls its function for each shortage, and then asks for another attempt.
+struct Rescuer<F>(F, Sender<Shortage>);
+
+impl<F: Fn() + Send + Sync> tms::Host for Rescuer<F> {
+    fn rescue(&self, shortage: &Shortage) -> bool {
+        self.0();
+        self.1.send(shortage.clone()).is_ok()
+    }
+}
+
+fn rescue_with(rig: &Rig, make_room: impl Fn() + Send + Sync + 'static) -> Receiver<Shortage> {
+    let (sender, shortages) = channel();
+    rig.core.set_host(Rescuer(make_room, sender));
+    shortages
+}
+
+fn a_host_that_always_asks_for_a_retry_gets_the_error_in_the_end(rig: &Rig) {
+    rig.leave_room(Bytes::mib(10));
+    let shortages = rescue_with(rig, || ());
+    let attempt = |len| {
+        let shortage = |device| Shortage { tag: "a".into(), device, len };
+        let result = rig.core.with_rescue(shortage, || rig.allocate("a", DISCARD, len));
+        (result.unwrap_err().exhausted_device(), shortages.try_iter().count())
+    };
+    assert_eq!(attempt(Bytes::mib(12)), (Some(rig.device), 63));
+    assert_eq!(attempt(Bytes::ZERO), (None, 0));
+}
+
+fn a_resume_tells_the_host_what_it_lacks(rig: &Rig) {
+    for tag in ["a", "b", "c"] {
+        rig.allocate(tag, DISCARD, Bytes::mib(8)).unwrap();
+    }
+    rig.pause(&["b", "c"]).unwrap();
+    rig.leave_room(Bytes::mib(10));
+    let probe = rig.probe.clone();
+    let shortages = rescue_with(rig, move || probe.state().capacity = None);
+    rig.core.switch_with_rescue(Switch::resume(&[])).unwrap();
+    let expected = Shortage { tag: "b".into(), device: rig.device, len: Bytes::mib(16) };
+    assert_eq!(shortages.try_iter().collect::<Vec<_>>(), [expected]);
 }
 
 fn absurd_sizes_are_out_of_memory(rig: &Rig) {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use tms::Bytes;
-use tms::{Ending, replay, timeline};
+use tms::{Ending, Recorder, replay, timeline};
 
 use crate::rig::{CUDA, DISCARD, Rig};
 
@@ -12,7 +12,8 @@ use crate::rig::{CUDA, DISCARD, Rig};
 fn record() -> (tempfile::TempDir, PathBuf, tms::Stats) {
     let (rig, folder) = (Rig::new(CUDA), tempfile::tempdir().unwrap());
     let path = folder.path().join("trace.jsonl");
-    rig.core.start_trace(&path).unwrap();
+    let recorder = Recorder::new(&rig.core);
+    recorder.start(&path).unwrap();
     let (mut rng, mut blocks) = (fastrand::Rng::with_seed(2), Vec::new());
     for round in 0..200 {
         let tag = ["a", "\"b\"\n"][round % 2];
@@ -27,7 +28,7 @@ fn record() -> (tempfile::TempDir, PathBuf, tms::Stats) {
             _ => {}
         }
     }
-    rig.core.stop_trace().unwrap();
+    recorder.stop().unwrap();
     (folder, path, rig.core.stats(None).unwrap())
 }
 
@@ -83,7 +84,8 @@ fn version_one_is_read() {
 #[test]
 fn a_failure_to_write_is_reported_at_the_end() {
     let rig = Rig::new(CUDA);
-    rig.core.start_trace("/dev/full".as_ref()).unwrap();
+    let recorder = Recorder::new(&rig.core);
+    recorder.start("/dev/full".as_ref()).unwrap();
     rig.allocate("a", DISCARD, Bytes(1)).unwrap();
-    assert!(rig.core.stop_trace().unwrap_err().to_string().contains("No space left"));
+    assert!(recorder.stop().unwrap_err().to_string().contains("No space left"));
 }

@@ -14,6 +14,7 @@
 #include "access/observer.h"
 #include "access/seal.h"
 #include "base/storage.h"
+#include "regions/callbacks.h"
 
 namespace tms::access {
 namespace {
@@ -221,14 +222,18 @@ void reseal_entry(Entry& entry, c10::StorageImpl& storage) {
   }
 }
 
-class SwitchListener final : public core::Listener {
+class CoreListener final : public core::Listener {
  public:
+  [[nodiscard]] bool rescue(const std::string& tag, std::int16_t device,
+                            std::size_t len) const noexcept override {
+    return tms::rescue({tag, device_at(device), len});
+  }
   void reseal(const std::string& tag) const noexcept override { access::reseal(tag); }
   void expect_arrivals() const noexcept override { observe_inputs(); }
 };
 
-[[gnu::constructor]] void listen_to_switches() {
-  static const auto* const listener = new SwitchListener;
+[[gnu::constructor]] void listen_to_core() {
+  static const auto* const listener = new CoreListener;
   core::set_listener(*listener);
 }
 

@@ -92,15 +92,18 @@ auto Allocator::with_room(size_t len, const Attempt& attempt) {
     is_in_torch_pool = true;
     return attempt();
   };
-  return retrying(ask_torch, [&](int number) {
-    const Index device = c10::cuda::current_device();
-    if (accounts_.trim(device) || should_retry({"", device_at(device), len}, number)) {
+  for (size_t failures = 1;; ++failures) {
+    try {
+      return ask_torch();
+    } catch (const c10::OutOfMemoryError&) {
+      const Index device = c10::cuda::current_device();
+      if (!accounts_.trim(device) && !core::should_retry(device, len, failures)) {
+        announce_out_of_memory(device, len);
+        throw;
+      }
       accounts_.count_failure(device, -1);
-      return true;
     }
-    announce_out_of_memory(device, len);
-    return false;
-  });
+  }
 }
 
 bool Allocator::is_filling_a_pool() const noexcept { return is_in_torch_pool; }

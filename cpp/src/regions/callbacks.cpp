@@ -14,9 +14,6 @@
 namespace tms {
 namespace {
 
-/// A callback that always asks for a retry must not hang its caller.
-constexpr int kMostAttempts = 64;
-
 template <typename Callback>
 class Subscribers {
  public:
@@ -103,10 +100,8 @@ Subscription subscribe(RawRescuer callback) {
   });
 }
 
-bool should_retry(const Shortage& shortage, int attempt) {
-  if (attempt >= kMostAttempts) {
-    return false;
-  }
+bool rescue(const Shortage& shortage) noexcept {
+  // The core has asked the offloads already, but their threads may have been waiting for the GIL.
   bool has_room = false;
   python::without_gil(
       [&] { has_room = core::ask_for_room(index_of(shortage.device), shortage.bytes); });
@@ -115,16 +110,10 @@ bool should_retry(const Shortage& shortage, int attempt) {
 
 core::Block take_block(std::int16_t device, const void* stream, std::size_t len,
                        const core::Route* route) {
-  const auto allocate = [&] {
+  const core::Block block = checked([&] {
     return route != nullptr ? core::allocate_on(*route, device, address(stream), len)
                             : core::allocate(device, address(stream), len);
-  };
-  const auto make_room = [&](int attempt) {
-    const rust::Box<core::Route> current = core::current_route(device);
-    const rust::Str tag = core::tag_of_route(route != nullptr ? *route : *current);
-    return should_retry({std::string(tag), device_at(device), len}, attempt);
-  };
-  const core::Block block = retrying([&] { return checked(allocate); }, make_room);
+  });
   if (block.start != 0) {
     using access::Requester;
     access::expect_storage(block.start, len,

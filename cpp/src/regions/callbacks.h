@@ -24,23 +24,8 @@ using RawRescuer = int (*)(const char* tag, std::size_t tag_size, int device, st
 /// The result is empty for null.
 Subscription subscribe(RawRescuer callback);
 
-/// Whether an offload or a callback has made room, and asks for the attempt after this one.
-bool should_retry(const Shortage& shortage, int attempt);
-
-/// Runs `call` again each time that it runs out of memory, for as long as `make_room` returns true.
-/// `make_room` is given the number of the attempt that has failed.
-template <typename Call, typename MakeRoom>
-auto retrying(const Call& call, const MakeRoom& make_room) {
-  for (int attempt = 1;; ++attempt) {
-    try {
-      return call();
-    } catch (const c10::OutOfMemoryError&) {
-      if (!make_room(attempt)) {
-        throw;
-      }
-    }
-  }
-}
+/// Whether an offload or a callback has made room, and asks for another attempt.
+bool rescue(const Shortage& shortage) noexcept;
 
 /// A block on `route`, or else on this thread's route. Null if it has none.
 core::Block take_block(std::int16_t device, const void* stream, std::size_t len,

@@ -6,7 +6,6 @@
 #include "adopt/adopt.h"
 #include "base/internals.h"
 #include "cuda/support.h"
-#include "regions/callbacks.h"
 
 namespace tms {
 namespace {
@@ -50,21 +49,6 @@ auto submit(const Switch& request, const Call& call) {
   return checked([&] { return call(lent); });
 }
 
-/// Runs a switch that brings `incoming` back, with the out-of-memory callbacks behind it.
-Report bring_back(const Tags& incoming, const Switch& request) {
-  const auto make_room = [&](int attempt) {
-    Shortage shortage{"", device_at(core::last_exhausted_device()), 0};
-    for (const std::string& tag : incoming.names().empty() ? tags() : incoming.names()) {
-      if (is_paused(tag)) {
-        shortage.tag = shortage.tag.empty() ? tag : shortage.tag;
-        shortage.bytes += stats(tag).paused_bytes;
-      }
-    }
-    return should_retry(shortage, attempt);
-  };
-  return from(retrying([&] { return submit(request, core::run_switch); }, make_room));
-}
-
 Report run_pause(const Tags& tags, std::optional<std::size_t> amount) {
   const NvtxRange range("tms.pause", tags);
   return from(submit({named_or_all(tags), {}, amount}, core::run_switch));
@@ -85,12 +69,12 @@ Report pause_at_least(std::int64_t bytes, const Tags& tags) {
 
 Report resume(const Tags& tags) {
   const NvtxRange range("tms.resume", tags);
-  return bring_back(tags, {{}, named_or_all(tags)});
+  return from(submit({{}, named_or_all(tags)}, core::run_switch));
 }
 
 Report swap(const Tags& pause, const Tags& resume) {
   const NvtxRange range("tms.swap to", resume);
-  return bring_back(resume, {{pause.names()}, {resume.names()}});
+  return from(submit({{pause.names()}, {resume.names()}}, core::run_switch));
 }
 
 Pending resume_async(const Tags& tags) { return start({{}, named_or_all(tags)}); }

@@ -3,11 +3,11 @@
 //! [`Outgoing`] and [`Incoming`] take every heap through the same steps, and ask its [`Backing`] for the
 //! steps that depend on that place.
 
-mod image;
+mod external;
 mod mapped;
 mod stored;
 
-pub(crate) use self::image::Offloaded;
+pub(crate) use self::external::{External, ExternalStore, Refill};
 use super::{Checkout, EarlyRelease, Incoming, Kind, Outgoing};
 use crate::base::error::Result;
 use crate::base::policy::BackupKind;
@@ -20,7 +20,7 @@ use crate::transfer::{Needs, Options, Transfers};
 impl Kind {
     pub(super) fn backing(self) -> &'static dyn Backing {
         match (self.class, self.policy.backup) {
-            (Class::Offload, _) => &image::Image,
+            (Class::External, _) => &external::Refilled,
             (_, BackupKind::Mapped) => &mapped::Mapped,
             _ => &stored::Stored,
         }
@@ -37,6 +37,11 @@ pub(super) trait Backing {
 
     /// Whether paused addresses stay mapped, so that kernels may be using them.
     fn stays_mapped(&self) -> bool {
+        false
+    }
+
+    /// Whether a partial pause takes all the pages, because a resume fills them as a whole.
+    fn leaves_whole(&self) -> bool {
         false
     }
 

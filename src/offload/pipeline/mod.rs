@@ -17,6 +17,8 @@ use rustc_hash::FxHashMap;
 
 use self::rows::CacheUse;
 use super::forecast::Forecast;
+use super::image::Image;
+use super::loads::{Kept, Load, Loader, Path, RowCache, Ticket, WorkingSet, keep_last};
 use super::ring::Ring;
 use super::split::Split;
 use super::weight::{Tier, Weight};
@@ -24,9 +26,7 @@ use crate::base::error::{Error, Result};
 use crate::base::units::{Address, Bytes, Span};
 use crate::codec::Selection;
 use crate::driver::{Device, Event, Stream};
-use crate::transfer::{
-    Events, Image, Kept, Load, Loader, Path, RowCache, Ticket, WorkingSet, keep_last,
-};
+use crate::transfer::Events;
 
 /// What the loads have done.
 #[derive(Clone, Copy, Default)]

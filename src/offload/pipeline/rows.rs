@@ -8,8 +8,9 @@ use crate::base::error::Result;
 use crate::base::units::{Address, Bytes, Span};
 use crate::codec::Selection;
 use crate::driver::Stream;
+use crate::offload::loads::{Load, RowCache, Ticket};
 use crate::offload::weight::Tier;
-use crate::transfer::{Events, Load, RowCache, Ticket, Transfer};
+use crate::transfer::{Events, Transfer};
 
 /// The work on one cache since the ring was last emptied.
 #[derive(Default)]

@@ -128,7 +128,7 @@ impl Core {
         })?;
         let fits = |addresses: &[Address], is_expected: fn(&Intent) -> bool| {
             addresses.iter().filter_map(|&address| self.heap_at(address)).all(|heap| {
-                let is_plain = heap.kind.class != Class::Offload && !heap.kind.stays_mapped();
+                let is_plain = heap.kind.class != Class::External && !heap.kind.stays_mapped();
                 intents.get(heap.tag()).is_none_or(|intent| is_plain && is_expected(intent))
             })
         };

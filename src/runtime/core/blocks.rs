@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Core;
+use super::{Change, Core};
 use crate::alloc::Size;
 use crate::base::error::{Error, Result};
 use crate::base::policy::Policy;
@@ -11,7 +11,6 @@ use crate::driver::{Class, Device, DeviceId, Stream};
 use crate::heap::{Heap, Kind, Locked};
 use crate::runtime::tag::Tag;
 use crate::runtime::turns::Intent;
-use crate::trace::Event;
 use crate::transfer;
 
 /// More than any device has, and small enough to reserve addresses for.
@@ -108,12 +107,7 @@ impl Core {
         let device = self.device(device)?;
         if let Some(heap) = self.heap_at(start) {
             heap.lock().record_stream(start, device, stream);
-            let event = Event::RecordStream {
-                address: start.0,
-                device: device.id.index(),
-                stream: stream.0,
-            };
-            self.recorder.record(event, &heap.account);
+            self.trace(Change::RecordStream(start, device.id, stream), &heap.account);
         }
         Ok(())
     }
@@ -146,7 +140,7 @@ impl Core {
         self.readers.clear();
         let trim = |heap: Arc<Heap>| {
             let trimmed = heap.check_out().trim();
-            self.recorder.record(Event::Trim { device: device.index() }, &heap.account);
+            self.trace(Change::Trim(device), &heap.account);
             trimmed
         };
         match heaps.into_iter().try_for_each(trim) {
@@ -193,25 +187,22 @@ impl Core {
                 return self.try_place(&route.tag, device, stream, kind, len);
             };
             if let Some((start, mut state)) = heap.allocate(stream, len, || self.options())? {
-                let (address, device) = (start.0, device.id.index());
-                let event = Event::Allocate { address, bytes: len.0, device, stream: stream.0 };
-                self.record_in_order(event, &heap, &mut state);
+                let change = Change::Allocate(Span::new(start, len), device.id, stream);
+                self.trace_in_order(change, &heap, &mut state);
                 return Ok(start);
             }
         }
     }
 
     fn free_in(&self, heap: &Arc<Heap>, start: Address) -> Option<Size> {
-        heap.free(start, |state| {
-            self.record_in_order(Event::Free { address: start.0 }, heap, state);
-        })
+        heap.free(start, |state| self.trace_in_order(Change::Free(start), heap, state))
     }
 
-    /// Records under the heap's lock, so that a free is written before its address is used again.
-    fn record_in_order(&self, event: Event, heap: &Heap, state: &mut Locked<'_>) {
-        if self.recorder.is_on() {
+    /// Traces under the heap's lock, so that a free is heard of before its address is used again.
+    fn trace_in_order(&self, change: Change, heap: &Heap, state: &mut Locked<'_>) {
+        if let Some(tracer) = self.tracer() {
             state.publish();
-            self.recorder.record(event, &heap.account);
+            tracer.record(change, &heap.account);
         }
     }
 }

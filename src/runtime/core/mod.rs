@@ -7,10 +7,11 @@ mod overlap;
 mod pressure;
 mod queries;
 mod reads;
+mod room;
 mod switching;
 mod tags;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -21,7 +22,8 @@ use rustc_hash::FxHashSet;
 pub use self::access::{Closed, Hold};
 pub use self::blocks::{Freed, Route};
 pub use self::hooks::Host;
-pub(crate) use self::hooks::{Sharer, Yielder};
+pub(crate) use self::hooks::{Change, Sharer, Tracer, Yielder};
+pub use self::room::Shortage;
 pub(crate) use self::switching::heaps_of;
 pub use self::switching::{Side, Switch};
 use crate::base::error::{Error, Result};
@@ -32,11 +34,10 @@ use crate::base::system::headroom::HostRam;
 use crate::base::units::{Address, Bytes};
 use crate::checkpoint;
 use crate::driver::{self, Backend, Device, DeviceId, Ledger};
-use crate::heap::{Heap, Heaps};
+use crate::heap::{Account, Heap, Heaps};
 use crate::runtime::tag::Tag;
 use crate::runtime::turns::Turns;
 use crate::store::ScratchFiles;
-use crate::trace::Recorder;
 use crate::transfer::{RamGauge, Readers};
 
 type Opener = Box<dyn Fn(DeviceId) -> Result<Arc<dyn Backend>> + Send + Sync>;
@@ -50,7 +51,6 @@ pub struct Core {
     /// For memory that is shared out like any other, but that no pause takes.
     untagged: Arc<Tag>,
     counters: Counters,
-    pub(crate) recorder: Recorder,
     pub(crate) heaps: Arc<Heaps>,
     files: Arc<ScratchFiles>,
     pub(crate) checkpoints: checkpoint::Files,
@@ -59,6 +59,7 @@ pub struct Core {
     settings: Mutex<Settings>,
     host: OnceLock<Box<dyn Host>>,
     pub(crate) sharer: OnceLock<Weak<dyn Sharer>>,
+    pub(crate) tracer: OnceLock<Arc<dyn Tracer>>,
     pub(crate) yielders: Mutex<Vec<Weak<dyn Yielder>>>,
     /// Each resume that is under way has a clone.
     arrivals: Arc<()>,
@@ -83,7 +84,6 @@ impl Core {
         Self {
             untagged: Arc::new(Tag::new("", &counters)),
             counters,
-            recorder: Recorder::default(),
             open: Box::new(open),
             devices: (0..=256).map(|_| OnceLock::new()).collect(),
             tags: RwLock::default(),
@@ -95,6 +95,7 @@ impl Core {
             settings: Mutex::default(),
             host: OnceLock::new(),
             sharer: OnceLock::new(),
+            tracer: OnceLock::new(),
             yielders: Mutex::default(),
             arrivals: Arc::default(),
             ram_gauge: Mutex::new(Arc::new(HostRam::read)),
@@ -132,18 +133,6 @@ impl Core {
         self.host.get().map_or(&(), AsRef::as_ref)
     }
 
-    /// Gives back the memory that the host and the heaps have cached, as far as that can be done now.
-    pub(crate) fn reclaim(&self, device: DeviceId) {
-        self.host().reclaim(device);
-        let _ = self.trim_all();
-    }
-
-    /// Has an offload that has no fixed budget free its memory on `device`, and returns whether one did.
-    pub fn ask_for_room(&self, device: DeviceId, wanted: Bytes) -> bool {
-        let yielders = self.yielders.lock().clone();
-        yielders.iter().filter_map(Weak::upgrade).any(|yielder| yielder.give_way(device, wanted))
-    }
-
     /// Comes before work that the host has not asked for.
     pub(crate) fn prelude(&self) -> Result<()> {
         self.require_running().map(|()| self.host().settle())
@@ -152,6 +141,14 @@ impl Core {
     /// Takes back the memory that other processes no longer need.
     fn catch_up(&self) {
         self.sharer.get().and_then(Weak::upgrade).inspect(|sharer| sharer.catch_up());
+    }
+
+    fn tracer(&self) -> Option<&dyn Tracer> {
+        self.tracer.get().map(AsRef::as_ref).filter(|tracer| tracer.is_on())
+    }
+
+    pub(crate) fn trace(&self, change: Change, account: &Account) {
+        self.tracer().inspect(|tracer| tracer.record(change, account));
     }
 
     /// Stops the core's own threads from starting work, and waits for the work that is under way.
@@ -247,7 +244,7 @@ impl Core {
         names.iter().copied().filter(|&name| seen.insert(name)).map(find).collect()
     }
 
-    fn all_tags(&self) -> Vec<Arc<Tag>> {
+    pub(crate) fn all_tags(&self) -> Vec<Arc<Tag>> {
         self.tags.read().values().cloned().collect()
     }
 
@@ -255,40 +252,5 @@ impl Core {
         let all =
             self.all_tags().into_iter().chain([self.untagged.clone()]).flat_map(|tag| tag.heaps());
         all.filter(|heap| heap.device.id == device).collect()
-    }
-
-    /// Runs `attempt`, and again each time that there is a new cache to empty. Others' caches go
-    /// first, because trimming ours may have to wait for a switch.
-    pub(crate) fn with_room<T>(
-        &self,
-        reclaim: bool,
-        mut attempt: impl FnMut() -> Result<T>,
-    ) -> Result<T> {
-        let (mut emptied, mut trimmed) = (BTreeSet::new(), BTreeSet::new());
-        let mut has_given_way = false;
-        loop {
-            let result = attempt();
-            if !has_given_way && result.as_ref().is_err_and(|error| self.give_way(error)) {
-                has_given_way = true;
-                continue;
-            }
-            let Some(device) = result.as_ref().err().and_then(Error::exhausted_device) else {
-                return result;
-            };
-            if reclaim && self.host.get().is_some() && emptied.insert(device) {
-                self.host().reclaim(device);
-            } else if trimmed.insert(device) {
-                // A failed trim is ignored, because the next attempt reports the shortage.
-                let _ = self.trim(device);
-            } else {
-                let wanted = match result.as_ref().map_err(Error::cause) {
-                    Err(&Error::OutOfMemory { wanted, .. }) => wanted,
-                    _ => Bytes::ZERO,
-                };
-                if !(reclaim && self.ask_for_room(device, wanted)) {
-                    return result;
-                }
-            }
-        }
     }
 }

@@ -1,6 +1,5 @@
 //! Questions about tags and addresses. None of them waits for a switch.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use super::{Core, Side};
@@ -9,7 +8,6 @@ use crate::base::stats::Stats;
 use crate::base::units::{Address, Bytes};
 use crate::driver::{Class, DeviceId};
 use crate::heap::Segment;
-use crate::trace::Event;
 
 impl Core {
     /// Every tag that has been routed to, in order.
@@ -44,20 +42,6 @@ impl Core {
             self.counters.reset_peaks();
         }
         Ok(())
-    }
-
-    /// Writes every allocation, free, trim, pause and resume to `path`, from now on.
-    pub fn start_trace(&self, path: &Path) -> Result<()> {
-        self.recorder.start(path)?;
-        for tag in self.all_tags() {
-            self.recorder.record(Event::Tag, &tag.account);
-        }
-        Ok(())
-    }
-
-    /// Finishes the trace, if there is one, and reports any failure to write it.
-    pub fn stop_trace(&self) -> Result<()> {
-        self.recorder.stop()
     }
 
     /// The tag that `address` belongs to.

@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use super::Core;
 use super::access::Closing;
+use super::{Change, Core};
 use crate::base::error::{Error, MISUSE, Result, contain_panic};
 use crate::base::policy::BackupKind;
 use crate::base::settings;
@@ -16,7 +16,6 @@ use crate::heap::{Amount, Heap};
 use crate::runtime::tag::{Mistake, Tag};
 use crate::runtime::turns::{Intent, Turn};
 use crate::switching::{Outcome, Pending, Plan, Report};
-use crate::trace::Event;
 use crate::transfer::{Options, Progress};
 
 /// The tags on one side of a switch.
@@ -29,6 +28,7 @@ pub enum Side<'a> {
 }
 
 /// A pause, a resume or a swap. In a swap, the memory of the one side goes to the other.
+#[derive(Clone)]
 pub struct Switch<'a> {
     /// The tags to back up and unmap, once queued work has finished.
     pub pause: Side<'a>,
@@ -302,11 +302,11 @@ impl Core {
 
         let is_whole = matches!(amount, Amount::All) && outcome.has_paused;
         let has_left = |tag: &Tag| is_whole || outcome.shrunk.contains(&tag.name);
-        let paused = pause.iter().filter(|tag| has_left(tag)).map(|tag| (tag, Event::Pause));
-        let resumed = resume.iter().filter(|_| result.is_ok()).map(|tag| (tag, Event::Resume));
-        for (tag, event) in paused.chain(resumed) {
-            tag.set_paused(event == Event::Pause);
-            self.recorder.record(event, &tag.account);
+        let paused = pause.iter().filter(|tag| has_left(tag)).map(|tag| (tag, Change::Pause));
+        let resumed = resume.iter().filter(|_| result.is_ok()).map(|tag| (tag, Change::Resume));
+        for (tag, change) in paused.chain(resumed) {
+            tag.set_paused(change == Change::Pause);
+            self.trace(change, &tag.account);
         }
         let report = result.map(|()| Report { duration: start.elapsed(), ..outcome.report })?;
         if let (&Amount::Live(len), freed) = (amount, before.saturating_sub(resident()))

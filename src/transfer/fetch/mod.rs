@@ -10,7 +10,7 @@ mod worker;
 use std::sync::Arc;
 
 use self::schedule::scheduled;
-pub(super) use self::worker::decode;
+pub(crate) use self::worker::decode;
 use self::worker::{Shared, Worker};
 use super::{Events, Progress, Shape, Transfer};
 use crate::base::error::Result;
@@ -22,7 +22,7 @@ use crate::store::{Decoder, Read, Store};
 type Batch<'a> = &'a [Read<'a>];
 
 #[derive(Clone, Copy)]
-pub(super) struct Fetch<'a> {
+pub(crate) struct Fetch<'a> {
     pub store: &'a Store,
     /// In the order in which they are expected to be used.
     pub reads: &'a [Read<'a>],
@@ -54,7 +54,7 @@ impl Transfer {
     /// Each destination is mapped by the time that `map` returns for its chunk. Once [`Fetch::after`] has
     /// passed, nothing else uses the destinations or changes the store, until the events have passed. After a
     /// failure, that holds until the transfer has been waited for.
-    pub(super) unsafe fn fetch(
+    pub unsafe fn fetch(
         &mut self,
         fetch: Fetch<'_>,
         map: impl FnMut(Span) -> Result<()> + Send,

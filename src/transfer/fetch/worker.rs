@@ -161,6 +161,12 @@ impl Fetch<'_> {
     }
 }
 
+/// What the host waits for before it is done with a batch.
+enum InFlight<'a> {
+    Announced(Arc<Event>),
+    Unverified(Batch<'a>, Survey),
+}
+
 /// Takes batches through the stages, on lanes of its own.
 pub(super) struct Worker<'a> {
     shared: &'a Shared<'a>,
@@ -169,7 +175,7 @@ pub(super) struct Worker<'a> {
     /// Where the half of the slot for the next batch starts.
     half: Bytes,
     /// The batches that the host has yet to wait for, oldest first.
-    in_flight: VecDeque<(Batch<'a>, Arc<Event>, Option<Survey>)>,
+    in_flight: VecDeque<InFlight<'a>>,
     /// It is `None` if the host waits for nothing.
     most_in_flight: Option<usize>,
     /// The newest event on each stream that has decoded.
@@ -221,12 +227,15 @@ impl<'a> Worker<'a> {
             _ => queue(None)?,
         };
 
-        if survey.is_none() {
-            fetch.announce(batch, Some(&done));
-        }
         self.last.push(done.clone());
+        let in_flight = if let Some(survey) = survey {
+            InFlight::Unverified(batch, survey)
+        } else {
+            fetch.announce(batch, Some(&done));
+            InFlight::Announced(done)
+        };
         let Some(most) = self.most_in_flight else { return Ok(()) };
-        self.in_flight.push_back((batch, done, survey));
+        self.in_flight.push_back(in_flight);
         self.retire_all_but(most)
     }
 
@@ -253,18 +262,17 @@ impl<'a> Worker<'a> {
     /// by an overlapping pass could pass for the file's own bytes.
     fn retire_all_but(&mut self, newest: usize) -> Result<()> {
         let count = self.in_flight.len().saturating_sub(newest);
-        for (batch, done, survey) in self.in_flight.drain(..count) {
-            let Some(survey) = survey else {
-                done.finish()?;
-                continue;
-            };
-            let origins = batch.iter().flat_map(|read| &read.record.origin);
-            for (origin, summary) in origins.zip(survey.summaries()?) {
-                origin.verify(summary.digest)?;
+        self.in_flight.drain(..count).try_for_each(|in_flight| match in_flight {
+            InFlight::Announced(done) => done.finish(),
+            InFlight::Unverified(batch, survey) => {
+                let origins = batch.iter().flat_map(|read| &read.record.origin);
+                for (origin, summary) in origins.zip(survey.summaries()?) {
+                    origin.verify(summary.digest)?;
+                }
+                self.shared.fetch.announce(batch, None);
+                Ok(())
             }
-            self.shared.fetch.announce(batch, None);
-        }
-        Ok(())
+        })
     }
 }
 
@@ -279,7 +287,7 @@ fn plain_room(read: &Read<'_>) -> Bytes {
 ///
 /// # Safety
 /// The records, the [`plain_room`] behind them and the destinations are left alone until the work has run.
-pub(in crate::transfer) unsafe fn decode(
+pub(crate) unsafe fn decode(
     device: &Device,
     stream: Stream,
     batch: Batch<'_>,

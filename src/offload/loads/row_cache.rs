@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 
-use super::image::Home;
-use super::{Image, Load, Path, task};
+use super::{Load, Path};
 use crate::base::error::Result;
 use crate::base::system::background;
 use crate::base::units::{Address, Bytes, Span};
@@ -16,7 +15,10 @@ use crate::checkpoint::Reader;
 use crate::codec::rows::{Counters, LineRecord, NONE, Slot, Step, choose_slots};
 use crate::codec::{RowLoad, Selection, Task};
 use crate::driver::{Device, Pinned, Stream, Work};
+use crate::heap::ExternalStore;
+use crate::offload::image::{Home, Image};
 use crate::store::{Record, footprint, with_offsets};
+use crate::transfer::task;
 
 /// What a weight that is read by rows has on the device.
 #[derive(Clone, Copy)]

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
-use super::fetch::{Fetch, decode};
-use super::{Events, Image, Needs, RowCache, Shape, Transfer};
+use super::RowCache;
 use crate::base::error::Result;
 use crate::base::units::{Address, Bytes, Span};
 use crate::driver::{Event, Stream};
+use crate::heap::{ExternalStore, Refill};
+use crate::offload::image::Image;
 use crate::store::{Backup, Read, batches, footprint};
+use crate::transfer::{Events, Fetch, Needs, Shape, Transfer, decode};
 
 /// What to do with one weight, or with some of its lines.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,24 +46,23 @@ pub(crate) struct WorkingSet {
     pub generation: RwLock<u64>,
 }
 
-impl WorkingSet {
+impl Refill for WorkingSet {
     /// Waits for the load that a thread is running, and cancels those that have not begun.
-    pub fn invalidate(&self) {
+    fn invalidate(&self) {
         *self.generation.write() += 1;
     }
 
-    /// Runs the lasting loads and fills the caches, and returns the bytes that this has moved.
-    ///
-    /// # Safety
-    /// The working set is mapped, and nothing else is using it.
-    pub unsafe fn fill(&self) -> Result<Bytes> {
+    /// Runs the lasting loads and fills the caches.
+    unsafe fn refill(&self) -> Result<Bytes> {
         // SAFETY: as the caller promises.
         let lines = self.caches.values().flat_map(|cache| unsafe { cache.reset() });
         let loads: Vec<_> = self.lasting.iter().copied().chain(lines).collect();
         // SAFETY: as the caller promises.
         unsafe { self.run(&loads) }.map(|()| self.copied_by(&loads))
     }
+}
 
+impl WorkingSet {
     /// The bytes that `loads` take from the image.
     pub fn copied_by(&self, loads: &[Load]) -> Bytes {
         let from_image = loads.iter().filter(|load| !matches!(load.path, Path::Unpack(_)));

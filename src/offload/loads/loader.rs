@@ -2,10 +2,13 @@
 
 use std::sync::{Arc, OnceLock, mpsc};
 
-use super::{Events, Image, Load, Shape, Transfer, WorkingSet};
+use super::{Load, WorkingSet};
 use crate::base::error::{Error, Result, contain_panic};
 use crate::base::system::parallel;
 use crate::driver::{Device, Event, Lane, Stream};
+use crate::heap::{ExternalStore, Refill};
+use crate::offload::image::Image;
+use crate::transfer::{Events, Shape, Transfer};
 
 type Job = Box<dyn FnOnce(&WorkingSet) + Send>;
 type JobResult = OnceLock<std::result::Result<(), Arc<Error>>>;

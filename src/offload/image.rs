@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-use super::{Options, Save, Transfer};
 use crate::base::error::Result;
 use crate::base::policy::BackupKind;
 use crate::base::span_set::SpanSet;
@@ -15,7 +14,9 @@ use crate::base::units::{Address, Bytes, PAGE, Span};
 use crate::codec::rows::{Lines, MAX_LINES};
 use crate::codec::{CHUNK, Encoding};
 use crate::driver::{Class, Device, Mapping, Memory};
+use crate::heap::ExternalStore;
 use crate::store::{Backup, Holdings, Placement, Record};
+use crate::transfer::{Options, Save, Transfer};
 
 /// What a save takes on a GPU, besides staging of up to twice its window.
 const SAVE_OVERHEAD: Bytes = Bytes::mib(6);
@@ -99,14 +100,6 @@ impl Image {
         Ok(Self { device: device.clone(), backup, holdings: Mutex::default() })
     }
 
-    pub fn backup(&self) -> RwLockReadGuard<'_, Backup> {
-        self.backup.read_recursive()
-    }
-
-    pub fn holdings(&self) -> Holdings {
-        *self.holdings.lock()
-    }
-
     /// The bytes of a weight's records, laid one after another.
     pub fn stored_len(&self, home: Span) -> Bytes {
         self.backup().records_in(home).map(|record| record.footprint()).sum()
@@ -153,6 +146,16 @@ impl Image {
         let result = change(&mut backup);
         *self.holdings.lock() = backup.holdings();
         result
+    }
+}
+
+impl ExternalStore for Image {
+    fn backup(&self) -> RwLockReadGuard<'_, Backup> {
+        self.backup.read_recursive()
+    }
+
+    fn holdings(&self) -> Holdings {
+        *self.holdings.lock()
     }
 }
 
@@ -209,7 +212,7 @@ unsafe fn write_packed(
     let pages = all.round_out(PAGE);
     let len = ((room - SAVE_OVERHEAD) / 3).min(Image::LARGEST_WINDOW);
     let len = len.round_down(PAGE).min(pages.len());
-    let memory = Memory::for_heap(device, len, Class::Offload)?;
+    let memory = Memory::for_heap(device, len, Class::External)?;
     for mapped in pages.split(len) {
         let mut mapping = Mapping::new(&memory, Span::new(mapped.start, len))?;
         let window = Span::between(mapped.start.max(all.start), mapped.end.min(all.end));

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::{Ending, Event, Line, read};
 use crate::base::error::Result;
 use crate::base::policy::Policy;
 use crate::base::stats::Stats;
 use crate::base::units::{Address, Bytes};
 use crate::driver::{DeviceId, NullBackend, Stream};
 use crate::runtime::core::{Core, Switch};
-use crate::trace::{Ending, Event, Line, read};
 
 /// How the heap fared.
 #[derive(Clone, Copy, Debug)]
