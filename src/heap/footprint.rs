@@ -1,10 +1,12 @@
-//! The figures of a heap that can be read with no lock.
+//! How much memory a heap takes. All but one of these figures can be read with no lock.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::HeapState;
+use super::{Heap, HeapState};
+use crate::alloc::Size;
+use crate::base::span_set::SpanSet;
 use crate::base::stats::Usage;
-use crate::base::units::{Bytes, Span};
+use crate::base::units::{Bytes, PAGE, Span};
 use crate::pages::PageState;
 
 #[derive(Clone, Copy)]
@@ -53,6 +55,18 @@ impl SharedFootprint {
         let [is_in_use, is_paused, is_perishable, can_shrink] =
             (flags.0 as u32).to_ne_bytes().map(|byte| byte != 0);
         Footprint { resident, resumed, spillable, is_in_use, is_paused, is_perishable, can_shrink }
+    }
+}
+
+impl Heap {
+    /// What the heap would take after a pause and a resume. Those free the pages that no block touches,
+    /// which a trim cannot do where such a page shares its extent with a block.
+    pub fn compacted_len(&self) -> Bytes {
+        if !self.kind.backing().has_records() {
+            return self.footprint().resumed;
+        }
+        let pages = |(start, size): (_, Size)| Span::new(start, size.len).round_out(PAGE);
+        self.lock().addresses.blocks().map(pages).collect::<SpanSet>().len()
     }
 }
 

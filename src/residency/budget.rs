@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::base::error::{Error, Result};
 use crate::base::units::Bytes;
 use crate::driver::{DeviceId, Devices};
-use crate::heap::{Amount, Footprint};
+use crate::heap::{Amount, Heap};
 use crate::runtime::tag::Tag;
 
 /// Bytes on each device.
@@ -21,7 +21,7 @@ impl Sizes {
     }
 
     pub fn resident(tag: &Tag, devices: Devices) -> Self {
-        Self::of(tag, devices, |footprint| footprint.resident)
+        Self::of(tag, devices, |heap| heap.footprint().resident)
     }
 
     /// What `tags` take once they are resumed. It fails if that is more than `budget`, and for a tag
@@ -29,7 +29,7 @@ impl Sizes {
     pub fn needed(tags: &[Arc<Tag>], devices: Devices, budget: Bytes) -> Result<Self> {
         let mut needed = Self::default();
         for tag in tags {
-            let sizes = Self::of(tag, devices, |footprint| footprint.resumed);
+            let sizes = Self::of(tag, devices, |heap| heap.footprint().resumed);
             if let Some(heap) = tag.heaps().first().filter(|_| sizes.0.is_empty()) {
                 return Err(Error::InvalidArgument(format!(
                     "it is on {}, which this residency does not cover",
@@ -44,10 +44,23 @@ impl Sizes {
         }
     }
 
-    fn of(tag: &Tag, devices: Devices, size: impl Fn(Footprint) -> Bytes) -> Self {
+    /// The tags that a pause would shrink with no loss, if all of `tags` would then fit in `budget`.
+    pub fn to_compact(tags: &[Arc<Tag>], devices: Devices, budget: Bytes) -> Vec<&str> {
+        let (mut total, mut names) = (Self::default(), Vec::new());
+        for tag in tags {
+            let resumed = Self::of(tag, devices, |heap| heap.footprint().resumed);
+            let compacted = Self::of(tag, devices, Heap::compacted_len);
+            let shrinks = !tag.is_perishable() && resumed.exceeds(&compacted);
+            total += if shrinks { &compacted } else { &resumed };
+            names.extend(shrinks.then_some(&*tag.name));
+        }
+        if total.largest() <= budget { names } else { Vec::new() }
+    }
+
+    fn of(tag: &Tag, devices: Devices, size: impl Fn(&Heap) -> Bytes) -> Self {
         let mut sizes = Self::default();
         for heap in tag.heaps().iter().filter(|heap| devices.cover(heap.device.id)) {
-            *sizes.0.entry(heap.device.id).or_default() += size(heap.footprint());
+            *sizes.0.entry(heap.device.id).or_default() += size(heap);
         }
         sizes
     }

@@ -37,7 +37,7 @@ impl ManagedTag {
     }
 
     pub fn is_evictable(&self) -> bool {
-        self.may_discard || !self.tag.heaps().iter().any(|heap| heap.footprint().is_perishable)
+        self.may_discard || !self.tag.is_perishable()
     }
 
     /// Whether a pause would lose nothing and free something.

@@ -34,7 +34,8 @@ use crate::base::units::Bytes;
 use crate::base::watch::{Completion, Watcher};
 use crate::driver::Devices;
 use crate::group::Group;
-use crate::runtime::core::Core;
+use crate::runtime::core::{Core, Switch};
+use crate::runtime::tag::Tag;
 
 type Name = Arc<str>;
 type Names = SmallVec<[Name; 1]>;
@@ -234,27 +235,35 @@ impl Shared {
         Ok(Lease { number: hit.map_or_else(enqueue, Ok)?, shared: self.clone() })
     }
 
+    /// Tags that are too large only because of tensors that they have freed are shrunk.
+    fn require_fit(&self, tags: &[Arc<Tag>]) -> Result<()> {
+        let (core, Terms { devices, budget, .. }) = (&self.core, self.table.lock().terms);
+        let fit = || Sizes::needed(tags, devices, budget).map(drop);
+        let Err(error) = fit() else { return Ok(()) };
+        // Shrinking waits for the device, and is of no use to a tag whose tensors are too large.
+        let live: Bytes = tags.iter().map(|tag| tag.stats().usage.live).sum();
+        let heaps = tags.iter().flat_map(|tag| tag.heaps());
+        if live > budget && heaps.map(|heap| heap.device.id).collect::<BTreeSet<_>>().len() == 1 {
+            return Err(error);
+        }
+        let _ = core.prelude().and_then(|()| tags.iter().try_for_each(|tag| tag.trim()));
+        if fit().is_err()
+            && let names @ [_, ..] = &*Sizes::to_compact(tags, devices, budget)
+        {
+            // If a lease or a region forbids the pause, the tags stay too large.
+            let _ = core.switch(Switch::pause(names));
+        }
+        fit()
+    }
+
     /// Checks that the tags could ever be resident together, manages them, and then calls `write`.
     fn manage<T>(
         self: &Arc<Self>,
         names: &[&str],
         write: impl FnOnce(&mut LeaseTable, Names) -> T,
     ) -> Result<T> {
-        let (core, terms) = (&self.core, self.table.lock().terms);
-        let tags = core.find(names)?;
-        let fit = || Sizes::needed(&tags, terms.devices, terms.budget);
-        let fit_when_trimmed = |error| {
-            // Trimming waits for the device, and is of no use to a tag whose tensors are too large.
-            let live: Bytes = tags.iter().map(|tag| tag.stats().usage.live).sum();
-            let heaps = tags.iter().flat_map(|tag| tag.heaps());
-            let devices: BTreeSet<_> = heaps.map(|heap| heap.device.id).collect();
-            if live > terms.budget && devices.len() == 1 {
-                return Err(error);
-            }
-            let _ = core.prelude().and_then(|()| tags.iter().try_for_each(|tag| tag.trim()));
-            fit()
-        };
-        fit().or_else(fit_when_trimmed).map_err(|error| error.during(using(names)))?;
+        let tags = self.core.find(names)?;
+        self.require_fit(&tags).map_err(|error| error.during(using(names)))?;
 
         // A tag that two members of a group managed would count twice.
         let is_peer = |other: &Arc<Self>| !Arc::ptr_eq(other, self) && other.group == self.group;

@@ -201,7 +201,7 @@ impl Scheduler<'_> {
     /// A tag that discards something goes at once, so that a failure to save the rest loses nothing.
     fn may_step(&mut self, tag: &Tag, device: DeviceId) -> bool {
         let (core, start) = (&self.shared.core, self.now());
-        !tag.heaps().iter().any(|heap| heap.footprint().is_perishable)
+        !tag.is_perishable()
             && MutexGuard::unlocked(&mut self.table, || core.device(device)?.synchronize()).is_ok()
             && self.now() - start <= LONGEST_WAIT
     }

@@ -256,6 +256,11 @@ impl Tag {
         self.heaps.read().iter().filter(|heap| heap.footprint().is_in_use).cloned().collect()
     }
 
+    /// Whether a pause could lose contents.
+    pub fn is_perishable(&self) -> bool {
+        self.heaps().iter().any(|heap| heap.footprint().is_perishable)
+    }
+
     /// Gives back the memory that no block touches.
     pub fn trim(&self) -> Result<()> {
         self.heaps().iter().try_for_each(|heap| heap.check_out().trim())

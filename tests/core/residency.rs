@@ -16,6 +16,7 @@ on_both_backends!(
     requests_share_one_resume,
     a_direct_pause_gives_the_room_up,
     what_can_never_fit_is_refused,
+    freed_blocks_do_not_make_a_tag_too_large,
     only_its_owner_lets_a_tag_be_discarded,
     a_prefetch_evicts_only_the_idle,
     idle_tags_are_paused,
@@ -145,6 +146,27 @@ fn what_can_never_fit_is_refused(rig: &Rig) {
     rig.free(parts[1].start);
     let _held = lease(&residency, "X");
     rig.check(&parts[..1]);
+}
+
+/// A resume puts both blocks of a tag into one extent, so no trim can free one of them.
+fn freed_blocks_do_not_make_a_tag_too_large(rig: &Rig) {
+    let half_freed = |tag, policy| {
+        let [freed, kept] = [(); 2].map(|()| model(rig, tag, policy, MODEL));
+        rig.resume(&[tag]).unwrap();
+        rig.free(freed.start);
+        rig.write(&kept);
+        kept
+    };
+    let blocks = [half_freed("a", HOST), half_freed("b", DISCARD)];
+    assert!(request(&open(rig, PAGE), "a").is_err());
+    let residency = open(rig, MODEL);
+    assert_eq!(request(&residency, "b").is_ok(), rig.stats("b").resident == MODEL);
+    assert_eq!(resident(rig), "ab");
+    let _ = residency.remove("b");
+
+    let _held = lease(&residency, "a");
+    assert_eq!(rig.stats("a").resident, MODEL);
+    rig.check(&blocks);
 }
 
 fn only_its_owner_lets_a_tag_be_discarded(rig: &Rig) {
