@@ -8,10 +8,12 @@ unset PYTHONDONTWRITEBYTECODE # Many tests import libraries anew, and some are i
 # The tests use a few modules of each engine.
 install_engines() { uv pip install --quiet --no-deps --only-binary :all: sglang==1.0.1 vllm==0.36.0; }
 
+has_gpu() { [ -e /dev/nvidiactl ]; }
+
 run_pytest() {
   # Each core has a worker, and torch's idle threads would spin against the others.
   local in_parallel=(env OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist worksteal)
-  if [ -e /dev/nvidiactl ]; then
+  if has_gpu; then
     "${in_parallel[@]}" -m "not alone" "$@"
     pytest -m alone "$@"
   else
@@ -22,20 +24,15 @@ run_pytest() {
 test_core() {
   # The tests take and free many buffers of a few MiB, which malloc would map and fault in anew each time.
   local -x MALLOC_MMAP_THRESHOLD_=$((32 << 20)) MALLOC_TRIM_THRESHOLD_=$((1 << 30))
-  # The fake CUDA runs one call at a time, so the slowest tests get processes of their own.
-  cargo test --locked --test core faults::cuda &
-  local faults=$!
-  cargo test --locked --test core model::cuda &
-  cargo test --locked --lib --test core --test layers -- --skip faults::cuda --skip model::cuda
-  wait $!
-  wait $faults
+  cargo test --locked --lib --test core --test layers
   RUSTDOC=$PWD/scripts/rustdoc.sh cargo test --locked --doc
 }
 
 test_from_source() {
   use_torch "$1"
-  # The steps up to the wait use one core, so the core's tests run beside them.
+  # The core's tests keep about one core busy, so they run beside the other steps.
   test_core &
+  local core=$!
   trap wait EXIT
   install_tms
   pip install --quiet --no-build-isolation --no-deps --force-reinstall ./torch_ext/compat
@@ -44,10 +41,11 @@ test_from_source() {
   uv pip install --quiet --no-deps --target "$VIRTUAL_ENV/optional" bitsandbytes "torchao<0.18"
   uv pip install --quiet --target "$VIRTUAL_ENV/optional" cupy-cuda13x numba
   local apart=(tests/python/copy/test_quantizers.py tests/python/regions/test_array_libraries.py)
-  PYTHONPATH=$VIRTUAL_ENV/optional pytest "${apart[@]}"
-  wait $!
+  PYTHONPATH=$VIRTUAL_ENV/optional OMP_NUM_THREADS=1 pytest "${apart[@]}"
+  if has_gpu; then wait $core; fi # Some tests measure the whole card.
   run_pytest "${apart[@]/#/--ignore=}" --ignore tests/python/release/test_wheel.py \
     --ignore tests/python/release/test_packaging.py
+  wait $core
 }
 
 # These build tms anew, as its users would.

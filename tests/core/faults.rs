@@ -63,7 +63,8 @@ fn fail_each_call(
 
 /// The blocks that must survive. Several extents, with every encoding among them.
 fn fill(rig: &Rig, tag: &str, policy: Policy) -> Vec<Block> {
-    let parts = [(PAGE, Contents::Bf16), (PAGE, Contents::Constant), (Bytes(900), Contents::Noise)];
+    let parts =
+        [(PAGE / 2, Contents::Bf16), (PAGE, Contents::Constant), (Bytes(900), Contents::Noise)];
     let mut blocks = Vec::from(parts.map(|(len, contents)| rig.block(tag, policy, len, contents)));
     if policy == DISCARD {
         blocks.truncate(1);

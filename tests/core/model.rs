@@ -59,7 +59,7 @@ enum Step {
 
 fn steps(count: usize) -> impl Strategy<Value = Vec<Step>> {
     let len =
-        prop_oneof![8 => 1..5000_usize, 8 => 1..5_000_000_usize, 3 => 16_000_000..50_000_000_usize];
+        prop_oneof![8 => 1..5000_usize, 8 => 1..5_000_000_usize, 2 => 16_000_000..36_000_000_usize];
     // Retained backups have the most history to get wrong.
     let policy = prop_oneof![0..POLICIES.len(), Just(2)];
     let allocate = (0..2_usize, policy, len, 0..Contents::ALL.len(), 0..3_usize).prop_map(

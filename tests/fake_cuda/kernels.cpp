@@ -1,13 +1,9 @@
 /// Runs tms's real kernel source on the CPU. Each thread of a block is a fiber, and
 /// a barrier passes control on to the next.
 
-// A fortified `longjmp` refuses to jump to another stack.
-#undef _FORTIFY_SOURCE
-
 #include <ucontext.h>
 
 #include <algorithm>
-#include <csetjmp>
 #include <cstdint>
 #include <string_view>
 #include <utility>
@@ -60,9 +56,12 @@ unsigned funnel_right(uint64_t low, uint64_t high, unsigned count) {
 
 namespace {
 
+/// The buffer of the compiler's own `setjmp`, which takes a fraction of the C library's time.
+using Resumption = std::array<void*, 5>;
+
 /// `setcontext` makes a system call, so it only starts a fiber. Later switches are jumps.
 struct Fiber {
-  std::jmp_buf resumption;
+  Resumption resumption;
   bool is_started;
   bool is_done;
   bool is_at_barrier;
@@ -72,12 +71,20 @@ struct Fiber {
 
 // The machine's lock keeps these to one block at a time.
 std::array<Fiber, kThreads> fibers;
-std::jmp_buf scheduler;
+Resumption scheduler;
 const fake::Work* body;
 
-[[gnu::noinline]] void jump(std::jmp_buf from, std::jmp_buf to) {
-  if (_setjmp(from) == 0) {
-    _longjmp(to, 1);
+/// The compiler's `longjmp` must not be in the function that has its `setjmp`.
+[[gnu::noinline]] void resume(Resumption& to) { __builtin_longjmp(to.data(), 1); }
+
+// NOLINTBEGIN(clang-diagnostic-unknown-attributes): GCC must not keep registers across a switch.
+[[gnu::noinline, gnu::noipa]] void jump(Resumption& from, Resumption& to);
+[[gnu::noinline, gnu::noipa]] void start(Fiber& fiber);
+// NOLINTEND(clang-diagnostic-unknown-attributes)
+
+void jump(Resumption& from, Resumption& to) {
+  if (__builtin_setjmp(from.data()) == 0) {
+    resume(to);
   }
 }
 
@@ -106,12 +113,12 @@ void run_threads() {
   }
 }
 
-[[gnu::noinline]] void start(Fiber& fiber) {
+void start(Fiber& fiber) {
   ucontext_t context;
   getcontext(&context);
   context.uc_stack = {fiber.stack.data(), 0, fiber.stack.size()};
   makecontext(&context, run_threads, 0);
-  if (_setjmp(scheduler) == 0) {
+  if (__builtin_setjmp(scheduler.data()) == 0) {
     setcontext(&context);
   }
 }

@@ -14,6 +14,12 @@ namespace {
 
 constexpr int kReserved = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
+/// Faults on small pages would take a third of the tests' time. A fuller card is mostly ballast
+/// that nothing touches, and it stays sparse.
+constexpr std::size_t kMostInHugePages = std::size_t{256} << 20;
+/// `MADV_COLLAPSE`, which old headers lack and old kernels refuse.
+constexpr int kCollapse = 25;
+
 template <typename Map, typename Len>
 auto entry_at(const Map& map, Address address, Len len) -> const typename Map::value_type* {
   const auto after = map.upper_bound(address);
@@ -171,6 +177,9 @@ Status Machine::map(Address start, std::size_t len, std::uint64_t handle) {
   if (std::exchange(memory->second->is_fresh, false)) {
     for (Address page = start; page < start + len; page += kPage) {
       std::memset(pointer(page), 0xCD, 4096);
+    }
+    if (used[0] + used[1] <= kMostInHugePages) {
+      madvise(pointer(start), len, kCollapse);
     }
   }
   mprotect(pointer(start), len, PROT_NONE);

@@ -6,14 +6,17 @@ import os
 import pickle
 import signal
 import sys
+import tempfile
 import traceback
 import uuid
+from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec
 from unittest import mock
 
 import pytest
 
+import fork_server
 import machine
 
 if not machine.HAS_GPU:
@@ -24,6 +27,10 @@ if not machine.HAS_GPU:
 
 # Transformers would download kernels for a GPU, also for the fake.
 os.environ["USE_HUB_KERNELS"] = "0"
+
+# Inductor would compile a probe for each of the CPU's instruction sets, and optimise its wrappers.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+os.environ["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"
 
 TIME_LIMIT = 600
 SLOW_IMPORTS = [
@@ -68,6 +75,21 @@ def _judged(report, config):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs torch's kernels, which the fake cannot")
     config.addinivalue_line("markers", "alone: fills or measures the whole card")
+    if not machine.HAS_GPU and not hasattr(config, "workerinput"):
+        config.add_cleanup(_start_fork_servers().close)
+
+
+def _start_fork_servers():
+    """The one with a GPU does without the libraries that would start CUDA as they load."""
+    servers = ExitStack()
+    command = fork_server.write_command(servers.enter_context(tempfile.TemporaryDirectory()))
+    quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    for cuda, modules in (True, ["torch", "pytest"]), (False, ["pytest", *SLOW_IMPORTS]):
+        server = fork_server.start(command, machine.environment(cuda=cuda, **quiet), modules)
+        servers.enter_context(server)
+        servers.callback(server.kill)
+    os.environ["FORKING_PYTHON"] = command
+    return servers
 
 
 def pytest_collection_finish(session):

@@ -67,16 +67,21 @@ def execute(*command, status=0, **options):
     return done.stdout.strip()
 
 
+def python():
+    """A command like `python`, whose programs may find torch and transformers imported already."""
+    return os.environ.get("FORKING_PYTHON", sys.executable)
+
+
 def run(script, **options):
-    """The same for `script`, in a new interpreter."""
-    return execute(sys.executable, "-W", "ignore", "-c", textwrap.dedent(script), **options)
+    """As `execute`, for `script` in a new process."""
+    return execute(python(), "-Wignore", "-c", textwrap.dedent(script), **options)
 
 
-def call(function, *arguments, launcher=(), **options):
+def call(function, *arguments, **options):
     """The same for a test module's function. Its module is imported, but not conftest."""
     module, name = function.__module__, function.__name__
     script = f"import {module}; {module}.{name}(*{arguments!r})"
-    return execute(*launcher, sys.executable, "-W", "ignore", "-c", script, **options)
+    return execute(python(), "-Wignore", "-c", script, **options)
 
 
 def import_stand_in():

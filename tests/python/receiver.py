@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import sys
 
 import torch
@@ -19,6 +20,7 @@ def _serve(pipe):
             ctypes.CDLL(None).fakeCanReach(1, ctypes.c_void_p(kept[0].data_ptr())) & 1
         ),
         "drop": kept.clear,
+        "pid": os.getpid,
         "has_tms": lambda: "tms" in sys.modules,
     }
     while request := pipe.recv():

@@ -10,8 +10,12 @@ import tms
 
 
 def noise(nbytes):
+    """Torch draws and compares one element at a time, so this and `same` work on whole words."""
     with tms.outside():
-        return torch.randint(0, 256, (nbytes,), dtype=torch.uint8)
+        raw, whole = torch.empty(nbytes, dtype=torch.uint8), nbytes // 8 * 8
+        raw[:whole].view(torch.int64).random_(-(1 << 63), None)
+        raw[whole:].random_()
+        return raw
 
 
 def weights(nbytes, dtype=torch.bfloat16):
@@ -30,7 +34,10 @@ def tagged(source, device, tag="a", **options):
 
 def same(tensor, expected):
     with tms.outside():
-        return torch.equal(tensor.cpu().view(torch.uint8), expected.cpu().view(torch.uint8))
+        both = [side.cpu().view(torch.uint8) for side in (tensor, expected)]
+        with contextlib.suppress(RuntimeError):  # Not every shape has whole words.
+            both = [side.view(torch.int64) for side in both]
+        return torch.equal(*both)
 
 
 def equal(found, expected):

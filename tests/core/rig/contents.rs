@@ -2,6 +2,9 @@
 
 use fastrand::Rng;
 
+/// Weights repeat after this many. It is a prime, so that no misplaced page or chunk looks right.
+const PERIOD: usize = 100_003;
+
 #[derive(Clone, Copy, Debug)]
 pub enum Contents {
     Noise,
@@ -36,7 +39,9 @@ impl Contents {
 }
 
 fn fill<const N: usize>(bytes: &mut [u8], mut next: impl FnMut() -> [u8; N]) {
-    bytes.chunks_exact_mut(N).for_each(|element| element.copy_from_slice(&next()));
+    let (first, rest) = bytes.split_at_mut(bytes.len().min(PERIOD * N));
+    first.chunks_exact_mut(N).for_each(|element| element.copy_from_slice(&next()));
+    rest.chunks_mut(PERIOD * N).for_each(|part| part.copy_from_slice(&first[..part.len()]));
 }
 
 /// The bits of a float that is roughly N(0, 0.02).

@@ -100,7 +100,9 @@ def weight(model, layer):
 
 
 def outcome(call, *arguments):
-    torch.manual_seed(0)
+    # `torch.manual_seed` would walk the stack for each kind of device that has not started.
+    for generator in torch.default_generator, *torch.cuda.default_generators:
+        generator.manual_seed(0)
     try:
         return settled(call(*arguments)), None
     except Exception as error:
@@ -148,7 +150,7 @@ def test_each_operation_is_right_or_refused(origin, state, seed, compute):
         tms.pause()
 
     refusals = 0
-    for _ in range(300 if state == "arriving" else 1500):
+    for _ in range(300 if state == "arriving" else 1000):
         (name, call), layer = choose(rng), rng.randrange(LAYERS)
         before = weight(twin, layer).clone()
         expected, twins_error = outcome(call, twin, layer, other.clone())

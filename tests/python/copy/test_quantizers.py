@@ -119,7 +119,8 @@ def test_a_quantized_model_is_offloaded_with_its_scales(config, compute, tmp_pat
     twin = AutoModelForCausalLM.from_pretrained(tmp_path / "b", device_map=compute)
     handle = tms.offload(model, "16MiB", device=compute)
     assert not tms.coverage(model).untagged
+    expected = answer(twin)
     for _ in range(2):
-        assert torch.equal(answer(model), answer(twin))
+        assert torch.equal(answer(model), expected)
     assert handle.stats()["streamed_bytes"] > 0
     assert tms.stats(handle.tag)["peak_resident_bytes"] <= 16 << 20

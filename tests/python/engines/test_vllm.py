@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import re
 import sys
+import textwrap
 import types
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -14,7 +15,7 @@ import pytest
 import torch
 
 import tms
-from machine import MIB, run
+from machine import MIB, execute
 from tensors import empty, is_in_one_allocation, noise, same, used, weights
 
 if not (VLLM := importlib.util.find_spec("vllm")):
@@ -203,4 +204,5 @@ def test_the_plugin_loads_nothing_until_it_is_chosen():
         _tms_vllm.register()
         print(*names, "tms" in sys.modules, "torch" in sys.modules)
     """
-    assert run(script) == "tms tms.vllm Backend False False"
+    output = execute(sys.executable, "-c", textwrap.dedent(script))
+    assert output == "tms tms.vllm Backend False False"

@@ -11,7 +11,7 @@ import torch
 import torch.multiprocessing
 
 import tms
-from machine import MIB, environment, execute, require_torchscript, run
+from machine import MIB, environment, execute, python, require_torchscript, run
 from tensors import empty, noise, same, tagged, weights
 
 
@@ -169,7 +169,7 @@ def test_a_variable_may_be_spelt_in_the_usual_ways(spelling, packs):
 
 
 def test_a_malformed_variable_is_reported_at_the_import():
-    command = [sys.executable, "-c", "import tms"]
+    command = [python(), "-c", "import tms"]
     done = subprocess.run(command, env=environment(TMS_PACKING="sure"), capture_output=True)
     assert (done.returncode, b'(TMS_PACKING) is "sure"' in done.stderr) == (0, True)
 
@@ -200,7 +200,7 @@ def test_a_process_that_crashes_leaves_its_trace(tmp_path):
             kept = [torch.empty(1024) for _ in range(3)]
             os.kill(os.getpid(), 9)
     """
-    execute(sys.executable, "-c", script, status=-9, cuda=False)
+    execute(python(), "-c", script, status=-9, cuda=False)
     replay = sys.executable, "-m", "tms", "replay", "--partial", tmp_path / "trace"
     assert "peak live 12.0 KiB" in execute(*replay, cuda=False)
 

@@ -10,10 +10,11 @@ import pytest
 
 import tms
 from _tms_command import preload
-from machine import HAS_GPU, MIB, environment, execute
+from machine import HAS_GPU, MIB, environment, execute, python
 from tensors import same, tagged, weights
 
 TMS = [sys.executable, "-c", "from _tms_command import main; main()"]
+DOCTOR = [python(), *TMS[1:], "doctor"]
 SHIM = Path(tms.library_path).with_name("libtms_preload.so")
 
 
@@ -75,20 +76,20 @@ def test_doctor_finds_nothing_wrong():
     report = execute(*TMS, "doctor")
     for part in "torch:", "cuda:0 has VMM support", "a cuda tensor went", "huge pages:", "of RAM":
         assert part in report
-    assert "Only CPU tensors" in execute(*TMS, "doctor", cuda=False)
+    assert "Only CPU tensors" in execute(*DOCTOR, cuda=False)
     assert "NCCL" not in report
 
 
 def test_doctor_notes_settings_that_work_but_may_surprise():
     variables = {"NCCL_GRAPH_REGISTER": "1", "TMS_DISK_BACKUP_DIR": "/dev/shm"}
-    report = execute(*TMS, "doctor", cuda=False, **variables)
+    report = execute(*DOCTOR, cuda=False, **variables)
     assert "unset NCCL_GRAPH_REGISTER" in report
     assert "is on tmpfs" in report
 
 
 @pytest.mark.skipif(HAS_GPU, reason="only the fake's driver can be made old")
 def test_doctor_notices_an_old_driver():
-    assert "12.8 is too old" in execute(*TMS, "doctor", status=1, FAKE_CUDA_DRIVER="12080")
+    assert "12.8 is too old" in execute(*DOCTOR, status=1, FAKE_CUDA_DRIVER="12080")
 
 
 @pytest.mark.skipif(HAS_GPU, reason="only the fake can pose as another GPU")
@@ -108,7 +109,7 @@ def test_a_gpu_that_cannot_run_the_kernels_works_and_says_what_it_lacks(variable
     tms.resume()
     assert same(tensor, source)
     # Torch itself needs a newer driver than 12.0, which the doctor counts as a failure.
-    assert lack in execute(*TMS, "doctor", status=int("FAKE_CUDA_DRIVER" in variables))
+    assert lack in execute(*DOCTOR, status=int("FAKE_CUDA_DRIVER" in variables))
 
 
 @pytest.mark.parametrize(
@@ -121,4 +122,4 @@ def test_a_gpu_that_cannot_run_the_kernels_works_and_says_what_it_lacks(variable
     ],
 )
 def test_doctor_names_a_remedy(variables, remedy):
-    assert remedy in execute(*TMS, "doctor", cuda=False, status=1, **variables)
+    assert remedy in execute(*DOCTOR, cuda=False, status=1, **variables)

@@ -1,6 +1,7 @@
 """CUDA tensors in a tag, sent through torch.multiprocessing to a process that knows no tms."""
 
 import os
+import signal
 
 import pytest
 import torch
@@ -42,7 +43,7 @@ def loses_its_receiver():
     with receiver.started() as other:
         other.keep(tensor)
         assert tms.pause().bytes == 0
-        other.process.kill()
+        os.kill(other.pid(), signal.SIGKILL)
         other.process.join()
     assert tms.pause().bytes == MIB
     assert tms.stats()["resident_bytes"] == 0

@@ -1,15 +1,15 @@
 """The manual's examples run, its links lead somewhere, and it leaves no public name out."""
 
 import re
-import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
 import torch
 
 import tms
-from machine import HAS_GPU, ROOT, SITE, execute, import_stand_in, require_hub
+from machine import HAS_GPU, ROOT, built_with_tms, execute, import_stand_in, python, require_hub
 
 OTHERS = "README.md", "CHANGELOG.md", "torch_ext/compat/README.md"
 PAGES = [*(ROOT / name for name in OTHERS), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -23,8 +23,9 @@ def blocks(page, language):
 def runnable(page):
     """Of the shell's blocks, those that try tms's own command. The others install or measure."""
     commands = [code for code in blocks(page, "sh") if code.startswith("tms ")]
+    interpreter = sys.executable if page == ROOT / "README.md" else python()
     return [
-        *([sys.executable, "-c", code] for code in blocks(page, "python")),
+        *([interpreter, "-c", code] for code in blocks(page, "python")),
         *(["sh", "-e", "-c", code] for code in commands),
     ]
 
@@ -48,17 +49,16 @@ def test_the_python_and_shell_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "cpp")], ids=lambda page: page.name
 )
-def test_the_cxx_examples_build_and_run(page, tmp_path):
+def test_the_cxx_examples_build_and_run(page):
     (program,), (linking,) = blocks(page, "cpp"), blocks(page, "cmake")
-    (tmp_path / "app.cpp").write_text(program)
-    (tmp_path / "CMakeLists.txt").write_text(
-        "cmake_minimum_required(VERSION 3.24)\nproject(app CXX)\nadd_executable(app app.cpp)\n"
-        + linking
-    )
-    prefix = f"-DCMAKE_PREFIX_PATH={tms.cmake_prefix_path};{SITE}/torch"
-    for arguments in [".", prefix], ["--build", "."]:
-        subprocess.run(["cmake", *arguments], cwd=tmp_path, check=True)
-    execute(tmp_path / "app", cuda=HAS_GPU)
+    start = "cmake_minimum_required(VERSION 3.24)\nproject(app CXX)\nadd_executable(app app.cpp)\n"
+    # The folder is named after its contents, so that an example is compiled only when it changes.
+    project = f"build/manual/{zlib.crc32((start + linking + program).encode()):08x}"
+    (ROOT / project).mkdir(parents=True, exist_ok=True)
+    for name, text in ("app.cpp", program), ("CMakeLists.txt", start + linking):
+        if not (file := ROOT / project / name).exists():
+            file.write_text(text)
+    execute(built_with_tms(project) / "app", cuda=HAS_GPU)
 
 
 def anchors(page):

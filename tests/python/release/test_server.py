@@ -68,10 +68,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def package(tmp_path_factory):
     folder = tmp_path_factory.mktemp("packages")
-    # Inductor would otherwise compile and run a probe for each of the CPU's instruction sets.
-    quick = {"TORCHINDUCTOR_VEC_ISA_OK": "1"}
     quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    run(COMPILE.format(root=ROOT, folder=folder), cuda=HAS_GPU, **quick, **quiet)
+    run(COMPILE.format(root=ROOT, folder=folder), cuda=HAS_GPU, **quiet)
     return folder / "p.pt2"
 
 

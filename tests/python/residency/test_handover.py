@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tms
-from machine import MIB, io_count
+from machine import MIB, io_count, until
 from members import FORK, SIZE, Member, die_with_the_test, until_listed, use_all
 from tensors import noise, same, tagged
 
@@ -25,7 +25,9 @@ def test_a_request_fills_the_free_room_while_it_waits_for_an_eviction(group, dev
         second.start("lease", "b")
         until_listed(group, "b", bytes=SIZE // 2, waiting=1)
     second.finish()
-    assert (first.resident(), second.resident()) == ({}, {"b": 8})
+    assert second.resident() == {"b": 8}
+    # The lease has needed only half of the other tag's room, so the rest may still be leaving.
+    until(lambda: first.resident() == {})
     assert second.run(evictions) == 0
 
 

@@ -10,7 +10,7 @@ import torch
 
 import machine
 import tms
-from machine import MIB, execute, run
+from machine import MIB, environment, execute, python, run
 from tensors import noise, same, tagged
 
 
@@ -163,6 +163,7 @@ has_begun.wait()
     ],
 )
 def test_a_failure_in_the_background_is_reported_once(start, tmp_path):
-    command = sys.executable, "-c", FAILS_IN_THE_BACKGROUND + start, tmp_path / "model.safetensors"
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    command = python(), "-c", FAILS_IN_THE_BACKGROUND + start, tmp_path / "model.safetensors"
+    options = {"env": environment(cuda=False), "capture_output": True, "text": True}
+    done = subprocess.run(command, check=True, **options)
     assert done.stderr.count("model.safetensors") == 1, done.stderr

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import tms
-from machine import MIB, environment
+from machine import MIB, environment, python
 from ranks import all_raise, on_ranks
 from tensors import empty, free_bytes, noise, same, tagged
 
@@ -90,7 +90,8 @@ def torchrun(scenario, ranks, **options):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     variables = environment(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", **options)
-    subprocess.run([*command, *local, __file__, scenario.__name__], env=variables, check=True)
+    program = ["--no-python", python(), __file__, scenario.__name__]
+    subprocess.run([*command, *local, *program], env=variables, check=True)
 
 
 def test_four_gloo_ranks():
