@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::{AddAssign, SubAssign};
 use std::sync::Arc;
 
+use super::Terms;
 use crate::base::error::{Error, Result};
 use crate::base::units::Bytes;
 use crate::driver::{DeviceId, Devices};
@@ -44,17 +45,21 @@ impl Sizes {
         }
     }
 
-    /// The tags that a pause would shrink with no loss, if all of `tags` would then fit in `budget`.
-    pub fn to_compact(tags: &[Arc<Tag>], devices: Devices, budget: Bytes) -> Vec<&str> {
-        let (mut total, mut names) = (Self::default(), Vec::new());
+    /// Those of `tags` that a pause would shrink and that `may_leave`, if all would then fit in `budget`.
+    pub fn to_compact(
+        tags: &[Arc<Tag>],
+        Terms { devices, budget, .. }: Terms,
+        may_leave: impl Fn(&Tag) -> bool,
+    ) -> Option<Vec<Arc<Tag>>> {
+        let (mut total, mut shrinking) = (Self::default(), Vec::new());
         for tag in tags {
             let resumed = Self::of(tag, devices, |heap| heap.footprint().resumed);
             let compacted = Self::of(tag, devices, Heap::compacted_len);
-            let shrinks = !tag.is_perishable() && resumed.exceeds(&compacted);
+            let shrinks = may_leave(tag) && resumed.exceeds(&compacted);
             total += if shrinks { &compacted } else { &resumed };
-            names.extend(shrinks.then_some(&*tag.name));
+            shrinking.extend(shrinks.then(|| tag.clone()));
         }
-        if total.largest() <= budget { names } else { Vec::new() }
+        (total.largest() <= budget && !shrinking.is_empty()).then_some(shrinking)
     }
 
     fn of(tag: &Tag, devices: Devices, size: impl Fn(&Heap) -> Bytes) -> Self {

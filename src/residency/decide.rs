@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::backoff::DrainBackoff;
+use super::budget::Sizes;
 use super::managed::ManagedTag;
 use super::planner::{Demand, Obstacle, Plan};
 use super::state::{Stance, State};
@@ -105,7 +106,7 @@ impl Round<'_> {
             let demand = Demand { tags, horizon, since: Some(since), thread };
             let plan = match self.state.plan(demand) {
                 Ok(plan) => plan,
-                Err(error) => return Some(Action::Refuse(tags.clone(), error)),
+                Err(error) => return Some(self.compact_or_refuse(tags, error)),
             };
             let mut action = None;
             if plan.obstacle != Obstacle::Stall {
@@ -127,6 +128,23 @@ impl Round<'_> {
             }
         }
         None
+    }
+
+    /// Tags that are too large only because of the blocks that they have freed come back smaller.
+    fn compact_or_refuse(&self, names: &Names, error: Error) -> Action {
+        let State { table, setbacks, .. } = self.state;
+        let tags = names.iter().filter_map(|name| table.tags.get(name));
+        let tags: Vec<_> = tags.map(|managed| managed.tag.clone()).collect();
+        let may_leave = |tag: &Tag| {
+            table.tags.get(&tag.name).is_some_and(ManagedTag::can_leave) && !is_in_use(tag)
+        };
+        if matches!(error, Error::LargerThanBudget { .. })
+            && setbacks.background.is_none()
+            && let Some(leaving) = Sizes::to_compact(&tags, table.terms, may_leave)
+        {
+            return Action::Evict(leaving, Amount::All);
+        }
+        Action::Refuse(names.clone(), error)
     }
 
     /// Drains the tags that must leave, and more of the others the longer that this takes. Once all

@@ -34,7 +34,7 @@ use crate::base::units::Bytes;
 use crate::base::watch::{Completion, Watcher};
 use crate::driver::Devices;
 use crate::group::Group;
-use crate::runtime::core::{Core, Switch};
+use crate::runtime::core::Core;
 use crate::runtime::tag::Tag;
 
 type Name = Arc<str>;
@@ -223,36 +223,32 @@ impl Shared {
     ) -> Result<Lease> {
         let hit = self.table.lock().try_hit(tags, owner, readiness);
         let enqueue = || {
-            if readiness == Readiness::Pass {
+            let table = self.table.lock();
+            let (own, terms) = (table.leased_to(owner), table.terms);
+            drop(table);
+            if readiness == Readiness::Pass && !own.is_empty() {
                 // A pass has no timeout, and the leases of its own thread would never end.
-                let own = self.table.lock().leased_to(owner);
                 let all: Vec<_> =
                     own.iter().map(AsRef::as_ref).chain(tags.iter().copied()).collect();
-                self.manage(&all, |_, _| ())?;
+                let fit = self.require_fit(&self.core.find(&all)?, terms);
+                fit.map_err(|error| error.during(using(&all)))?;
             }
             self.manage(tags, |table, names| table.enqueue(names, owner, readiness))
         };
         Ok(Lease { number: hit.map_or_else(enqueue, Ok)?, shared: self.clone() })
     }
 
-    /// Tags that are too large only because of tensors that they have freed are shrunk.
-    fn require_fit(&self, tags: &[Arc<Tag>]) -> Result<()> {
-        let (core, Terms { devices, budget, .. }) = (&self.core, self.table.lock().terms);
+    /// Fails if `tags` are too large together, even without the memory that they have cached.
+    fn require_fit(&self, tags: &[Arc<Tag>], Terms { devices, budget, .. }: Terms) -> Result<()> {
         let fit = || Sizes::needed(tags, devices, budget).map(drop);
         let Err(error) = fit() else { return Ok(()) };
-        // Shrinking waits for the device, and is of no use to a tag whose tensors are too large.
+        // Trimming waits for the device, and is of no use to a tag whose tensors are too large.
         let live: Bytes = tags.iter().map(|tag| tag.stats().usage.live).sum();
         let heaps = tags.iter().flat_map(|tag| tag.heaps());
         if live > budget && heaps.map(|heap| heap.device.id).collect::<BTreeSet<_>>().len() == 1 {
             return Err(error);
         }
-        let _ = core.prelude().and_then(|()| tags.iter().try_for_each(|tag| tag.trim()));
-        if fit().is_err()
-            && let names @ [_, ..] = &*Sizes::to_compact(tags, devices, budget)
-        {
-            // If a lease or a region forbids the pause, the tags stay too large.
-            let _ = core.switch(Switch::pause(names));
-        }
+        let _ = self.core.prelude().and_then(|()| tags.iter().try_for_each(|tag| tag.trim()));
         fit()
     }
 
@@ -262,8 +258,13 @@ impl Shared {
         names: &[&str],
         write: impl FnOnce(&mut LeaseTable, Names) -> T,
     ) -> Result<T> {
-        let tags = self.core.find(names)?;
-        self.require_fit(&tags).map_err(|error| error.during(using(names)))?;
+        let (tags, terms) = (self.core.find(names)?, self.table.lock().terms);
+        // The scheduler evicts a tag that would come back small enough.
+        if let Err(error) = self.require_fit(&tags, terms)
+            && Sizes::to_compact(&tags, terms, |tag| !tag.is_perishable()).is_none()
+        {
+            return Err(error.during(using(names)));
+        }
 
         // A tag that two members of a group managed would count twice.
         let is_peer = |other: &Arc<Self>| !Arc::ptr_eq(other, self) && other.group == self.group;

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use tms::driver::{Devices, PAGE};
 use tms::{Bytes, Error, Lease, Owner, Policy, Readiness, Residency, Terms};
 
-use crate::rig::{Block, Contents, DISCARD, DISK, HOST, RETAINED, Rig, eventually};
+use crate::rig::{Block, CUDA, Contents, DISCARD, DISK, HOST, RETAINED, Rig, eventually};
 
 on_both_backends!(
     the_least_recently_used_makes_room,
@@ -148,24 +148,36 @@ fn what_can_never_fit_is_refused(rig: &Rig) {
     rig.check(&parts[..1]);
 }
 
-/// A resume puts both blocks of a tag into one extent, so no trim can free one of them.
-fn freed_blocks_do_not_make_a_tag_too_large(rig: &Rig) {
-    let half_freed = |tag, policy| {
-        let [freed, kept] = [(); 2].map(|()| model(rig, tag, policy, MODEL));
-        rig.resume(&[tag]).unwrap();
-        rig.free(freed.start);
-        rig.write(&kept);
-        kept
-    };
-    let blocks = [half_freed("a", HOST), half_freed("b", DISCARD)];
-    assert!(request(&open(rig, PAGE), "a").is_err());
-    let residency = open(rig, MODEL);
-    assert_eq!(request(&residency, "b").is_ok(), rig.stats("b").resident == MODEL);
-    assert_eq!(resident(rig), "ab");
-    let _ = residency.remove("b");
+/// Returns the block that is left. On a GPU it shares its extent with the freed one, so a trim is of no use.
+fn half_freed(rig: &Rig, tag: &str, policy: Policy) -> Block {
+    let [freed, kept] = [(); 2].map(|()| model(rig, tag, policy, MODEL));
+    rig.resume(&[tag]).unwrap();
+    rig.free(freed.start);
+    rig.write(&kept);
+    kept
+}
 
+fn freed_blocks_do_not_make_a_tag_too_large(rig: &Rig) {
+    let kept = half_freed(rig, "a", HOST);
+    let residency = open(rig, MODEL);
     let _held = lease(&residency, "a");
     assert_eq!(rig.stats("a").resident, MODEL);
+    rig.check([&kept]);
+}
+
+#[test]
+fn a_tag_is_not_paused_to_shrink_it_if_that_is_unsafe_or_in_vain() {
+    let rig = &Rig::new(CUDA);
+    let blocks = [half_freed(rig, "a", HOST), half_freed(rig, "b", DISCARD)];
+    let is_refused = |budget, tag| {
+        let residency = open(rig, budget);
+        let answer = request(&residency, tag).and_then(|lease| lease.wait(LONG));
+        answer.is_err_and(|error| matches!(error.cause(), Error::LargerThanBudget { .. }))
+    };
+    assert!(is_refused(PAGE, "a") && is_refused(MODEL, "b"));
+    let _open_region = rig.core.hold(&["a"], &[]);
+    assert!(is_refused(MODEL, "a"));
+    assert_eq!(resident(rig), "ab");
     rig.check(&blocks);
 }
 
