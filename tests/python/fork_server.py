@@ -7,7 +7,6 @@ fits the arguments and the environment, the command becomes the real `python`.
 
 import contextlib
 import fcntl
-import gc
 import hashlib
 import importlib.util
 import os
@@ -89,7 +88,6 @@ def accept_in_a_fork(listener, modules):
         for name in modules:
             if importlib.util.find_spec(name.partition(".")[0]):
                 importlib.import_module(name)
-        gc.freeze()
         connection, _ = listener.accept()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         if os.fork() == 0:
