@@ -62,7 +62,7 @@ impl Heap {
     /// What the heap would take after a pause and a resume. Those free the pages that no block touches,
     /// which a trim cannot do where such a page shares its extent with a block.
     pub fn compacted_len(&self) -> Bytes {
-        if !self.kind.backing().has_records() {
+        if !self.kind.has_records() {
             return self.footprint().resumed;
         }
         let pages = |(start, size): (_, Size)| Span::new(start, size.len).round_out(PAGE);
@@ -77,7 +77,7 @@ impl HeapState {
         Footprint {
             resident: usage.resident,
             resumed: usage.resident + away,
-            spillable: if self.kind.backing().has_records() { usage.host } else { Bytes::ZERO },
+            spillable: if self.kind.has_records() { usage.host } else { Bytes::ZERO },
             is_in_use: self.has_addresses(),
             is_paused: usage.paused > Bytes::ZERO || !self.pages.is_resident(Span::ALL),
             is_perishable: self.kind.discards() && usage.live > usage.paused,

@@ -30,7 +30,7 @@ pub(crate) struct Incoming<'a> {
 impl Heap {
     /// The first `len` bytes of the absent pages that can come back ahead of their resume.
     pub fn preloadable(&self, mut len: Bytes) -> SpanSet {
-        if !self.kind.backing().has_records() || self.has_whole_blocks() {
+        if !self.kind.has_records() || self.has_whole_blocks() {
             return SpanSet::default();
         }
         let absent = self.lock().pages.select(Span::ALL, |state| state == PageState::Absent);

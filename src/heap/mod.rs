@@ -64,6 +64,11 @@ impl Kind {
         self.policy.discards()
     }
 
+    /// Whether the contents of paused blocks are records in a store.
+    pub fn has_records(self) -> bool {
+        self.backing().has_records()
+    }
+
     /// Whether kernels may use the blocks while they are paused.
     pub fn stays_mapped(self) -> bool {
         self.backing().stays_mapped()

@@ -122,9 +122,7 @@ fn preload(
     progress: &Progress,
 ) -> Result<()> {
     let mut heaps = Vec::new();
-    for checkout in
-        checkouts.iter_mut().filter(|checkout| checkout.heap.kind.backing().has_records())
-    {
+    for checkout in checkouts.iter_mut().filter(|checkout| checkout.heap.kind.has_records()) {
         let alignment = checkout.heap.device.traits.alignment;
         let sources: SpanSet = copies.iter().map(|copy| copy.0.round_out(alignment)).collect();
         let state = checkout.heap.lock();

@@ -169,5 +169,7 @@ extern "C" fn in_child() {
 extern "C" fn at_exit() {
     IS_EXITING.store(true, Relaxed);
     core().shut_down();
-    let _ = recorder().stop();
+    if let Some(recorder) = current().recorder.get() {
+        let _ = recorder.stop();
+    }
 }

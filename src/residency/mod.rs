@@ -223,19 +223,25 @@ impl Shared {
     ) -> Result<Lease> {
         let hit = self.table.lock().try_hit(tags, owner, readiness);
         let enqueue = || {
-            let table = self.table.lock();
-            let (own, terms) = (table.leased_to(owner), table.terms);
-            drop(table);
-            if readiness == Readiness::Pass && !own.is_empty() {
-                // A pass has no timeout, and the leases of its own thread would never end.
-                let all: Vec<_> =
-                    own.iter().map(AsRef::as_ref).chain(tags.iter().copied()).collect();
-                let fit = self.require_fit(&self.core.find(&all)?, terms);
-                fit.map_err(|error| error.during(using(&all)))?;
+            if readiness == Readiness::Pass {
+                self.require_fit_with_leases(tags, owner)?;
             }
             self.manage(tags, |table, names| table.enqueue(names, owner, readiness))
         };
         Ok(Lease { number: hit.map_or_else(enqueue, Ok)?, shared: self.clone() })
+    }
+
+    /// Fails if `tags` cannot fit beside what `owner` has leased. A pass has no timeout, and the leases of
+    /// its own thread would never end.
+    fn require_fit_with_leases(&self, tags: &[&str], owner: Owner) -> Result<()> {
+        let table = self.table.lock();
+        let (own, terms) = (table.leased_to(owner), table.terms);
+        drop(table);
+        if own.is_empty() {
+            return Ok(());
+        }
+        let all: Vec<_> = own.iter().map(AsRef::as_ref).chain(tags.iter().copied()).collect();
+        self.require_fit(&self.core.find(&all)?, terms).map_err(|error| error.during(using(&all)))
     }
 
     /// Fails if `tags` are too large together, even without the memory that they have cached.

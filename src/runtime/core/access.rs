@@ -12,7 +12,6 @@ use parking_lot::Mutex;
 use super::Core;
 use crate::base::span_set::SpanSet;
 use crate::base::units::{Address, Span};
-use crate::driver::Class;
 use crate::heap::{Contents, Heap};
 use crate::runtime::tag::{OpenRegion, Tag};
 use crate::runtime::turns::{Intent, Turn};
@@ -128,8 +127,8 @@ impl Core {
         })?;
         let fits = |addresses: &[Address], is_expected: fn(&Intent) -> bool| {
             addresses.iter().filter_map(|&address| self.heap_at(address)).all(|heap| {
-                let is_plain = heap.kind.class != Class::External && !heap.kind.stays_mapped();
-                intents.get(heap.tag()).is_none_or(|intent| is_plain && is_expected(intent))
+                let intent = intents.get(heap.tag());
+                intent.is_none_or(|intent| heap.kind.has_records() && is_expected(intent))
             })
         };
         let may_go_on = fits(sources, |intent| matches!(intent, Intent::Pause))
