@@ -19,9 +19,8 @@ impl Shape {
     /// fewer slots the link sometimes waits for a kernel, and a resume takes 3% longer.
     pub const DIRECT: Self = Self { lanes: 4, slot: Bytes::mib(28) };
     /// Each lane's thread copies to or from pageable memory, at a few GB/s. Half a slot holds three
-    /// packed chunks of bf16 weights.
-    pub const RING: Self = Self { lanes: 16, slot: Lane::SLOT };
-    const DISK: Self = Self { lanes: 6, ..Self::RING };
+    /// packed chunks of bf16 weights. More lanes copy no faster, and a first load has to pin their slots.
+    pub const RING: Self = Self { lanes: 14, slot: Lane::SLOT };
 
     /// The lanes that unpack what is on the device already. One launch reaches only half of a large
     /// GPU's bandwidth.
@@ -30,8 +29,8 @@ impl Shape {
     /// For moving `len` bytes to or from `store`.
     pub fn of(store: &Store, device: &Device, len: Bytes) -> Self {
         let shape = if let Store::Disk(disk) = store {
-            let lanes = (disk.buffer.0 / Self::DISK.slot.0).clamp(1, Self::DISK.lanes);
-            Self { lanes, ..Self::DISK }
+            let lanes = (disk.buffer.0 / Self::RING.slot.0).clamp(1, Self::RING.lanes);
+            Self { lanes, ..Self::RING }
         } else if store.pinned().is_some() && !device.traits.is_host {
             Self::DIRECT
         } else {

@@ -49,7 +49,7 @@ def copy_state(source: Tensors, target: Tensors, *, strict: bool = True) -> _Inc
     the bytes, and the owner's device needs room for an eighth of them more, up to 512 MiB.
 
     For a target on a GPU, the packed backup crosses the link and is unpacked in the order of the
-    current stream. That takes 160 MiB of staging during the call, up to 256 MiB more if dtypes or
+    current stream. That takes 140 MiB of staging during the call, up to 256 MiB more if dtypes or
     strides differ, and 64 MiB more to gather.
 
     Args:

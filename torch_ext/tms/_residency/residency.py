@@ -30,7 +30,7 @@ class Residency:
 
     Args:
         budget_bytes: The most `resident_bytes` that its tags may have on each device, in pages of 2
-            MiB. Activations and a swap's staging of at most 328 MiB lie outside it. A direct
+            MiB. Activations and a swap's staging of at most 288 MiB lie outside it. A direct
             `resume`, a tag that grows or is added while resident, or memory that another process
             maps can exceed it until idle tags have been evicted.
         device: By default every CUDA device if there is one, and otherwise the CPU.
