@@ -39,7 +39,7 @@ def drop_page_cache() -> None:
     for path in [*Path("/proc/self/fd").iterdir(), *directory.iterdir()]:
         # Another thread may close a descriptor at any moment.
         with suppress(FileNotFoundError):
-            if directory in path.resolve().parents:
+            if directory in path.resolve().parents and path.is_file():
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
