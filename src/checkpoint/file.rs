@@ -67,6 +67,10 @@ impl File {
         self.writes.len()
     }
 
+    pub(crate) fn is_packed(&self) -> bool {
+        matches!(self.data, Data::Packed(_))
+    }
+
     /// Whether the file has not been written since it was opened.
     pub fn is_unchanged(&self) -> bool {
         self.writes.is_unchanged(&self.descriptor)

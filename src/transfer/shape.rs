@@ -5,7 +5,7 @@ use std::borrow::Borrow;
 use crate::base::system::parallel;
 use crate::base::units::Bytes;
 use crate::driver::{Device, Lane, PAGE};
-use crate::store::{Record, Store};
+use crate::store::{Origin, Record, Store};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
@@ -34,7 +34,7 @@ impl Shape {
         } else if store.pinned().is_some() && !device.traits.is_host {
             Self::DIRECT
         } else {
-            Self::on_every_core()
+            Self::on_cores(Self::RING.lanes)
         };
         shape.for_len(len)
     }
@@ -43,15 +43,19 @@ impl Shape {
     pub fn to_read(store: &Store, records: &[impl Borrow<Record>], device: &Device) -> Self {
         let records = || records.iter().map(Borrow::borrow);
         let len = records().map(|record: &Record| record.chunk.len()).sum();
-        if records().any(|record: &Record| record.origin.is_some()) {
-            Self::on_every_core().for_len(len)
+        let origins = || records().filter_map(|record: &Record| record.origin.as_deref());
+        if origins().flat_map(Origin::files).any(|file| file.is_packed()) {
+            // The threads unpack such a file, which every further core speeds up.
+            Self::on_cores(usize::MAX).for_len(len)
+        } else if origins().next().is_some() {
+            Self::on_cores(Self::RING.lanes).for_len(len)
         } else {
             Self::of(store, device, len)
         }
     }
 
-    fn on_every_core() -> Self {
-        Self { lanes: parallel::width().clamp(2, Self::RING.lanes), ..Self::RING }
+    fn on_cores(most: usize) -> Self {
+        Self { lanes: parallel::width().clamp(2, most), ..Self::RING }
     }
 
     fn for_len(self, len: Bytes) -> Self {
@@ -61,7 +65,9 @@ impl Shape {
         }
     }
 
+    /// Lanes beyond those of the ring share its staging.
     pub const fn staging(self) -> Bytes {
-        Bytes(self.slot.0 * self.lanes)
+        let lanes = if self.lanes < Self::RING.lanes { self.lanes } else { Self::RING.lanes };
+        Bytes(self.slot.0 * lanes)
     }
 }
