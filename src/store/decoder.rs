@@ -12,9 +12,24 @@ const BATCH: Bytes = Bytes(3 * CHUNK.0);
 
 /// One thread's buffers.
 pub(crate) struct Decoder {
-    /// Room for the stored bytes of a batch, and for one chunk.
-    buffer: Pages,
+    /// The stored bytes of a batch that cannot be decoded from where it is.
+    stored: Buffer,
+    /// A chunk that cannot be unpacked at its destination.
+    chunk: Buffer,
     files: Reader,
+}
+
+/// Pages that are mapped at their first use. Most threads of a read need none, and unmapping
+/// interrupts all the others.
+#[derive(Default)]
+struct Buffer(Option<Pages>);
+
+impl Buffer {
+    /// `len` is the same at each call.
+    fn get(&mut self, len: Bytes) -> Result<&mut [u8]> {
+        let pages = self.0.take().map_or_else(|| Pages::new(len), Ok)?;
+        Ok(self.0.insert(pages).as_mut_slice())
+    }
 }
 
 impl Store {
@@ -30,7 +45,7 @@ impl Store {
         }
         let most = if reads.len() > 4 * parallel::width() { BATCH } else { CHUNK };
         let batches: Vec<_> = batches(reads, most, room_for).collect();
-        let team = Decoder::team(parallel::width().min(batches.len()))?;
+        let team = Decoder::team().take(parallel::width().min(batches.len()));
         // SAFETY: as the caller promises.
         parallel::drain(team, batches.into_iter().map(Ok), |decoder, batch| unsafe {
             decoder.decode(self, batch)
@@ -39,10 +54,13 @@ impl Store {
 }
 
 impl Decoder {
-    /// The decoders for `count` threads that work together.
-    pub fn team(count: usize) -> Result<Vec<Self>> {
-        let new = |files| Ok(Self { buffer: Pages::new(BATCH + CHUNK)?, files });
-        Reader::team().take(count).map(new).collect()
+    /// The decoders for threads that work together.
+    pub fn team() -> impl Iterator<Item = Self> {
+        Reader::team().map(|files| Self {
+            stored: Buffer::default(),
+            chunk: Buffer::default(),
+            files,
+        })
     }
 
     pub fn batches<'a>(reads: &'a [Read<'a>]) -> impl Iterator<Item = &'a [Read<'a>]> {
@@ -58,13 +76,14 @@ impl Decoder {
             // SAFETY: as the caller promises.
             return store.read(batch, unsafe { destination.as_mut_slice() }, &mut self.files);
         }
-        let (buffer, chunk) = self.buffer.as_mut_slice().split_at_mut(BATCH.0);
+        let mut buffer: &mut [u8] = &mut [];
         if !batch.iter().all(|read| store.in_place(read.record).is_some()) {
+            buffer = self.stored.get(BATCH)?;
             store.read(batch, buffer, &mut self.files)?;
         }
         for (read, (record, offset)) in batch.iter().zip(with_offsets(batch)) {
-            let stored =
-                store.in_place(record).unwrap_or(&buffer[offset.0..][..record.footprint().0]);
+            let in_buffer = || &buffer[offset.0..][..record.footprint().0];
+            let stored = store.in_place(record).unwrap_or_else(in_buffer);
             let unpack = |plain: &mut [u8]| {
                 record
                     .encoding
@@ -78,8 +97,9 @@ impl Decoder {
             let plain = if record.encoding == Encoding::Raw {
                 stored
             } else {
-                unpack(&mut chunk[..record.chunk.len().0]);
-                &*chunk
+                let chunk = &mut self.chunk.get(CHUNK)?[..record.chunk.len().0];
+                unpack(chunk);
+                chunk
             };
             for &Part { from, to, .. } in &read.parts {
                 let part = &plain[(from.start - record.chunk.start).0..][..from.len().0];

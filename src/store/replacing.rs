@@ -29,7 +29,7 @@ impl Backup {
         records: &[Arc<Record>],
         fill: impl Fn(Span, &mut [u8], &mut Decoder) -> Result<()> + Sync,
     ) -> Result<()> {
-        let team = Decoder::team(parallel::width().min(records.len()))?.into_iter();
+        let team = Decoder::team().take(parallel::width().min(records.len()));
         let team =
             team.map(|decoder| Ok((decoder, Pages::new(CHUNK)?))).collect::<Result<Vec<_>>>()?;
         parallel::drain(team, records.chunks(1).map(Ok), |(decoder, buffer), one| {

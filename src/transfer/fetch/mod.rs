@@ -62,7 +62,7 @@ impl Transfer {
         let threads = Shape::to_read(fetch.store, fetch.reads, &self.device).lanes;
         if self.device.traits.is_host {
             let batches = scheduled(Decoder::batches(fetch.reads).collect(), fetch.progress, map);
-            parallel::drain(Decoder::team(threads)?, batches, |decoder, batch| {
+            parallel::drain(Decoder::team().take(threads), batches, |decoder, batch| {
                 // SAFETY: as the caller promises.
                 unsafe { decoder.decode(fetch.store, batch) }.map(|()| fetch.announce(batch, None))
             })?;
