@@ -14,7 +14,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{fs, thread};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use rustix::fs::{Advice, Mode, OFlags, fadvise, open};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
@@ -22,6 +22,7 @@ use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use super::File;
 use crate::base::error::Result;
 use crate::base::system::pages::{Pages, page_size};
+use crate::base::system::read_limit::ReadLimit;
 use crate::base::system::{headroom, parallel};
 use crate::base::units::Bytes;
 
@@ -37,30 +38,12 @@ const QUIET: Duration = Duration::from_millis(200);
 /// One look into the cache decides for this many bytes of a file. A look costs the disk a request.
 const WINDOW: u64 = 64 << 20;
 
-/// A virtual disk may complete all its reads at once, and would then idle while every thread copied or
-/// unpacked. So only this many threads read at a time, and the others are ready to follow them.
-const MOST_READS: usize = 8;
-
 /// What the threads of one load share.
 #[derive(Default)]
 struct Team {
     /// Whether each window that has been looked at is uncached, by its file's address and its number.
     windows: Mutex<FxHashMap<(usize, u64), bool>>,
-    reads: Mutex<usize>,
-    read_ended: Condvar,
-}
-
-impl Team {
-    /// Runs `read` once fewer than [`MOST_READS`] are running.
-    fn limit<T>(&self, read: impl FnOnce() -> T) -> T {
-        let mut reads = self.reads.lock();
-        self.read_ended.wait_while(&mut reads, |reads| *reads >= MOST_READS);
-        *reads += 1;
-        let result = MutexGuard::unlocked(&mut reads, read);
-        *reads -= 1;
-        self.read_ended.notify_one();
-        result
-    }
+    reads: ReadLimit,
 }
 
 /// One thread's means of reading past the cache.
@@ -105,7 +88,7 @@ impl DirectReader {
         let (start, skipped) = (offset - offset % page, (offset % page) as usize);
         let pages = &mut self.buffer.as_mut()?.as_mut_slice()
             [..(end.next_multiple_of(page) - start) as usize];
-        let len = self.team.limit(|| descriptor.read_at(pages, start));
+        let len = self.team.reads.run(|| descriptor.read_at(pages, start));
         bytes.copy_from_slice(pages[..len.ok()?].get(skipped..skipped + bytes.len())?);
         file.cache_filler.add(file, offset..end);
         Some(())
@@ -181,32 +164,5 @@ impl CacheFiller {
                 let _ = file.read_stored(start, &mut buffer[..(end - start) as usize]);
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::Barrier;
-    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-
-    use super::*;
-
-    /// Each read ends only together with seven others, as on a virtual disk.
-    #[test]
-    fn a_team_keeps_its_most_reads_running_and_no_more() {
-        let (team, batch) = (Team::default(), Barrier::new(MOST_READS));
-        let (running, most) = (AtomicUsize::new(0), AtomicUsize::new(0));
-        let read = || {
-            most.fetch_max(running.fetch_add(1, SeqCst) + 1, SeqCst);
-            thread::sleep(Duration::from_millis(20));
-            batch.wait();
-            running.fetch_sub(1, SeqCst);
-        };
-        thread::scope(|scope| {
-            for _ in 0..3 * MOST_READS {
-                scope.spawn(|| team.limit(read));
-            }
-        });
-        assert_eq!(most.into_inner(), MOST_READS);
     }
 }

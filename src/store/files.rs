@@ -20,6 +20,7 @@ use crate::base::error::{Error, MISUSE, Result};
 use crate::base::span_set::SpanSet;
 use crate::base::system::claims::Claim;
 use crate::base::system::pages::is_on_tmpfs;
+use crate::base::system::read_limit::ReadLimit;
 use crate::base::units::{Address, Bytes, Span};
 
 const MOST_FILES_IN_A_DIRECTORY: usize = 32;
@@ -86,6 +87,7 @@ pub(super) struct ScratchFile {
     file: File,
     /// The offsets that no backup has.
     free: Mutex<SpanSet>,
+    reads: ReadLimit,
 }
 
 impl ScratchFile {
@@ -95,7 +97,7 @@ impl ScratchFile {
         // If the file system refuses direct I/O, the page cache is used.
         let _ = fs::fcntl_setfl(&file, OFlags::DIRECT);
         let free = Mutex::new([Span::new(Address(0), Bytes(1 << 60))].into_iter().collect());
-        Ok(Self { directory: directory.into(), file, free })
+        Ok(Self { directory: directory.into(), file, free, reads: ReadLimit::default() })
     }
 
     /// Claims space before it is written, which finds a full disk early and lets writers run side by
@@ -130,7 +132,7 @@ impl ScratchFile {
     }
 
     pub fn read(&self, place: Span, bytes: &mut [u8]) -> Result<()> {
-        self.io(|file| file.read_exact_at(bytes, place.start.0 as u64))
+        self.reads.run(|| self.io(|file| file.read_exact_at(bytes, place.start.0 as u64)))
     }
 
     /// # Safety

@@ -8,4 +8,5 @@ mod numa;
 pub(crate) mod pages;
 pub(crate) mod parallel;
 pub(crate) mod random;
+pub(crate) mod read_limit;
 pub(crate) mod writes;
