@@ -41,6 +41,8 @@ pub(crate) struct Plan<'a> {
     pub resume: Vec<Arc<Heap>>,
     pub options: Options,
     pub progress: &'a Progress,
+    /// The caller goes on meanwhile, and so may have a copy follow the swap.
+    pub is_in_background: bool,
     /// Called once the arriving heaps are known to fit.
     pub on_start: &'a dyn Fn(),
 }
@@ -115,8 +117,11 @@ impl Plan<'_> {
 
     /// Checks that the arriving heaps will fit, and lets them create only the memory that the leaving
     /// heaps will not hand over. So a swap never holds more than its larger side.
+    ///
+    /// Asking for the free memory is slow, and no copy has begun yet, so it is asked for only if it matters.
     fn budget(&mut self, departure: &Departure<'_>, arrival: &Arrival<'_>) -> Result<Supply> {
-        let (mut credits, mut has_spare_room) = (Vec::new(), !departure.is_empty());
+        let mut credits = Vec::new();
+        let mut may_be_followed = self.is_in_background && !departure.is_empty();
         for device in driver::distinct(arrival.devices()) {
             // A plain resume on a GPU finds out by trying.
             if departure.is_empty() && device.traits.heap.has_handles {
@@ -129,10 +134,11 @@ impl Plan<'_> {
                 self.options.may_stage &= extra + MOST_STAGING <= device.backend.available();
             }
             // That is the swap's own staging, and the staging and conversions of a copy beside it.
-            has_spare_room &= extra + MOST_STAGING * 3 <= device.backend.available();
+            may_be_followed =
+                may_be_followed && extra + MOST_STAGING * 3 <= device.backend.available();
             credits.push((device.id, extra));
         }
-        self.progress.has_spare_room.store(has_spare_room, Relaxed);
+        self.progress.may_be_followed.store(may_be_followed, Relaxed);
         Ok(Supply::new(credits))
     }
 }

@@ -50,8 +50,8 @@ pub(crate) struct Progress {
     state: Mutex<State>,
     advanced: Condvar,
     is_cancelled: AtomicBool,
-    /// The devices have room for the staging of a copy, besides all that the resume will take.
-    pub has_spare_room: AtomicBool,
+    /// The resume is part of a swap in the background, and the devices have room for a copy's staging too.
+    pub may_be_followed: AtomicBool,
 }
 
 impl Progress {

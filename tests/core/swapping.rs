@@ -8,6 +8,7 @@ use crate::rig::{BACKED, Block, Contents, DISCARD, DISK, HOST, RETAINED, Rig};
 on_both_backends!(
     two_tags_share_the_room_of_the_larger,
     like_tags_trade_their_memory,
+    a_swap_of_like_tags_does_not_ask_how_much_memory_is_free,
     a_swap_that_cannot_fit_changes_nothing,
     a_failed_save_keeps_even_discarded_data,
     a_tag_cannot_be_on_both_sides,
@@ -50,6 +51,16 @@ fn like_tags_trade_their_memory(rig: &Rig) {
     let creations = rig.probe.state().creations;
     rig.swap(&["b"], &["a"]).unwrap();
     assert_eq!(rig.probe.state().creations, creations);
+    rig.check(&first);
+}
+
+fn a_swap_of_like_tags_does_not_ask_how_much_memory_is_free(rig: &Rig) {
+    let first = model(rig, "a", RETAINED, &[16, 4]);
+    rig.pause(&[]).unwrap();
+    model(rig, "b", RETAINED, &[16, 4]);
+    let queries = rig.probe.state().free_memory_queries;
+    rig.swap(&["b"], &["a"]).unwrap();
+    assert_eq!(rig.probe.state().free_memory_queries, queries);
     rig.check(&first);
 }
 

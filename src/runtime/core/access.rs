@@ -134,7 +134,7 @@ impl Core {
         let may_go_on = fits(sources, |intent| matches!(intent, Intent::Pause))
             && fits(targets, |intent| matches!(intent, Intent::Resume(_)))
             && pending.progress.wait_for(&[], Waiter::Thread).is_ok()
-            && pending.progress.has_spare_room.load(Relaxed);
+            && pending.progress.may_be_followed.load(Relaxed);
         may_go_on.then(|| (pending, intents.into_keys().collect()))
     }
 

@@ -75,6 +75,7 @@ struct Request {
     amount: Amount,
     resume: Vec<Arc<Tag>>,
     options: Options,
+    is_in_background: bool,
     pending: Arc<Pending>,
     closing: Closing,
     _arrival: Option<Arc<()>>,
@@ -89,7 +90,7 @@ impl Core {
 
     /// The same on a thread of its own. Later switches of its tags come after it.
     pub fn switch_async(self: &Arc<Self>, switch: Switch<'_>) -> Result<Arc<Pending>> {
-        self.start(self.request(switch)?)
+        self.start(Request { is_in_background: true, ..self.request(switch)? })
     }
 
     /// The same as [`Self::switch`], and `on_start` is called once the switch is known to fit.
@@ -191,8 +192,17 @@ impl Core {
         let leaving = pause.iter().map(|tag| (tag.name.clone(), Intent::Pause));
         let arriving = resume.iter().map(|tag| (tag.name.clone(), Intent::Resume(pending.clone())));
         let turn = self.turns.join(leaving.chain(arriving));
-        let closing = Closing::default();
-        Ok(Request { pause, amount, resume, options, pending, closing, _arrival: arrival, turn })
+        Ok(Request {
+            pause,
+            amount,
+            resume,
+            options,
+            is_in_background: false,
+            pending,
+            closing: Closing::default(),
+            _arrival: arrival,
+            turn,
+        })
     }
 
     /// Runs `request` on a new thread.
@@ -361,6 +371,7 @@ impl Request {
             resume,
             options: self.options.clone(),
             progress,
+            is_in_background: self.is_in_background,
             on_start,
         }
     }

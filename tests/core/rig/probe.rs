@@ -41,6 +41,7 @@ pub struct State {
     /// The calls that have made a thread wait for the device.
     pub host_waits: usize,
     pub creations: usize,
+    pub free_memory_queries: usize,
     /// The values of `calls` at which to fail.
     pub failing: std::ops::Range<usize>,
     pub events_hang: bool,
@@ -150,7 +151,8 @@ impl Backend for Probe {
     }
 
     fn available(&self) -> Bytes {
-        let state = self.state();
+        let mut state = self.state();
+        state.free_memory_queries += 1;
         state.capacity.map_or_else(|| self.inner.available(), |capacity| capacity - state.used)
     }
 
