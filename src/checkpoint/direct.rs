@@ -21,7 +21,7 @@ use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
 use super::File;
 use crate::base::error::Result;
-use crate::base::system::pages::{Pages, page_size};
+use crate::base::system::pages::{LazyPages, page_size};
 use crate::base::system::read_limit::ReadLimit;
 use crate::base::system::{headroom, parallel};
 use crate::base::units::Bytes;
@@ -53,7 +53,7 @@ pub(super) struct DirectReader {
     /// The last file, opened anew for direct I/O.
     opened: Option<(Arc<File>, Option<fs::File>)>,
     /// Direct I/O needs whole pages, in the file and in memory.
-    buffer: Option<Pages>,
+    buffer: LazyPages,
 }
 
 impl DirectReader {
@@ -82,12 +82,9 @@ impl DirectReader {
         let open = || (file.clone(), reopen(file, OFlags::DIRECT));
         let descriptor = self.opened.get_or_insert_with(open).1.as_ref()?;
         let (end, page) = (offset + bytes.len() as u64, page_size().0 as u64);
-        if self.buffer.is_none() {
-            self.buffer = Pages::new(LONGEST + page_size() * 2).ok();
-        }
         let (start, skipped) = (offset - offset % page, (offset % page) as usize);
-        let pages = &mut self.buffer.as_mut()?.as_mut_slice()
-            [..(end.next_multiple_of(page) - start) as usize];
+        let buffer = self.buffer.get(LONGEST + page_size() * 2).ok()?;
+        let pages = &mut buffer[..(end.next_multiple_of(page) - start) as usize];
         let len = self.team.reads.run(|| descriptor.read_at(pages, start));
         bytes.copy_from_slice(pages[..len.ok()?].get(skipped..skipped + bytes.len())?);
         file.cache_filler.add(file, offset..end);

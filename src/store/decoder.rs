@@ -2,7 +2,7 @@
 
 use super::{Part, Read, Record, Store, batches, with_offsets};
 use crate::base::error::Result;
-use crate::base::system::pages::{self, Pages};
+use crate::base::system::pages::{self, LazyPages};
 use crate::base::system::parallel;
 use crate::base::units::{Bytes, Span, coalesce};
 use crate::checkpoint::Reader;
@@ -13,23 +13,10 @@ const BATCH: Bytes = Bytes(3 * CHUNK.0);
 /// One thread's buffers.
 pub(crate) struct Decoder {
     /// The stored bytes of a batch that cannot be decoded from where it is.
-    stored: Buffer,
+    stored: LazyPages,
     /// A chunk that cannot be unpacked at its destination.
-    chunk: Buffer,
+    chunk: LazyPages,
     files: Reader,
-}
-
-/// Pages that are mapped at their first use. Most threads of a read need none, and unmapping
-/// interrupts all the others.
-#[derive(Default)]
-struct Buffer(Option<Pages>);
-
-impl Buffer {
-    /// `len` is the same at each call.
-    fn get(&mut self, len: Bytes) -> Result<&mut [u8]> {
-        let pages = self.0.take().map_or_else(|| Pages::new(len), Ok)?;
-        Ok(self.0.insert(pages).as_mut_slice())
-    }
 }
 
 impl Store {
@@ -57,8 +44,8 @@ impl Decoder {
     /// The decoders for threads that work together.
     pub fn team() -> impl Iterator<Item = Self> {
         Reader::team().map(|files| Self {
-            stored: Buffer::default(),
-            chunk: Buffer::default(),
+            stored: LazyPages::default(),
+            chunk: LazyPages::default(),
             files,
         })
     }

@@ -152,3 +152,16 @@ impl Drop for Pages {
         unsafe { unmap(self.0) };
     }
 }
+
+/// Pages that are mapped at their first use. Most threads of a read need none, and unmapping
+/// interrupts all the others.
+#[derive(Default)]
+pub(crate) struct LazyPages(Option<Pages>);
+
+impl LazyPages {
+    /// `len` is the same at each call.
+    pub fn get(&mut self, len: Bytes) -> Result<&mut [u8]> {
+        let pages = self.0.take().map_or_else(|| Pages::new(len), Ok)?;
+        Ok(self.0.insert(pages).as_mut_slice())
+    }
+}
